@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The stubs come from an old generator, in an environment of its own: its output loads on every
+# protobuf from 4.21 on, and users' frameworks pin protobuf. It has wheels up to Python 3.12.
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos
+PROTOS := $(wildcard protos/tensord/v1/*.proto)
+SERVICES := $(wildcard protos/tensord/v1/*_service.proto)
+generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) $(PROTOS) && \
+	$(PROTOC) --grpc_python_out=$(1) $(SERVICES)
+
+.PHONY: run install test test-oldest lint format stubs check-stubs
+
+run: install
+	$(BIN)/tensord serve $(ARGS)
+
+install: $(VENV)/installed
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+# The transports again, on the lowest grpcio and protobuf that pyproject.toml admits.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="grpcio==1.62.0 protobuf==4.21.6" \
+		ARGS="tests/client/test_dense.py tests/rpc"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+stubs: .venv-protoc/installed
+	$(call generate,client)
+
+check-stubs: .venv-protoc/installed
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call generate,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/tensord/v1 client/tensord/v1
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	touch $@
+
+.venv-protoc/installed:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
+	touch $@

@@ -1,0 +1,1 @@
+"""Stubs generated from protos/tensord/v1 by `make stubs`."""
