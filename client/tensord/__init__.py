@@ -1,0 +1,58 @@
+"""The tensord client: named tensors in a server's memory, shared between processes and hosts."""
+
+from tensord import aio
+from tensord.errors import (
+    AlreadyExists,
+    Conflict,
+    InvalidArgument,
+    NotAllocated,
+    NotFound,
+    OutOfMemory,
+    PermissionDenied,
+    TensordError,
+    Timeout,
+    Unavailable,
+)
+from tensord.expressions import concat, stack
+from tensord.handles import DenseTensor, Expression, StringTensor, Tensor
+from tensord.modules import attach
+from tensord.results import (
+    CompactResult,
+    PageMap,
+    PinInfo,
+    PlaceStats,
+    ReleaseResult,
+    TensorInfo,
+    TensorSet,
+)
+from tensord.store import Store, connect
+
+__all__ = [
+    "AlreadyExists",
+    "CompactResult",
+    "Conflict",
+    "DenseTensor",
+    "Expression",
+    "InvalidArgument",
+    "NotAllocated",
+    "NotFound",
+    "OutOfMemory",
+    "PageMap",
+    "PermissionDenied",
+    "PinInfo",
+    "PlaceStats",
+    "ReleaseResult",
+    "Store",
+    "StringTensor",
+    "Tensor",
+    "TensorInfo",
+    "TensorSet",
+    "TensordError",
+    "Timeout",
+    "Unavailable",
+    "aio",
+    "attach",
+    "concat",
+    "connect",
+    "stack",
+]

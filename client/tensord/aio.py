@@ -1,0 +1,239 @@
+"""The client for asyncio: the same API, with `await` on every call that reaches the server.
+
+Each call runs the blocking client's own code on a thread, so the copies of large payloads stay off
+the event loop too. Cancelling a task interrupts its call, and the server then frees whatever the
+call held. A cancelled change may or may not have happened.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
+
+from tensord import handles, store
+from tensord.expressions import Name, Node, Operations
+from tensord.transports.cancel import Cancellation, cancellation
+from tensord.v1 import tensor_pb2
+
+__all__ = ["DenseTensor", "Expression", "Store", "StringTensor", "Tensor", "connect"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+B = TypeVar("B")
+
+# A parked wait keeps its thread, so there can be more than the server allows waits.
+_MAX_THREADS = 4096
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MAX_THREADS, "tensord-aio")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)
+
+
+async def _run(call: Callable[[], R]) -> R:
+    token, context = Cancellation(), Context()
+    context.run(cancellation.set, token)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_threads(), context.run, call)
+    except BaseException:
+        token.cancel()
+        raise
+
+
+class _Twin(Generic[B]):
+    """Stands for a blocking object."""
+
+    _blocking: B
+
+
+def _twin(
+    method: Callable[Concatenate[Any, P], Any], returns: Callable[[Any], R]
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
+    """A blocking method as a coroutine method. `returns` turns its result into this module's."""
+
+    @functools.wraps(method)
+    async def run(self: _Twin[Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        result = await _run(lambda: method(self._blocking, *args, **kwargs))
+        if result is self._blocking and isinstance(self, Tensor):
+            return self._renewed()
+        return returns(result)
+
+    return run
+
+
+def _plain(
+    method: Callable[Concatenate[Any, P], R],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
+    return _twin(method, lambda result: result)
+
+
+def _tensor(blocking: handles.Tensor) -> Tensor:
+    return Tensor(blocking)
+
+
+def _tensors(blocking: list[handles.Tensor]) -> list[Tensor]:
+    return [Tensor(part) for part in blocking]
+
+
+class Expression(_Twin[Any], Operations["Expression"]):
+    """As `tensord.Expression`. Building one takes no `await`; `fetch` and `save` do."""
+
+    def __init__(self, blocking: handles.Expression) -> None:
+        self._blocking = blocking
+        self._link = blocking._link
+
+    @property
+    def _source(self) -> Node | Name:
+        source: Node | Name = self._blocking._source
+        return source
+
+    def _wrap(self, source: Node) -> Expression:
+        return Expression(handles.Expression(self._link, source))
+
+    def __array__(self, *_: object, **__: object) -> Any:
+        self._not_fetched()
+
+    def topk(self, k: int, axis: int = -1, largest: bool = True) -> TopK:
+        return TopK(*self._topk(k, axis, largest))
+
+    fetch = _plain(handles.Expression.fetch)
+    save = _twin(handles.Expression.save, _tensor)
+
+
+class TopK(NamedTuple):
+    values: Expression
+    indices: Expression
+
+    async def fetch(self, *, copy: bool = False, framework: str = "numpy") -> tuple[Any, Any]:
+        blocking = handles.TopK(self.values._blocking, self.indices._blocking)
+        return await _run(lambda: blocking.fetch(copy=copy, framework=framework))
+
+
+class Tensor(handles.Described, Expression):
+    """As `tensord.Tensor`, but for `t[index] = value`, which is `await t.assign(index, value)`."""
+
+    def __init__(self, blocking: handles.Tensor) -> None:
+        super().__init__(blocking)
+        self._renewed()
+
+    def _renewed(self) -> Self:
+        is_string = isinstance(self._blocking, handles.StringTensor)
+        self.__class__ = StringTensor if is_string else DenseTensor  # type: ignore[assignment]
+        return self
+
+    @property
+    def _message(self) -> tensor_pb2.TensorInfo:
+        message: tensor_pb2.TensorInfo = self._blocking._message
+        return message
+
+    @property
+    def lod(self) -> list[list[int]] | None:
+        """None for a LoD too large to come with every reply, until `await t.fetch_lod()`."""
+        return self.info.lod
+
+    async def fetch_lod(self) -> list[list[int]]:
+        return await _run(lambda: list(self._blocking.lod))
+
+    fetch = _plain(handles.Tensor.fetch)
+    mutable_data = _plain(handles.Tensor.mutable_data)
+    is_shared_with = _plain(handles.Tensor.is_shared_with)
+    refresh = _twin(handles.Tensor.refresh, _tensor)
+    assign = _twin(handles.Tensor.assign, _tensor)
+    fill = _twin(handles.Tensor.fill, _tensor)
+    scatter_add = _twin(handles.Tensor.scatter_add, _tensor)
+    resize = _twin(handles.Tensor.resize, _tensor)
+    allocate = _twin(handles.Tensor.allocate, _tensor)
+    share_data_with = _twin(handles.Tensor.share_data_with, _tensor)
+    view = _twin(handles.Tensor.view, _tensor)
+    split = _twin(handles.Tensor.split, _tensors)
+    chunk = _twin(handles.Tensor.chunk, _tensors)
+    set_lod = _twin(handles.Tensor.set_lod, _tensor)
+    clear = _twin(handles.Tensor.clear, _tensor)
+    rename = _twin(handles.Tensor.rename, _tensor)
+
+
+class DenseTensor(Tensor):
+    """A handle on numbers."""
+
+
+class StringTensor(Tensor):
+    """A handle on strings or bytes."""
+
+
+class Store(_Twin[store.Store]):
+    """As `tensord.Store`, with `await store[name]` and `await store.contains(name)`."""
+
+    def __init__(self, blocking: store.Store, transport: str) -> None:
+        self._blocking = blocking
+        self.address = blocking.address
+        self.transport = transport  # As of the connection.
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __contains__(self, name: object) -> bool:
+        raise TypeError("`in` cannot wait; use `await store.contains(name)`")
+
+    __iter__ = None
+    __getitem__ = _twin(store.Store.__getitem__, _tensor)
+    contains = _plain(store.Store.__contains__)
+    close = _plain(store.Store.close)
+    create = _twin(store.Store.create, _tensor)
+    declare = _twin(store.Store.declare, _tensor)
+    feed = _twin(store.Store.feed, _tensor)
+    fetch = _plain(store.Store.fetch)
+    list = _plain(store.Store.list)
+    delete = _plain(store.Store.delete)
+    delete_all = _plain(store.Store.delete_all)
+    publish = _plain(store.Store.publish)
+    fetch_all = _plain(store.Store.fetch_all)
+    wait = _plain(store.Store.wait)
+    places = _plain(store.Store.places)
+    stats = _plain(store.Store.stats)
+    pins = _plain(store.Store.pins)
+    page_map = _plain(store.Store.page_map)
+    release = _plain(store.Store.release)
+    compact = _plain(store.Store.compact)
+
+
+class Connecting:
+    """What `connect` returns: await it, or enter it with `async with`."""
+
+    def __init__(self, connect: Callable[[], store.Store]) -> None:
+        self._connect = connect
+
+    def _open(self) -> Store:
+        blocking = self._connect()
+        return Store(blocking, blocking.transport)
+
+    def __await__(self) -> Generator[Any, None, Store]:
+        return _run(self._open).__await__()
+
+    async def __aenter__(self) -> Store:
+        self._store = await self
+        return self._store
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._store.close()
+
+
+def _connecting(blocking: Callable[P, store.Store]) -> Callable[P, Connecting]:
+    @functools.wraps(blocking)
+    def connect(*args: P.args, **kwargs: P.kwargs) -> Connecting:
+        return Connecting(lambda: blocking(*args, **kwargs))
+
+    return connect
+
+
+connect = _connecting(store.connect)

@@ -1,0 +1,95 @@
+"""The element types, with their names, their codes on the wire and their NumPy forms."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from tensord.errors import InvalidArgument
+from tensord.v1 import tensor_pb2
+
+Array: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class DType:
+    """One of the constants below, so compare with `is`."""
+
+    name: str
+    code: tensor_pb2.DType
+    kind: str  # As in NumPy: b, i, u, f or c. And s for the two string types.
+    numpy: np.dtype[Any]  # For strings, an entry of the table of offsets.
+    itemsize: int
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def is_string(self) -> bool:
+        return self.kind == "s"
+
+
+def _define(kind: str, scalar: Any, name: str = "") -> DType:
+    numpy = np.dtype(scalar)
+    name = name or numpy.name
+    return DType(name, getattr(tensor_pb2, f"DTYPE_{name.upper()}"), kind, numpy, numpy.itemsize)
+
+
+DENSE = (
+    _define("b", "bool"),
+    *(_define("i", f"int{bits}") for bits in (8, 16, 32, 64)),
+    *(_define("u", f"uint{bits}") for bits in (8, 16, 32, 64)),
+    *(_define("f", f"float{bits}") for bits in (16, 32, 64)),
+    _define("f", ml_dtypes.bfloat16),
+    _define("f", ml_dtypes.float8_e4m3fn),
+    _define("f", ml_dtypes.float8_e5m2),
+    *(_define("c", f"complex{bits}") for bits in (64, 128)),
+)
+STRING = _define("s", "int64", "string")
+BYTES = _define("s", "int64", "bytes")
+
+_BY_NAME = {dtype.name: dtype for dtype in (*DENSE, STRING, BYTES)}
+_BY_CODE = {int(dtype.code): dtype for dtype in _BY_NAME.values()}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DENSE}
+
+INT64 = _BY_NAME["int64"]
+FLOAT32 = _BY_NAME["float32"]
+
+
+def from_code(code: int) -> DType:
+    try:
+        return _BY_CODE[code]
+    except KeyError:
+        raise InvalidArgument(f"{code} is not the code of a dtype; see DType") from None
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """The dtype that holds these NumPy elements, whatever their byte order."""
+    if found := _BY_NUMPY.get(dtype):
+        return found
+    if dtype.kind in "UTS":
+        return BYTES if dtype.kind == "S" else STRING
+    if found := _BY_NUMPY.get(dtype.newbyteorder("=")):
+        return found
+    raise _unsupported(str(dtype))
+
+
+def parse_dtype(dtype: object) -> DType:
+    """From a name, or from anything that NumPy or PyTorch takes for a dtype."""
+    name = str(dtype).removeprefix("torch.")
+    if found := _BY_NAME.get(name.lower()):
+        return found
+    if dtype is None:  # NumPy would make it float64.
+        raise _unsupported(name)
+    try:
+        numpy = np.dtype(dtype)  # type: ignore[call-overload]
+    except (TypeError, ValueError, SyntaxError):
+        raise _unsupported(name) from None
+    return from_numpy(numpy)
+
+
+def _unsupported(name: str) -> InvalidArgument:
+    return InvalidArgument(f"dtype {name!r:.80} is not supported; use one of {', '.join(_BY_NAME)}")

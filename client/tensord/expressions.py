@@ -1,0 +1,321 @@
+"""Builds expressions. They are lazy, hold nothing on the server, and mean what they do in NumPy."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NoReturn, TypeVar
+
+import numpy as np
+
+from tensord import dtypes
+from tensord.errors import InvalidArgument
+from tensord.limits import MAX_OPERAND_BYTES, MAX_OPERATIONS
+from tensord.payloads import Payload, to_payload
+from tensord.places import parse_place
+from tensord.sizes import format_size
+from tensord.transports.link import Link
+
+E = TypeVar("E", bound="Operations[Any]")
+Axes = int | Sequence[int] | None
+
+
+class NotFetched(InvalidArgument, TypeError):
+    """An expression was used as if it were its value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """A stored tensor, by the name that its handle had when the expression was built."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    """An argument is a Node, a Name, a Payload, a plain Python value or a list of these."""
+
+    operation: str
+    arguments: tuple[Any, ...]
+    depth: int
+
+
+def nodes_in(arguments: Sequence[Any]) -> list[Node]:
+    leaves = (leaf for a in arguments for leaf in (a if isinstance(a, list) else (a,)))
+    return [leaf for leaf in leaves if isinstance(leaf, Node)]
+
+
+def node(operation: str, *arguments: Any) -> Node:
+    depth = 1 + max((used.depth for used in nodes_in(arguments)), default=0)
+    if depth > MAX_OPERATIONS:
+        raise InvalidArgument(
+            f"the expression is deeper than the limit of {MAX_OPERATIONS} operations; "
+            "save() a part of it first"
+        )
+    return Node(operation, arguments, depth)
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgument(f"{what} must be an integer, not {value!r:.80}") from None
+    if not -(2**63) <= number < 2**63:
+        raise InvalidArgument(f"{what} {number} is out of range")
+    return number
+
+
+def integers(values: Any, what: str) -> list[int]:
+    """From one integer or from several."""
+    several = isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
+    return [integer(value, what) for value in (values if several else (values,))]
+
+
+class Operations(ABC, Generic[E]):
+    """The operations of every expression and handle, blocking or not. `E` is what they return."""
+
+    __array_ufunc__ = None  # So that `array + expression` is an expression too.
+    _link: Link
+
+    @property
+    @abstractmethod
+    def _source(self) -> Node | Name:
+        """What this stands for."""
+
+    @abstractmethod
+    def _wrap(self, source: Node) -> E:
+        """An expression on the same server."""
+
+    def _apply(self, operation: str, *arguments: Any) -> E:
+        return self._wrap(node(operation, self._source, *arguments))
+
+    def _operand(self, value: Any, *, snapshot: bool = True) -> Any:
+        """With `snapshot`, an array counts as it is now, not as it is when the request leaves."""
+        if isinstance(value, Operations):
+            if value._link.options.address != self._link.options.address:
+                raise InvalidArgument(
+                    f"the operands are on two servers, {self._link.options.address} and "
+                    f"{value._link.options.address}; fetch() one of them"
+                )
+            return value._source
+        if type(value) in (bool, int, float, complex):
+            return value
+        payload = to_payload(value)
+        if snapshot and not payload.dtype.is_string:
+            _check_operand_size(payload)
+            payload.parts = (payload.parts[0].copy(),)
+        return payload
+
+    def _rows(self, value: Any, *, snapshot: bool = True) -> Any:
+        """An operand that must be an array of integers, even if it is one number or none."""
+        if isinstance(value, int) or (isinstance(value, list | tuple | range) and not value):
+            value = np.array(value, None if isinstance(value, int) else np.int64)
+        rows = self._operand(value, snapshot=snapshot)
+        if not isinstance(rows, Node | Name) and not (
+            isinstance(rows, Payload) and rows.dtype.kind in "iu"
+        ):
+            raise InvalidArgument(
+                f"cannot index with {value!r:.80}; use integers, slices, None, ... or an integer "
+                "array of rows (for a mask, its np.flatnonzero)"
+            )
+        return rows
+
+    def _index(self, index: Any, *, snapshot: bool = True) -> list[Any]:
+        items: list[Any] = []
+        for item in index if isinstance(index, tuple) else (index,):
+            if item is None or item is Ellipsis:
+                items.append(item)
+            elif isinstance(item, slice):
+                items.append(slice(*(_bound(b) for b in (item.start, item.stop, item.step))))
+            elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+                items.append(integer(item, "index"))
+            else:
+                items.append(self._rows(item, snapshot=snapshot))
+        return items
+
+    def __getitem__(self, index: Any) -> E:
+        """Basic indexing, which gives a view, or an integer array of rows, which gives a copy."""
+        return self._apply("index", self._index(index))
+
+    def reshape(self, shape: int | Sequence[int], *more: int) -> E:
+        return self._apply("reshape", integers((shape, *more) if more else shape, "a dimension"))
+
+    def transpose(self, axes: Axes = None, *more: int) -> E:
+        order = None if axes is None else integers((axes, *more) if more else axes, "an axis")
+        return self._apply("transpose", order)
+
+    @property
+    def T(self) -> E:
+        return self.transpose()
+
+    def copy(self) -> E:
+        return self._apply("copy")
+
+    def to(self, place: str) -> E:
+        """A copy on that place."""
+        return self._apply("to", parse_place(place))
+
+    def empty_like(self) -> E:
+        """Zeros, or empty strings, of the same shape."""
+        return self._apply("empty_like")
+
+    def astype(self, dtype: object) -> E:
+        return self._apply("astype", dtypes.parse_dtype(dtype).name)
+
+    def abs(self) -> E:
+        return self._apply("abs")
+
+    __abs__ = abs
+
+    def __neg__(self) -> E:
+        return self._apply("negative")
+
+    def exp(self) -> E:
+        return self._apply("exp")
+
+    def sqrt(self) -> E:
+        return self._apply("sqrt")
+
+    def clip(self, min: Any = None, max: Any = None) -> E:
+        return self._apply("clip", *(b if b is None else self._operand(b) for b in (min, max)))
+
+    def _reduce(self, operation: str, axis: Axes, keepdims: bool) -> E:
+        axes = None if axis is None else integers(axis, "an axis")
+        return self._apply(operation, axes, bool(keepdims))
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> E:
+        return self._reduce("sum", axis, keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> E:
+        return self._reduce("mean", axis, keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> E:
+        return self._reduce("min", axis, keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> E:
+        return self._reduce("max", axis, keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> E:
+        along = None if axis is None else integer(axis, "axis")
+        return self._apply("argmax", along, bool(keepdims))
+
+    def _topk(self, k: int, axis: int, largest: bool) -> tuple[E, E]:
+        both = node("topk", self._source, integer(k, "k"), integer(axis, "axis"), bool(largest))
+        return self._wrap(node("pick", both, 0)), self._wrap(node("pick", both, 1))
+
+    def sequences(self, ids: Any) -> E:
+        """The rows of these sequences of the outermost LoD level, with a LoD of their own."""
+        return self._apply("sequences", self._rows(ids))
+
+    def lower(self, utf8: bool = True) -> E:
+        """Maps one code point to one. Without `utf8`, only A to Z change."""
+        return self._apply("lower", bool(utf8))
+
+    def upper(self, utf8: bool = True) -> E:
+        return self._apply("upper", bool(utf8))
+
+    def strip(self) -> E:
+        return self._apply("strip")
+
+    def lengths(self) -> E:
+        """In code points for strings, and in bytes for bytes."""
+        return self._apply("lengths")
+
+    def _reflected(self, operation: str, left: Any) -> E:
+        return self._wrap(node(operation, self._operand(left), self._source))
+
+    def __add__(self, other: Any) -> E:
+        return self._apply("add", self._operand(other))
+
+    def __radd__(self, other: Any) -> E:
+        return self._reflected("add", other)
+
+    def __sub__(self, other: Any) -> E:
+        return self._apply("subtract", self._operand(other))
+
+    def __rsub__(self, other: Any) -> E:
+        return self._reflected("subtract", other)
+
+    def __mul__(self, other: Any) -> E:
+        return self._apply("multiply", self._operand(other))
+
+    def __rmul__(self, other: Any) -> E:
+        return self._reflected("multiply", other)
+
+    def __truediv__(self, other: Any) -> E:
+        return self._apply("divide", self._operand(other))
+
+    def __rtruediv__(self, other: Any) -> E:
+        return self._reflected("divide", other)
+
+    def __matmul__(self, other: Any) -> E:
+        return self._apply("matmul", self._operand(other))
+
+    def __rmatmul__(self, other: Any) -> E:
+        return self._reflected("matmul", other)
+
+    def __eq__(self, other: Any) -> E:  # type: ignore[override]
+        return self._apply("equal", self._operand(other))
+
+    def __ne__(self, other: Any) -> E:  # type: ignore[override]
+        return self._apply("not_equal", self._operand(other))
+
+    def __lt__(self, other: Any) -> E:
+        return self._apply("less", self._operand(other))
+
+    def __le__(self, other: Any) -> E:
+        return self._apply("less_equal", self._operand(other))
+
+    def __gt__(self, other: Any) -> E:
+        return self._apply("greater", self._operand(other))
+
+    def __ge__(self, other: Any) -> E:
+        return self._apply("greater_equal", self._operand(other))
+
+    __hash__ = object.__hash__
+
+    def _not_fetched(self, *_: object) -> NoReturn:
+        raise NotFetched("this is a tensor on the server, not its value; call .fetch() first")
+
+    __bool__ = __iter__ = __contains__ = _not_fetched
+
+
+def concat(tensors: Sequence[E | Any], axis: int = 0) -> E:
+    """Joins expressions, and small arrays, along an axis that they have."""
+    return _join("concat", tensors, axis)
+
+
+def stack(tensors: Sequence[E | Any], axis: int = 0) -> E:
+    """Joins expressions, and small arrays, along a new axis."""
+    return _join("stack", tensors, axis)
+
+
+def _join(operation: str, tensors: Sequence[E | Any], axis: int) -> E:
+    tensors = list(tensors)
+    first = next((tensor for tensor in tensors if isinstance(tensor, Operations)), None)
+    if first is None:
+        raise InvalidArgument(f"{operation} needs at least one handle or expression")
+    operands = [first._operand(x if isinstance(x, Operations) else _array(x)) for x in tensors]
+    joined: E = first._wrap(node(operation, operands, integer(axis, "axis")))
+    return joined
+
+
+def _array(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, int | float | complex) else value
+
+
+def _bound(bound: Any) -> int | None:
+    """A slice's bounds are clamped anyway, so one too large to send loses nothing."""
+    if isinstance(bound, int):
+        return max(-(2**62), min(bound, 2**62))
+    return None if bound is None else integer(bound, "a slice's bound")
+
+
+def _check_operand_size(payload: Payload) -> None:
+    if payload.nbytes > MAX_OPERAND_BYTES:
+        raise InvalidArgument(
+            f"an array of {format_size(payload.nbytes)} is over the limit of "
+            f"{format_size(MAX_OPERAND_BYTES)} for an operand; feed() it and use its handle"
+        )

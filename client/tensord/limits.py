@@ -1,0 +1,19 @@
+"""The bounds that client and server agree on. docs/limits.md explains them to users."""
+
+MAX_NAME_BYTES = 1024
+MAX_LAYOUT_CHARS = 32
+MAX_RANK = 32
+MAX_MESSAGE_BYTES = 64 << 20  # A gRPC request, or a frame on the local lane.
+MAX_TENSORS = 10_000_000  # The default of the server's option.
+MAX_SET_MEMBERS = 200_000
+MAX_ATTRS_BYTES = 1 << 20
+MAX_LOD_OFFSETS = 8_000_000  # So many still fit one message.
+MAX_INFOS = 10_000  # The parts of a split, or the names of a Stat.
+MAX_OPERATIONS = 1024  # In one expression, which bounds its depth too.
+MAX_ARGUMENTS = 65_536
+MAX_OPERAND_BYTES = 32 << 20  # An array inside an expression, which travels in one message.
+
+# A smaller payload rides in the message: a copy of it costs less than a pin or a reservation.
+INLINE_BYTES = 64 << 10
+# Half of the 4 MiB that a stock gRPC client accepts.
+CHUNK_BYTES = 2 << 20

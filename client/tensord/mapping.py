@@ -1,0 +1,49 @@
+"""Maps a descriptor at an address that suits huge pages, without keeping the descriptor.
+
+Python's `mmap` can choose neither the address nor to let go of the descriptor. So it maps anonymous
+memory, only to own the addresses and unmap them when the last array dies, and libc then lays the
+file over them.
+"""
+
+import ctypes
+import mmap
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from tensord.dtypes import Array
+
+HUGE_PAGE_BYTES = 2 << 20
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+
+
+class Mapping(NamedTuple):
+    """The file's byte `offset` is `buffer[offset + shift]`."""
+
+    buffer: mmap.mmap
+    shift: int
+
+    def bytes_at(self, offset: int, nbytes: int) -> Array:
+        return np.ndarray((nbytes,), np.uint8, self.buffer, offset + self.shift)
+
+
+def map_file(fd: int, start: int, end: int, access: str) -> Mapping:
+    """Maps bytes `start` to `end` to "read", to "write", or "private": writes stay here."""
+    start -= start % mmap.PAGESIZE
+    length = end - start
+    slack = HUGE_PAGE_BYTES if length >= HUGE_PAGE_BYTES else 0
+    protection = mmap.PROT_READ | (0 if access == "read" else mmap.PROT_WRITE)
+    buffer = mmap.mmap(-1, length + slack, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
+    address = np.frombuffer(buffer, np.uint8).ctypes.data
+    skip = (start - address) % slack if slack else 0
+    sharing = mmap.MAP_PRIVATE | _MAP_NORESERVE if access == "private" else mmap.MAP_SHARED
+    if _libc.mmap(address + skip, length, protection, sharing | _MAP_FIXED, fd, start) == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return Mapping(buffer, skip - start)

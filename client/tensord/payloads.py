@@ -1,0 +1,124 @@
+"""Turns whatever a user feeds into a dtype, a shape and arrays that hold the payload."""
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensord import dtypes
+from tensord.chunks import pieces
+from tensord.dtypes import Array, DType, Shape
+from tensord.errors import InvalidArgument
+from tensord.limits import INLINE_BYTES, MAX_RANK
+from tensord.v1 import tensor_pb2
+
+_INLINE_BUDGET_BYTES = 1 << 20  # Of one request. Past it, small payloads are streamed too.
+
+
+@dataclass(slots=True)
+class Payload:
+    """The payload is the parts' elements, row-major. They may have any strides or byte order."""
+
+    dtype: DType
+    shape: Shape
+    parts: tuple[Array, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @property
+    def identity(self) -> Hashable | None:
+        """Equal for the same view of the same memory, for as long as both payloads live."""
+        array = self.parts[0]
+        if self.dtype.is_string or not array.size:
+            return None
+        return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+    def tobytes(self) -> bytes:
+        if len(self.parts) == 1 and self.parts[0].dtype.isnative:
+            return self.parts[0].tobytes()
+        return b"".join(piece.data for part in self.parts for piece in pieces(part))
+
+    def copy_to(self, target: Array) -> None:
+        """Fills a flat uint8 array of the payload's length."""
+        for part in self.parts:
+            np.copyto(np.ndarray(part.shape, part.dtype.newbyteorder("="), target), part)
+            target = target[part.nbytes :]
+
+
+class Upload:
+    """Writes payloads into one request: the small ones whole, the others as announcements."""
+
+    def __init__(self) -> None:
+        self.streamed: list[Payload] = []
+        self._inline_bytes = 0
+
+    def put(self, message: tensor_pb2.Value, payload: Payload) -> None:
+        nbytes = payload.nbytes
+        if nbytes < INLINE_BYTES and self._inline_bytes + nbytes <= _INLINE_BUDGET_BYTES:
+            self._inline_bytes += nbytes
+            put_inline(message, payload)
+        else:
+            message.dtype = payload.dtype.code
+            message.shape.extend(payload.shape)
+            message.streamed_bytes = nbytes
+            self.streamed.append(payload)
+
+
+def put_inline(message: tensor_pb2.Value, payload: Payload) -> None:
+    message.dtype = payload.dtype.code
+    message.shape.extend(payload.shape)
+    message.data = payload.tobytes()
+
+
+def to_payload(value: Any) -> Payload:
+    """No dense bytes are copied if the value is an array in this process's memory."""
+    if type(value) is not np.ndarray:
+        # A value can be a torch tensor or an Arrow array only once its library is loaded.
+        torch, arrow = sys.modules.get("torch"), sys.modules.get("pyarrow")
+        if torch and isinstance(value, torch.Tensor):
+            from tensord import torch_arrays
+
+            value = torch_arrays.to_numpy(value)
+        elif arrow and isinstance(value, arrow.Array | arrow.ChunkedArray):
+            from tensord import strings
+
+            if found := strings.from_arrow(value):
+                return Payload(found[0], (len(value),), strings.to_payload(found[1]))
+        value = _to_array(value)
+    if value.ndim > MAX_RANK:
+        raise InvalidArgument(f"rank {value.ndim} is over the limit of {MAX_RANK}")
+    if value.dtype.kind in "OUST":
+        return _strings(value.reshape(-1).tolist(), value.shape, value.dtype.kind)
+    return Payload(dtypes.from_numpy(value.dtype), value.shape, (value,))
+
+
+def _to_array(value: Any) -> Array:
+    leaf = value
+    for _ in range(MAX_RANK):
+        leaf = leaf[0] if isinstance(leaf, list | tuple) and leaf else leaf
+    try:
+        if isinstance(leaf, str | bytes):  # NumPy's own string dtypes would drop trailing NULs.
+            return np.array(value, dtype=object)
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            raise ValueError("it has masked elements; use filled()")
+        array = np.asarray(value)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise InvalidArgument(
+            f"cannot make a tensor of this {type(value).__name__}: {error}"
+        ) from error
+    if array.dtype.kind in "US" and isinstance(leaf, int | float | complex):
+        return np.array(value, dtype=object)  # NumPy would spell the numbers out.
+    return array
+
+
+def _strings(items: list[Any], shape: Shape, kind: str) -> Payload:
+    from tensord import strings
+
+    dtype, array = strings.from_objects(items, dtypes.BYTES if kind == "S" else dtypes.STRING)
+    return Payload(dtype, shape, strings.to_payload(array))

@@ -1,0 +1,98 @@
+"""Puts a caller's arguments into messages, refusing what a message cannot hold."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from tensord.errors import InvalidArgument
+from tensord.expressions import Name, Node, integers, nodes_in
+from tensord.payloads import Payload
+from tensord.places import parse_place
+from tensord.v1 import expression_pb2, tensor_pb2
+
+M = TypeVar("M")
+Put = Callable[[tensor_pb2.Value, Payload], None]
+
+
+def build(kind: Callable[..., M], /, **fields: Any) -> M:
+    """A message. Fields that are None stay unset."""
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError, OverflowError):
+        for field, value in fields.items():
+            try:
+                kind(**{field: value})
+            except (TypeError, ValueError, OverflowError) as error:
+                raise InvalidArgument(f"{field} cannot be {value!r:.80}: {error}") from None
+        raise
+
+
+def optional_place(place: str | None) -> str:
+    return "" if place is None else parse_place(place)
+
+
+def lod_levels(lod: Iterable[Iterable[int]] | None) -> list[tensor_pb2.LodLevel]:
+    if lod is None:
+        return []
+    levels = list(lod) if isinstance(lod, Iterable) else [lod]
+    if not all(isinstance(level, Iterable) for level in levels):
+        raise InvalidArgument(f"a LoD is a list of levels, such as [[0, 2, 5]], not {lod!r:.80}")
+    return [tensor_pb2.LodLevel(offsets=integers(level, "a LoD offset")) for level in levels]
+
+
+def fill_expression(message: expression_pb2.Expression, results: Sequence[Any], put: Put) -> None:
+    """Lists each node once, after those that it uses. `put` writes the arrays."""
+    numbers: dict[Node, int] = {}
+
+    def fill(argument: expression_pb2.Argument, value: Any) -> None:
+        match value:
+            case Node():
+                argument.operation = numbers[value]
+            case Name():
+                argument.tensor = value.name
+            case Payload():
+                argument.array = len(message.arrays)
+                put(message.arrays.add(), value)
+            case list():
+                argument.list.SetInParent()
+                for item in value:
+                    fill(argument.list.items.add(), item)
+            case slice():
+                bounds = expression_pb2.Slice(start=value.start, stop=value.stop, step=value.step)
+                argument.slice.CopyFrom(bounds)
+            case _:
+                _fill_scalar(argument, value)
+
+    pending = nodes_in(results)
+    while pending:
+        current = pending[-1]
+        if unlisted := [used for used in nodes_in(current.arguments) if used not in numbers]:
+            pending += reversed(unlisted)
+            continue
+        pending.pop()
+        if current not in numbers:
+            numbers[current] = len(numbers)
+            operation = message.operations.add(name=current.operation)
+            for value in current.arguments:
+                fill(operation.arguments.add(), value)
+    for value in results:
+        fill(message.results.add(), value)
+
+
+def _fill_scalar(argument: expression_pb2.Argument, value: Any) -> None:
+    match value:
+        case bool():
+            argument.boolean = value
+        case int() if -(2**63) <= value < 2**63:
+            argument.integer = value
+        case int() if 0 <= value < 2**64:
+            argument.large_integer = value
+        case int():
+            raise InvalidArgument("an integer operand must fit 64 bits; pass it as a float")
+        case float():
+            argument.real = value
+        case complex():
+            argument.complex.CopyFrom(expression_pb2.Complex(real=value.real, imag=value.imag))
+        case str():
+            argument.text = value
+        case _ if value is Ellipsis:
+            argument.ellipsis = True

@@ -1,0 +1,122 @@
+"""The plain records that calls return. Their fields are documented in the protos."""
+
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensord import dtypes
+from tensord.dtypes import Shape
+from tensord.v1 import tensor_pb2
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """A tensor's meta at one revision. Strides and offset are in bytes, as in NumPy."""
+
+    name: str
+    dtype: np.dtype[Any] | str  # "string" or "bytes" for a StringTensor.
+    shape: Shape
+    place: str
+    nbytes: int
+    capacity_bytes: int
+    initialized: bool
+    revision: int
+    strides: Shape
+    offset: int
+    layout: str
+    lod: list[list[int]] | None  # None: too large to list. A handle's `lod` fetches it.
+    holder_id: int
+    ttl: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class PlaceStats:
+    """A place's figures: reserved = allocated + releasable + fragmented."""
+
+    place: str
+    capacity_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    pinned_bytes: int
+    releasable_bytes: int
+    fragmented_bytes: int
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    page_bytes: int
+    blocks: int
+    moved_bytes: int
+    copied_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class PinInfo:
+    """One reader's claim on one block."""
+
+    pid: int
+    process: str
+    name: str
+    nbytes: int
+    age_seconds: float
+    mutable: bool
+    deleted: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PageMap:
+    """For each committed page in address order: its position, live bytes and pinned bytes."""
+
+    stats: PlaceStats
+    pages: tuple[int, ...]
+    live_bytes: tuple[int, ...]
+    pinned_bytes: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseResult:
+    released_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class CompactResult:
+    moved_bytes: int
+    released_bytes: int
+    pinned_bytes: int  # Passed over.
+
+
+class TensorSet(dict[str, Any]):
+    """The tensors under a prefix by key, all from one revision."""
+
+    prefix: str
+    revision: int
+    attrs: dict[str, str]
+    lod: dict[str, list[list[int]]]  # For the keys that have one.
+    revisions: dict[str, int]  # Each key's own.
+    form: tuple[str, bool]  # The framework and `copy` that it was fetched with.
+
+
+def from_message(record: type[T], message: object) -> T:
+    """A record from the message that has the same fields."""
+    return record(*(getattr(message, field.name) for field in fields(record)))  # type: ignore[arg-type]
+
+
+def tensor_info(info: tensor_pb2.TensorInfo) -> TensorInfo:
+    dtype = dtypes.from_code(info.dtype)
+    return TensorInfo(
+        info.name,
+        dtype.name if dtype.is_string else dtype.numpy,
+        tuple(info.shape),
+        info.place,
+        info.nbytes,
+        info.capacity_bytes,
+        info.initialized,
+        info.revision,
+        tuple(info.strides),
+        info.offset,
+        info.layout,
+        None if info.lod_omitted else [list(level.offsets) for level in info.lod],
+        info.holder_id,
+        info.ttl_seconds if info.HasField("ttl_seconds") else None,
+    )

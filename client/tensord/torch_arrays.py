@@ -1,0 +1,46 @@
+"""Between torch tensors and NumPy arrays, with no copy. Imported only when torch is in use."""
+
+from typing import Any
+
+import numpy as np
+
+from tensord import dtypes
+from tensord.dtypes import Array
+from tensord.errors import InvalidArgument
+
+try:
+    import torch
+except ImportError as error:
+    raise InvalidArgument(f"this needs PyTorch, tensord's extra `torch`: {error}") from error
+
+__all__ = ["from_numpy", "to_numpy", "torch"]
+
+# Torch's bridge to NumPy lacks these dtypes, so they cross as integers of the same size.
+_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+def to_numpy(tensor: Any) -> Array:
+    if tensor.is_meta:
+        raise InvalidArgument("a tensor on the meta device has no values")
+    dtype = dtypes.parse_dtype(tensor.dtype)
+    try:
+        tensor = tensor.detach()
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        tensor = tensor.cpu().resolve_conj().resolve_neg()
+        if carrier := _CARRIERS.get(dtype.name):
+            tensor = tensor.view(getattr(torch, carrier))
+        array: Array = tensor.numpy()
+    except (RuntimeError, TypeError) as error:
+        raise InvalidArgument(f"cannot read this {type(tensor).__name__}: {error}") from error
+    return array.view(dtype.numpy)
+
+
+def from_numpy(array: Array) -> Any:
+    """A tensor that keeps the array, which must be writable, alive."""
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    name = dtypes.from_numpy(array.dtype).name
+    if carrier := _CARRIERS.get(name):
+        return torch.from_numpy(array.view(np.dtype(carrier))).view(getattr(torch, name))
+    return torch.from_numpy(array)

@@ -1,0 +1,1 @@
+"""The ways to a server: gRPC, the local lane, and the link that chooses between them."""

@@ -1,0 +1,95 @@
+"""What every transport does, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from google.protobuf import message_factory
+from google.protobuf.message import Message
+
+from tensord import dtypes
+from tensord.dtypes import Array
+from tensord.errors import InvalidArgument
+from tensord.limits import MAX_MESSAGE_BYTES
+from tensord.payloads import Payload
+from tensord.sizes import format_size
+from tensord.v1 import admin_service_pb2, tensor_service_pb2
+from tensord.v1.tensor_service_pb2 import Download, Item
+
+CONNECT_TIMEOUT_S = 10.0
+
+RPCS = {
+    method.name: method
+    for module in (tensor_service_pb2, admin_service_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+}
+RESPONSES: dict[str, Any] = {
+    name: message_factory.GetMessageClass(method.output_type) for name, method in RPCS.items()
+}
+
+
+class Lost(Exception):
+    """The connection failed. Unless `sent` is false, the server may have acted on the request."""
+
+    def __init__(self, cause: object, *, sent: bool) -> None:
+        super().__init__(str(cause))
+        self.sent = sent
+
+
+@dataclass(slots=True)
+class Delivery:
+    """A whole download. Each item has an array, unless it is tied or unchanged."""
+
+    first: Download
+    items: Sequence[Item]
+    arrays: list[Array | None]
+
+
+class Transport(Protocol):
+    """Thread-safe. A call raises the server's error, TimeoutError or `Lost`."""
+
+    name: str
+
+    def call(
+        self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
+    ) -> Any:
+        """A call with one response. `streamed` are the payloads that the request announces."""
+
+    def download(
+        self, method: str, request: Message, timeout_s: float | None, access: str
+    ) -> Delivery:
+        """`access` says how to map what lies in shared memory: read, write or private."""
+
+    def close(self) -> None: ...
+
+
+def serialize(request: Message) -> bytes:
+    data = request.SerializeToString()
+    if len(data) > MAX_MESSAGE_BYTES - (1 << 20):  # The local lane adds its unpins.
+        raise InvalidArgument(
+            f"the request takes {format_size(len(data))}, and the limit of a message is "
+            f"{format_size(MAX_MESSAGE_BYTES)}"
+        )
+    return data
+
+
+def array_on(item: Item, buffer: Any, offset: int, nbytes: int) -> Array:
+    """The item's elements in a buffer; for strings, its payload."""
+    dtype = dtypes.from_code(item.dtype)
+    if dtype.is_string:
+        return np.ndarray((nbytes,), np.uint8, buffer, offset)
+    return np.ndarray(item.shape[:], dtype.numpy, buffer, offset, item.strides[:] or None)
+
+
+def own_array(item: Item, awaited: list[Array]) -> Array | None:
+    """The array of an item that is not in shared memory. Bytes yet to come go in `awaited`."""
+    match item.WhichOneof("payload"):
+        case "data":
+            data = item.data
+            return array_on(item, data, 0, len(data))
+        case "streamed_bytes":
+            awaited.append(np.empty(item.streamed_bytes, np.uint8))
+            return array_on(item, awaited[-1], 0, item.streamed_bytes)
+    return None

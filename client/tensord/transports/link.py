@@ -1,0 +1,166 @@
+"""Chooses a transport, replaces it after a failure or a fork, and decides what may be retried."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from tensord.addresses import split_address
+from tensord.errors import InvalidArgument, TensordError, Timeout, Unavailable
+from tensord.payloads import Payload
+from tensord.transports.base import CONNECT_TIMEOUT_S, Delivery, Lost, Transport
+from tensord.transports.local import LocalTransport
+from tensord.transports.remote import GrpcTransport
+from tensord.v1.tensor_service_pb2 import HelloRequest
+
+T = TypeVar("T")
+
+TRANSPORTS = ("auto", "local", "remote", "grpc")
+_READS = frozenset(
+    {"FetchStream", "FetchAll", "Stat", "List", "Wait", "Places", "Stats", "Pins", "Map"}
+)
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_inherited: list[Transport] = []  # A parent's gRPC channels, which a child must not even close.
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    address: str
+    transport: str
+    timeout_s: float | None
+
+    def __post_init__(self) -> None:
+        if self.transport not in TRANSPORTS:
+            raise InvalidArgument(
+                f"{self.transport!r} is not a transport; use one of {', '.join(TRANSPORTS)}"
+            )
+        if self.timeout_s is not None and not 0 < self.timeout_s < 1e9:
+            raise InvalidArgument(f"timeout must be seconds above 0, or None, not {self.timeout_s}")
+        if not self.address.startswith("unix:"):
+            split_address(self.address)
+        elif self.transport not in ("auto", "local"):
+            raise InvalidArgument(f"{self.address} is the local lane; gRPC needs HOST:PORT")
+
+
+class Link:
+    """Connects when first used. Pickled, it is its options."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._lock = threading.Lock()
+        self._transport: Transport | None = None
+        self._lane: tuple[str, str] | None = None  # The last local lane: its path and instance.
+        self._closed = False
+        _links.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (self.options,)
+
+    def transport(self) -> Transport:
+        if (transport := self._transport) is not None:
+            return transport
+        with self._lock:
+            if self._closed:
+                raise Unavailable("this client is closed; connect() again")
+            if self._transport is None:
+                self._transport = self._open()
+            return self._transport
+
+    def call(self, method: str, request: Message, streamed: Sequence[Payload] = ()) -> Any:
+        # A wait has a timeout of its own.
+        timeout_s = None if method == "Wait" else self.options.timeout_s
+        return self._attempt(method, lambda t: t.call(method, request, timeout_s, streamed))
+
+    def download(self, method: str, request: Message, access: str) -> Delivery:
+        timeout_s = self.options.timeout_s
+        return self._attempt(method, lambda t: t.download(method, request, timeout_s, access))
+
+    def close(self) -> None:
+        with self._lock:
+            transport, self._transport, self._closed = self._transport, None, True
+        if transport is not None:
+            transport.close()
+
+    def _attempt(self, method: str, action: Callable[[Transport], T]) -> T:
+        """After a lost connection, tries once more, unless that could make a change twice."""
+        address = self.options.address
+        unknown = "" if method in _READS else f"; whether the {method} took effect is unknown"
+        for is_last in (False, True):
+            transport = self.transport()
+            try:
+                return action(transport)
+            except Lost as lost:
+                with self._lock:
+                    if self._transport is transport:
+                        self._transport = None
+                if is_last or (lost.sent and unknown):
+                    message = f"lost the server at {address}: {lost}{unknown * lost.sent}"
+                    raise Unavailable(message) from lost.__cause__
+            except TensordError:
+                raise
+            except TimeoutError as error:
+                limit = self.options.timeout_s
+                raise Timeout(f"{address} did not answer in {limit} s{unknown}") from error
+        raise AssertionError("the last attempt returns or raises")
+
+    def _open(self) -> Transport:
+        address, choice = self.options.address, self.options.transport
+        if address.startswith("unix:"):
+            return self._open_local(address.removeprefix("unix:"), "")
+        if self._lane is not None:  # So that a forked child needs no gRPC.
+            try:
+                return self._open_local(*self._lane)
+            except Unavailable:
+                self._lane = None
+        remote = GrpcTransport(address.strip())
+        try:
+            timeout_s = min(self.options.timeout_s or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S)
+            try:
+                hello = remote.call("Hello", HelloRequest(), timeout_s, ())
+            except (Lost, TimeoutError) as error:
+                cause = str(error).rpartition(": ")[2] or f"no answer in {timeout_s} s"
+                raise _no_server(address, cause) from error.__cause__
+            if choice not in ("auto", "local"):
+                return remote
+            try:
+                local = self._open_local(hello.socket_path, hello.instance)
+            except Unavailable as error:
+                if choice == "auto":
+                    return remote
+                raise Unavailable(f"cannot map the memory of {address}: {error}") from None
+        except BaseException:
+            remote.close()
+            raise
+        remote.close()
+        self._lane = hello.socket_path, hello.instance
+        return local
+
+    def _open_local(self, path: str, instance: str) -> Transport:
+        try:
+            return LocalTransport(path, instance)
+        except (OSError, DecodeError, InvalidArgument) as error:
+            if isinstance(error, TensordError) and isinstance(error, OSError):
+                raise
+            raise _no_server(f"unix:{path}", getattr(error, "strerror", None) or error) from error
+
+    def _forget(self) -> None:
+        if isinstance(self._transport, GrpcTransport):
+            _inherited.append(self._transport)
+        self._lock, self._transport = threading.Lock(), None
+
+
+def _no_server(address: str, cause: object) -> Unavailable:
+    return Unavailable(f"no tensord server at {address} ({cause}); start one with `tensord serve`")
+
+
+def _after_fork_in_child() -> None:
+    for link in list(_links):
+        link._forget()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

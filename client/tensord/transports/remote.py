@@ -1,0 +1,115 @@
+"""The gRPC transport."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from google.protobuf import message_factory
+from google.protobuf.message import Message
+
+from tensord import chunks
+from tensord.dtypes import Array
+from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unavailable, from_reason
+from tensord.limits import MAX_MESSAGE_BYTES
+from tensord.payloads import Payload
+from tensord.transports.base import RESPONSES, RPCS, Delivery, Lost, own_array, serialize
+from tensord.transports.cancel import cancellation, interruptible
+from tensord.v1.tensor_service_pb2 import Download
+
+# gRPC reads this as it loads. Without it, a channel made in a forked child can hang.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "1")
+
+import grpc
+
+_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.use_local_subchannel_pool": 1,  # A new channel must not inherit an old one's back-off.
+    "grpc.enable_http_proxy": 0,  # $http_proxy would capture even 127.0.0.1.
+    # A call notices a vanished server within 30 seconds.
+    "grpc.keepalive_time_ms": 15_000,
+    "grpc.keepalive_timeout_ms": 15_000,
+    "grpc.http2.ping_timeout_ms": 15_000,
+    "grpc.http2.max_pings_without_data": 0,
+}
+_UPLOADS = {"Feed": "FeedStream", "Write": "WriteStream", "Publish": "Publish"}
+_PATHS = {name: f"/{rpc.containing_service.full_name}/{name}" for name, rpc in RPCS.items()}
+
+
+class GrpcTransport:
+    name = "grpc"
+
+    def __init__(self, address: str) -> None:
+        self._channel = grpc.insecure_channel(f"dns:///{address}", list(_OPTIONS.items()))
+
+    def call(
+        self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
+    ) -> Any:
+        parse = RESPONSES[method].FromString
+        with _translated():
+            if streamed or method == "Publish":
+                name = _UPLOADS[method]
+                kind: Any = message_factory.GetMessageClass(RPCS[name].input_type)
+                pieces = chunks.cut(part for payload in streamed for part in payload.parts)
+                rest = (kind(chunk=chunk).SerializeToString() for chunk in pieces)
+                argument: Any = itertools.chain([serialize(kind(header=request))], rest)
+                stub: Any = self._channel.stream_unary(_PATHS[name], None, parse)
+            else:
+                argument = serialize(request)
+                stub = self._channel.unary_unary(_PATHS[method], None, parse)
+            if cancellation.get() is None:
+                return stub(argument, timeout_s)
+            future = stub.future(argument, timeout_s)
+            with interruptible(future.cancel):
+                return future.result()
+
+    def download(
+        self, method: str, request: Message, timeout_s: float | None, access: str
+    ) -> Delivery:
+        if method not in RPCS:
+            raise InvalidArgument(
+                "mutable_data() needs shared memory, and this client uses gRPC; "
+                "connect on the server's host, or write with t[index] = value"
+            )
+        with _translated():
+            stub: Any = self._channel.unary_stream(_PATHS[method], None, Download.FromString)
+            stream = stub(serialize(request), timeout_s)
+            try:
+                with interruptible(stream.cancel):
+                    first = next(stream)
+                    items = list(first.items)
+                    while len(items) < first.item_count:
+                        items += next(stream).items
+                    awaited: list[Array] = []
+                    arrays = [own_array(item, awaited) for item in items]
+                    chunks.pour((message.chunk for message in stream), awaited)
+            finally:
+                stream.cancel()
+        return Delivery(first, items, arrays)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        code, text = error.code(), error.details() or ""
+        metadata: Any = error.trailing_metadata() or ()
+        if reason := dict(metadata).get(REASON_METADATA):
+            raise from_reason(reason, text) from None
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TimeoutError from error
+        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            raise Lost(text, sent=True) from error
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            raise Unavailable(f"the server is not tensord, or is too old: {text}") from error
+        kind = Unavailable if code is grpc.StatusCode.RESOURCE_EXHAUSTED else TensordError
+        raise kind(f"gRPC failed with {code.name}: {text}") from error
+    except ValueError as error:
+        if isinstance(error, TensordError):
+            raise
+        raise Lost(error, sent=False) from error  # Another thread has closed the channel.

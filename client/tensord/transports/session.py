@@ -1,0 +1,234 @@
+"""A client's hold on a server's memory: its mappings, its pins, and the connection that keeps them.
+
+Every array on shared memory refers to its session, and so does the transport until it is closed.
+The session's own connection, its anchor, closes when the last of them goes. No call runs on it, so
+a call that is interrupted can drop its connection without dropping the pins.
+
+An array's death only notes its pin, since that can happen anywhere. The notes go ahead of the next
+request, or from a thread of the session's after a moment, and are forgotten once answered.
+"""
+
+import os
+import queue
+import socket
+import threading
+import time
+import weakref
+from contextlib import suppress
+
+from tensord import dtypes
+from tensord.dtypes import Array
+from tensord.errors import TensordError, from_reason
+from tensord.frames import Connection
+from tensord.mapping import Mapping, map_file
+from tensord.transports.base import CONNECT_TIMEOUT_S, array_on
+from tensord.v1 import local_pb2 as pb
+from tensord.v1.tensor_pb2 import Reason
+from tensord.v1.tensor_service_pb2 import Item
+
+_FLUSH_DELAY_S = 0.05
+_MAX_NOTES = 50_000  # In one request.
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+# Held across a fork, and while the sets above or a session's arrays grow.
+_fork_lock = threading.RLock()
+
+
+def open_connection(
+    path: str, instance: str, join: pb.Join
+) -> tuple[Connection, pb.Joined, list[int]]:
+    """Connects and joins. A server other than `instance`, if one is given, is told nothing."""
+    with _fork_lock:
+        connection = Connection(socket.socket(socket.AF_UNIX))
+        _connections.add(connection)
+    try:
+        connection.socket.settimeout(CONNECT_TIMEOUT_S)
+        connection.socket.connect(path)
+        greeting = pb.Greeting.FromString(connection.receive())
+        if instance and greeting.instance != instance:
+            raise ConnectionRefusedError(f"another server listens on {path}")
+        connection.send(join.SerializeToString())
+        descriptors = connection.receive_descriptors()
+        joined = pb.Joined.FromString(read_reply(connection).body)
+        connection.socket.settimeout(None)
+    except BaseException:
+        connection.close()
+        raise
+    return connection, joined, descriptors
+
+
+def read_reply(connection: Connection) -> pb.LocalReply:
+    reply = pb.LocalReply.FromString(connection.receive())
+    if reply.HasField("error"):
+        raise server_error(reply)
+    return reply
+
+
+def server_error(reply: pb.LocalReply) -> TensordError:
+    known = reply.error.reason in Reason.values()
+    reason = Reason.Name(reply.error.reason).removeprefix("REASON_") if known else ""
+    return from_reason(reason, reply.error.message)
+
+
+class Session:
+    def __init__(self, path: str, instance: str) -> None:
+        self.path = path
+        self._anchor, joined, self._descriptors = open_connection(path, instance, pb.Join())
+        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        weakref.finalize(self, _close_descriptors, self._descriptors).atexit = False
+        if len(self._descriptors) != len(joined.regions):
+            raise OSError("the shared memory did not arrive; raise `ulimit -n`")
+        self.id = joined.session
+        self._spans = [region.nbytes for region in joined.regions]
+        self._shared: dict[tuple[int, str], Mapping] = {}
+        for region in range(len(self._spans)):
+            self.mapping(region, "read")
+        self._live: set[int] = set()
+        self._dead: set[int] = set()
+        self._abandoned: set[int] = set()
+        self._kept: set[int] = set()  # Never to be dropped: a child relies on these very pins.
+        self._heir: tuple[Connection, bytes] | None = None
+        self._flushing = self._woken = False
+        with _fork_lock:
+            _sessions.add(self)
+
+    def mapping(self, region: int, access: str) -> Mapping:
+        """The whole region, to "read" or to "write". It is kept, since page tables are dear."""
+        if (mapping := self._shared.get((region, access))) is None:
+            mapping = map_file(self._descriptors[region], 0, self._spans[region], access)
+            self._shared[region, access] = mapping
+        return mapping
+
+    def array(self, item: Item, access: str) -> Array:
+        """The array of a pinned item, whose pin ends when the array and its views have died."""
+        if access == "private":
+            low, high = _extent(item)
+            buffer, shift = map_file(self._descriptors[item.region], low, high, access)
+        else:
+            buffer, shift = self.mapping(item.region, access)
+        # NumPy makes every view refer to this array, because its own base is not an array.
+        array = array_on(item, buffer, item.offset + shift, item.nbytes)
+        pin = item.pin
+        with _fork_lock:
+            self._live.add(pin)
+            weakref.finalize(array, self._drop, pin).atexit = False
+            if not self._flushing:
+                self._start_flushing()
+        return array
+
+    def note(self, request: pb.LocalRequest) -> bool:
+        """Adds the pending notes to a request. If there are any, call `answered` afterwards."""
+        if not self._dead and not self._abandoned:
+            return False
+        request.unpin.extend(list(self._dead)[:_MAX_NOTES])
+        request.abandon.extend(list(self._abandoned))
+        return True
+
+    def answered(self, request: pb.LocalRequest) -> None:
+        self._dead.difference_update(request.unpin[:])
+        self._abandoned.difference_update(request.abandon[:])
+
+    def abandon(self, call: int) -> None:
+        """Drops the pins of a call whose arrays will never reach the user."""
+        with _fork_lock:
+            self._abandoned.add(call)
+            if not self._flushing:
+                self._start_flushing()
+        self._wake.put(True)
+
+    def _drop(self, pin: int) -> None:
+        self._live.discard(pin)
+        if pin not in self._kept:
+            self._dead.add(pin)
+            if not self._woken:
+                self._woken = True
+                self._wake.put(True)
+
+    def _start_flushing(self) -> None:
+        self._flushing = True
+        wake = self._wake
+        session = weakref.ref(self, lambda _: wake.put(False))
+        threading.Thread(
+            target=_flush, args=(session, wake), name="tensord-unpin", daemon=True
+        ).start()
+
+    def _send_notes(self) -> None:
+        self._woken = False
+        while self.note(request := pb.LocalRequest()):
+            with suppress(OSError):  # A server that has gone keeps no pins.
+                self._anchor.send(request.SerializeToString())
+                self._anchor.receive()
+            self.answered(request)
+
+    def _prepare_heir(self) -> None:
+        if live := list(self._live):
+            try:
+                join = pb.Join(session=self.id, inherit=live)
+                connection, joined, _ = open_connection(self.path, "", join)
+                self._heir = connection, joined.session
+            except (OSError, TensordError):
+                # The child keeps this session open instead, and neither side drops these pins.
+                self._kept.update(live)
+
+    def _become_heir(self) -> None:
+        """In the child. Only inherited arrays use this session from here on."""
+        self._wake = queue.SimpleQueue()
+        self._dead, self._abandoned = set(), set()
+        self._flushing = self._woken = False
+        if self._heir is not None:
+            (self._anchor, self.id), self._heir, self._kept = self._heir, None, set()
+            self._start_flushing()
+
+
+def _flush(session: "weakref.ref[Session]", wake: "queue.SimpleQueue[bool]") -> None:
+    while wake.get():
+        time.sleep(_FLUSH_DELAY_S)  # Most notes leave with a request in this time.
+        if (alive := session()) is not None:
+            alive._send_notes()
+        del alive
+
+
+def _extent(item: Item) -> tuple[int, int]:
+    """The bytes of the region that an item's elements span."""
+    spans = [(dim - 1) * stride for dim, stride in zip(item.shape, item.strides, strict=False)]
+    if not spans:
+        return item.offset, item.offset + max(item.nbytes, 1)
+    last = item.offset + sum(span for span in spans if span > 0)
+    itemsize = dtypes.from_code(item.dtype).itemsize
+    return item.offset + sum(span for span in spans if span < 0), last + itemsize
+
+
+def _close_descriptors(descriptors: list[int]) -> None:
+    for fd in descriptors:
+        os.close(fd)
+
+
+def _before_fork() -> None:
+    _fork_lock.acquire()
+    for session in list(_sessions):
+        session._prepare_heir()
+
+
+def _after_fork_in_parent() -> None:
+    for session in list(_sessions):
+        if session._heir is not None:
+            session._heir[0].close()
+            session._heir = None
+    _fork_lock.release()
+
+
+def _after_fork_in_child() -> None:
+    global _fork_lock
+    _fork_lock = threading.RLock()
+    sessions = list(_sessions)
+    needed = {s._heir[0] if s._heir else s._anchor for s in sessions if s._heir or s._live}
+    for connection in set(_connections) - needed:
+        connection.close()
+    for session in sessions:
+        session._become_heir()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
