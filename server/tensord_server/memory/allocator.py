@@ -1,0 +1,340 @@
+"""Hands out blocks of one backing, within a capacity that counts committed pages.
+
+Every address is in a block, in a warm gap (free, on committed pages) or in a cold one (whole pages
+with no memory). A request takes the best-fitting warm gap, because writing there is about ten times
+faster. Failing that, it commits cold pages, and starts in the warm gap just below them if there is
+one. Each step is O(log n). What to do when a request does not fit is `Place`'s business.
+
+The lock guards the books alone. A thread that commits, decommits or copies first takes the
+addresses out of the gaps, and so has them to itself while it works.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensord.dtypes import Array
+from tensord.errors import OutOfMemory
+from tensord_server.memory.backing import Backing
+from tensord_server.memory.ranges import Range, Ranges
+
+if TYPE_CHECKING:
+    from tensord_server.memory.holders import Holder
+
+OVERSHOOT_PAGES = 2  # How far past the capacity a slide may go.
+_COMMIT_RETRY_S = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Block:
+    """Allocated bytes. `holder` and `pins` say who keeps it, and belong to the `Ledger`."""
+
+    __slots__ = ("allocator", "holder", "offset", "pins", "size")
+
+    def __init__(self, allocator: Allocator, offset: int, size: int) -> None:
+        self.allocator = allocator
+        self.offset = offset
+        self.size = size
+        self.holder: Holder | None = None
+        self.pins = 0
+
+    def view(self, nbytes: int) -> Array:
+        """The leading bytes, valid for as long as the block cannot move."""
+        return self.allocator.backing.view(self.offset, nbytes)
+
+
+class Usage(NamedTuple):
+    allocated_bytes: int
+    reserved_bytes: int
+    releasable_bytes: int
+    blocks: int
+
+
+class _Site(NamedTuple):
+    """Where a block can go once the pages from `cold_start` to `cold_end` are committed."""
+
+    cold_bytes: int
+    start: int
+    cold_start: int
+    cold_end: int
+
+
+class Allocator:
+    def __init__(self, place: str, backing: Backing, capacity_bytes: int) -> None:
+        self.place = place
+        self.backing = backing
+        self.page_bytes = backing.page_bytes
+        self.capacity_bytes = capacity_bytes - capacity_bytes % self.page_bytes
+        self.allocated_bytes = self.peak_allocated_bytes = 0
+        self.reserved_bytes = self.peak_reserved_bytes = 0
+        self.lent_bytes = 0
+        self._lock = threading.Lock()
+        self._freed = threading.Condition(self._lock)
+        self._blocks: set[Block] = set()
+        self._warm = Ranges()
+        self._cold = Ranges()
+        self._cold.add(0, backing.span_bytes)
+
+    def aligned(self, nbytes: int) -> int:
+        return nbytes + -nbytes % self.backing.alignment
+
+    def allocate(self, nbytes: int, *, grow: bool = True) -> Block | None:
+        """A block, or None if there is no room as things lie. Without `grow`, no page is added."""
+        size = self.aligned(nbytes)
+        with self._lock:
+            start = self._warm.take(size) if size else 0
+            if start is not None:
+                return self._register(start, size)
+            site = self._find_site(size) if grow else None
+            if site is None or self._excess(site.cold_bytes):
+                return None
+            self._warm.carve(site.start, site.cold_start)
+            self._cold.carve(site.cold_start, site.cold_end)
+            self._count_reserved(site.cold_bytes)
+        try:
+            self.backing.commit(site.cold_start, site.cold_bytes)
+        except BaseException:
+            with self._lock:
+                self._warm.add(site.start, site.cold_start)
+                self._cold.add(site.cold_start, site.cold_end)
+                self._count_reserved(-site.cold_bytes)
+            raise
+        with self._lock:
+            self._warm.add(site.start + size, site.cold_end)
+            return self._register(site.start, size)
+
+    def free(self, block: Block) -> None:
+        with self._lock:
+            self._blocks.remove(block)
+            self._warm.add(block.offset, block.offset + block.size)
+            self.allocated_bytes -= block.size
+            self._freed.notify_all()
+
+    def lend(self, nbytes: int) -> bool:
+        """Sets capacity aside for memory that a library takes from the heap, if there is room."""
+        with self._lock:
+            if self._excess(nbytes):
+                return False
+            self.lent_bytes += nbytes
+            return True
+
+    def repay(self, nbytes: int) -> None:
+        with self._lock:
+            self.lent_bytes -= nbytes
+            self._freed.notify_all()
+
+    def block_shortfall(self, nbytes: int) -> int:
+        """How many reserved bytes must go before `allocate` can succeed."""
+        size = self.aligned(nbytes)
+        with self._lock:
+            if self._warm.best_fit(size) is not None:
+                return 0
+            site = self._find_site(size)
+            # With no addresses left, only packing everything helps.
+            return self._excess(site.cold_bytes) if site else self.capacity_bytes
+
+    def loan_shortfall(self, nbytes: int) -> int:
+        """How many reserved bytes must go before `lend` can succeed."""
+        with self._lock:
+            return self._excess(nbytes)
+
+    def wait_for_free(self, timeout_s: float) -> None:
+        with self._lock:
+            self._freed.wait(timeout_s)
+
+    def release(self, wanted_bytes: int | None = None) -> int:
+        """Decommits pages with no live byte: all, or `wanted_bytes` of them, small gaps first."""
+        wanted = self.backing.span_bytes if wanted_bytes is None else self._page_up(wanted_bytes)
+        released = 0
+        runs = []
+        with self._lock:
+            for start, end in self._free_pages():
+                start = max(start, end - (wanted - released))
+                runs += self._warm.carve(start, end)
+                released += end - start
+        for start, end in runs:
+            self.backing.decommit(start, end - start)
+            with self._lock:
+                self._cold.add(start, end)
+                self._count_reserved(start - end)
+                self._freed.notify_all()
+        return released
+
+    def move(self, block: Block, target: int) -> bool:
+        """Moves a block that the caller has to itself, or returns False if the way is not free.
+
+        The target is in a warm gap, or lies below the block with only free space between.
+        """
+        source, size = block.offset, block.size
+        with self._lock:
+            direct = self._warm.reach_up(target) >= target + size
+            if direct:
+                self._warm.carve(target, target + size)
+            way = None if direct else self._clear_way(target, block)
+        if not direct:
+            return way is not None and self._slide(block, target, way)
+        self.backing.copy(target, source, size)
+        with self._lock:
+            block.offset = target
+            self._warm.add(source, source + size)
+        return True
+
+    def blocks(self) -> list[Block]:
+        with self._lock:
+            return list(self._blocks)
+
+    def usage(self) -> Usage:
+        with self._lock:
+            releasable = sum(end - start for start, end in self._free_pages())
+            return Usage(self.allocated_bytes, self.reserved_bytes, releasable, len(self._blocks))
+
+    def layout(self) -> tuple[list[Range], list[Range]]:
+        """The runs of committed pages, and the warm gaps within them."""
+        with self._lock:
+            edges = [0, *(edge for gap in self._cold for edge in gap), self.backing.span_bytes]
+            runs = zip(edges[::2], edges[1::2], strict=True)
+            return [(start, end) for start, end in runs if start < end], list(self._warm)
+
+    def close(self) -> None:
+        """Returns all but the pinned pages, which their readers keep for as long as they like."""
+        for block in self.blocks():
+            if not block.pins:
+                self.free(block)
+        self.release()
+        self.backing.close()
+
+    def check(self) -> None:
+        """Blocks and gaps tile the range, and the counters match. Only for an idle allocator."""
+        with self._lock:
+            self._warm.check()
+            self._cold.check()
+            used = [(b.offset, b.offset + b.size) for b in self._blocks if b.size]
+            span = self.backing.span_bytes
+            tiles = [(0, 0), *sorted([*used, *self._warm, *self._cold]), (span, span)]
+            assert all(a[1] == b[0] for a, b in pairwise(tiles))
+            assert all(edge % self.backing.alignment == 0 for tile in used for edge in tile)
+            assert all(edge % self.page_bytes == 0 for gap in self._cold for edge in gap)
+            assert self.allocated_bytes == sum(end - start for start, end in used)
+            assert self.reserved_bytes == span - self._cold.total
+            ceiling = self.capacity_bytes + OVERSHOOT_PAGES * self.page_bytes
+            assert self.reserved_bytes <= self.peak_reserved_bytes <= ceiling
+
+    def _register(self, start: int, size: int) -> Block:
+        block = Block(self, start, size)
+        self._blocks.add(block)
+        self.allocated_bytes += size
+        self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
+        return block
+
+    def _count_reserved(self, change: int) -> None:
+        self.reserved_bytes += change
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
+
+    def _excess(self, nbytes: int) -> int:
+        return max(0, self.reserved_bytes + self.lent_bytes + nbytes - self.capacity_bytes)
+
+    def _page_up(self, address: int) -> int:
+        return address + -address % self.page_bytes
+
+    def _free_pages(self) -> list[Range]:
+        page = self.page_bytes
+        runs = ((self._page_up(a), b - b % page) for a, b in self._warm.at_least(page))
+        return [(start, end) for start, end in runs if start < end]
+
+    def _find_site(self, size: int) -> _Site | None:
+        """The cheaper of the best-fitting cold gap and the one above the largest warm gap."""
+        sites = []
+        for cold_start in (self._cold.best_fit(self._page_up(size)), self._warm.largest()[1]):
+            if cold_start is not None:
+                start = self._warm.reach_down(cold_start)
+                cold_end = self._page_up(start + size)
+                if self._cold.reach_up(cold_start) >= cold_end:
+                    sites.append(_Site(cold_end - cold_start, start, cold_start, cold_end))
+        return min(sites, default=None)
+
+    def _clear_way(self, target: int, block: Block) -> set[int] | None:
+        """Takes the gaps from `target` up to the block. Returns their pages, and its own."""
+        floor, warm_bytes = block.offset, 0
+        while floor > target:
+            warm_floor = max(target, self._warm.reach_down(floor))
+            warm_bytes += floor - warm_floor
+            if (lower := self._cold.reach_down(warm_floor)) == floor:
+                return None
+            floor = lower
+        # A slide has under two pages of gap committed, so it adds at most one to what it finds.
+        ceiling = self.capacity_bytes + OVERSHOOT_PAGES * self.page_bytes
+        full = warm_bytes < self.page_bytes and self.reserved_bytes >= ceiling
+        starts_cold = self._cold.reach_up(target) > target
+        if full or target >= block.offset or (starts_cold and target % self.page_bytes):
+            return None
+        self._cold.carve(target, block.offset)
+        owned = [*self._warm.carve(target, block.offset), (block.offset, block.offset + block.size)]
+        return {page for start, end in owned for page in self._pages(start, end)}
+
+    def _pages(self, start: int, end: int) -> range:
+        """The addresses of the pages that a range touches."""
+        return range(start - start % self.page_bytes, end, self.page_bytes)
+
+    def _slide(self, block: Block, target: int, committed: set[int]) -> bool:
+        """Copies a page at a time, trading a page already left behind for each cold one ahead."""
+        source, size, step = block.offset, block.size, self.page_bytes
+        vacated = sorted(page for page in committed if page + step <= source)
+        next_vacated = source - source % step
+        intact = True
+        for page in self._pages(target, target + size):
+            start, end = max(page, target), min(page + step, target + size)
+            done = start - target
+            while next_vacated + step <= source + done:
+                vacated.append(next_vacated)
+                next_vacated += step
+            if page not in committed:
+                spare = vacated.pop() if vacated and vacated[-1] > page else None
+                # Until a byte of the source is lost, the slide can still be called off.
+                intact = intact and start <= source and (spare is None or spare + step <= source)
+                if not self._trade(spare, page, committed, may_fail=intact):
+                    self._hand_back(target, source, committed)
+                    return False
+            self.backing.copy(start, source + done, end - start)
+        with self._lock:
+            block.offset = target
+        self._hand_back(target + size, source + size, committed)
+        return True
+
+    def _trade(self, spare: int | None, page: int, committed: set[int], *, may_fail: bool) -> bool:
+        """Commits `page` in place of `spare`. Unless it may fail, it waits for the memory."""
+        step = self.page_bytes
+        if spare is None:
+            with self._lock:
+                self._count_reserved(step)
+        else:
+            self.backing.decommit(spare, step)
+            committed.remove(spare)
+        while True:
+            try:
+                self.backing.commit(page, step)
+            except OutOfMemory as error:
+                if may_fail:
+                    with self._lock:
+                        self._count_reserved(-step)
+                    return False
+                log.warning("%s: a half-moved block waits for a page: %s", self.place, error)
+                time.sleep(_COMMIT_RETRY_S)
+            else:
+                committed.add(page)
+                return True
+
+    def _hand_back(self, start: int, end: int, committed: set[int]) -> None:
+        """Returns addresses to the warm or the cold gaps, page by page."""
+        with self._lock:
+            for page in sorted(committed):
+                low, high = max(page, start), min(page + self.page_bytes, end)
+                if low < high:
+                    self._cold.add(start, low)
+                    self._warm.add(low, high)
+                    start = high
+            self._cold.add(start, end)

@@ -1,0 +1,90 @@
+"""Carries out the planner's moves, one block at a time, while requests go on."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from tensord_server.memory.allocator import Allocator, Block
+from tensord_server.memory.holders import Ledger
+from tensord_server.memory.planning import Goal, Planner, Step
+
+# A block wastes under two pages, which is within 3% of one this large: Compact need not move it.
+LARGE_BLOCK_PAGES = 67
+_MAX_PASSES = 8  # Of one plan. Readers and writers can spoil any number of them.
+
+_Plan = Callable[[Planner, Goal], list[Step]]
+
+
+class Compaction:
+    """One run of Compact. Only one may be under way on a place."""
+
+    def __init__(self, allocator: Allocator, ledger: Ledger, budget_bytes: int | None) -> None:
+        self.moved_bytes = 0
+        self._allocator = allocator
+        self._ledger = ledger
+        self._budget_bytes = math.inf if budget_bytes is None else budget_bytes
+
+    def tidy(self) -> None:
+        """Frees every page that is cheap to free, and then as many as the promise needs."""
+        allocator = self._allocator
+        page = allocator.page_bytes
+        large = LARGE_BLOCK_PAGES * page
+
+        def excess() -> float:
+            return allocator.reserved_bytes - 1.03 * allocator.allocated_bytes - 2 * page
+
+        allocator.release()
+        for _ in self._passes(Planner.evacuate, lambda: math.inf, large):
+            pass
+        for _ in self._passes(Planner.slide_runs, excess, large):
+            pass
+        if self._plan(Planner.slide_runs, excess(), large):  # Pages could still be won.
+            self._run(self._plan(Planner.slide_all, excess(), large))
+
+    def make_room(self, shortfall: Callable[[], int]) -> Iterator[None]:
+        """Frees what a request lacks and no more. Yields whenever the request might fit."""
+        self._allocator.release()
+        yield
+        for plan in (Planner.evacuate, Planner.slide_runs, Planner.slide_all):
+            yield from self._passes(plan, shortfall, math.inf)
+
+    def _passes(self, plan: _Plan, wanted: Callable[[], float], large: float) -> Iterator[None]:
+        for _ in range(_MAX_PASSES):
+            steps = self._plan(plan, wanted(), large)
+            if not steps:
+                return
+            self._run(steps)
+            yield
+
+    def _plan(self, plan: _Plan, wanted_bytes: float, large: float) -> list[Step]:
+        if wanted_bytes <= 0:
+            return []
+
+        def movable(block: Block) -> bool:
+            holder = block.holder
+            idle = holder is not None and not (holder.writing or holder.readers or block.pins)
+            return idle and block.size < large
+
+        page = self._allocator.page_bytes
+        goal = Goal(wanted_bytes / page, self._budget_bytes - self.moved_bytes)
+        return plan(Planner(self._allocator.blocks(), page, movable), goal)
+
+    def _run(self, steps: list[Step]) -> None:
+        allocator = self._allocator
+        for step in steps:
+            for block, target in step:
+                if not self._move(block, target):
+                    break
+                if allocator.reserved_bytes > allocator.capacity_bytes:
+                    allocator.release(allocator.page_bytes)
+        allocator.release()
+
+    def _move(self, block: Block, target: int) -> bool:
+        holder = self._ledger.claim_to_move(block)
+        if holder is None:
+            return block.holder is None and not block.pins  # Freed: the step is no worse for it.
+        try:
+            moved = self._allocator.move(block, target)
+        finally:
+            self._ledger.unclaim((), (holder,))
+        self.moved_bytes += block.size * moved
+        return moved

@@ -1,0 +1,124 @@
+"""The `cpu` backing: a sparse memfd that clients map too, or anonymous memory without one."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+
+import numpy as np
+
+from tensord.dtypes import Array
+from tensord.errors import OutOfMemory
+from tensord.mapping import HUGE_PAGE_BYTES, map_file
+from tensord.sizes import format_size
+from tensord_server.memory.backing import ADDRESS_FACTOR
+
+_MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
+_MAP_FIXED = 0x10
+
+# Unlike the mmap module's methods, calls through ctypes let other threads run.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+
+
+class HostBacking:
+    """Anonymous memory, which no other process can map."""
+
+    page_bytes = HUGE_PAGE_BYTES
+    alignment = 64
+    fd: int | None = None
+
+    def __init__(self, capacity_bytes: int) -> None:
+        pages = capacity_bytes // self.page_bytes
+        factor = ADDRESS_FACTOR
+        while True:
+            self.span_bytes = pages * factor * self.page_bytes
+            try:
+                self._bytes = self._reserve(self.span_bytes)
+                break
+            except (OSError, OverflowError) as error:
+                factor //= 2
+                if not factor:
+                    raise OutOfMemory(
+                        f"cannot reserve addresses for {format_size(capacity_bytes)}: {error}"
+                    ) from error
+        self._address: int = self._bytes.ctypes.data
+
+    def _reserve(self, nbytes: int) -> Array:
+        return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
+
+    def commit(self, offset: int, nbytes: int) -> None:
+        self._bytes[offset : offset + nbytes : mmap.PAGESIZE] = 0
+
+    def decommit(self, offset: int, nbytes: int) -> None:
+        # Mapping afresh frees pages on every system; what madvise does to them varies.
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        _check(_libc.mmap(self._address + offset, nbytes, protection, flags, -1, 0))
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(self._address + target, self._address + source, nbytes)
+
+    def view(self, offset: int, nbytes: int) -> Array:
+        return self._bytes[offset : offset + nbytes]
+
+    def close(self) -> None:
+        del self._bytes  # The range is unmapped with its last view.
+
+
+class SharedBacking(HostBacking):
+    """A memfd, in huge pages where the kernel grants them."""
+
+    fd: int
+
+    def _reserve(self, nbytes: int) -> Array:
+        fd = os.memfd_create("tensord", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(fd, nbytes)
+            # A client that could shrink the file would bring SIGBUS on all the others.
+            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+            mapping = map_file(fd, 0, nbytes, "write")
+        except BaseException:
+            os.close(fd)
+            raise
+        self.fd = fd
+        return mapping.bytes_at(0, nbytes)
+
+    def commit(self, offset: int, nbytes: int) -> None:
+        # MADV_COLLAPSE makes huge pages even where they are set to `never`, but skips empty ones.
+        self._bytes[offset : offset + nbytes : self.page_bytes] = 0
+        if self._advise(offset, nbytes, _MADV_COLLAPSE) == 0:
+            return
+        try:
+            os.posix_fallocate(self.fd, offset, nbytes)
+        except OSError as error:
+            self.decommit(offset, nbytes)
+            raise OutOfMemory(
+                f"the system refused {format_size(nbytes)} of memory: {error.strerror}"
+            ) from error
+        self._advise(offset, nbytes, _MADV_POPULATE_WRITE)  # Only saves faults, so it may fail.
+
+    def decommit(self, offset: int, nbytes: int) -> None:
+        _check(self._advise(offset, nbytes, mmap.MADV_REMOVE))
+
+    def close(self) -> None:
+        super().close()
+        os.close(self.fd)
+
+    def _advise(self, offset: int, nbytes: int, advice: int) -> int:
+        return int(_libc.madvise(self._address + offset, nbytes, advice))
+
+
+def _check(result: int) -> None:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+def host_backing(capacity_bytes: int) -> HostBacking:
+    """The best backing that this system has."""
+    return (SharedBacking if hasattr(os, "memfd_create") else HostBacking)(capacity_bytes)

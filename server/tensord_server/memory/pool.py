@@ -1,0 +1,109 @@
+"""All of a server's places, and the scope through which a request uses them."""
+
+from collections.abc import Collection, Mapping
+from typing import Self
+
+from tensord.errors import InvalidArgument
+from tensord.places import DEFAULT_PLACE, parse_place
+from tensord.sizes import parse_size
+from tensord_server.memory.holders import Claim, Holder, Ledger
+from tensord_server.memory.host import HostBacking, host_backing
+from tensord_server.memory.place import Place, check_capacity
+
+# Heap use under this is not counted against a place, as a request's own message is not.
+_UNCOUNTED_HEAP_BYTES = 1 << 20
+
+
+class Pool:
+    def __init__(self, capacities: Mapping[str, int | str]) -> None:
+        self.ledger = Ledger()
+        self.places: dict[str, Place] = {}
+        try:
+            for name, capacity in capacities.items():
+                self._open(parse_place(name), parse_size(capacity))
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, name: str, capacity_bytes: int) -> None:
+        if name in self.places:
+            raise InvalidArgument(f"the place {name} is given twice")
+        if name != "cpu":
+            raise InvalidArgument(f"this release cannot serve the place {name}; use cpu")
+        check_capacity(name, capacity_bytes, HostBacking.page_bytes)
+        self.places[name] = Place(name, host_backing(capacity_bytes), capacity_bytes, self.ledger)
+
+    def place(self, name: str) -> Place:
+        """The place of this name, in any spelling. No name means the default."""
+        place = self.places.get(name) or self.places.get(parse_place(name or DEFAULT_PLACE))
+        if place is None:
+            raise InvalidArgument(
+                f"this server has no place {parse_place(name or DEFAULT_PLACE)}; "
+                f"it has {', '.join(self.places)}"
+            )
+        return place
+
+    def close(self) -> None:
+        for place in self.places.values():
+            place.allocator.close()
+
+
+class Scope:
+    """What one request holds: a claim, new holders and loans. Leaving it lets go of them all.
+
+    A new holder stays put and unseen until then, and lives on only if a name or a pin has it.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.claim: Claim | None = None
+        self.made: set[Holder] = set()
+        self._loans: list[tuple[Place, int]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unclaim()
+        self.trim(())
+
+    def allocate(self, place: str, nbytes: int) -> Holder:
+        holder = self.pool.place(place).allocate(nbytes)
+        self.made.add(holder)
+        return holder
+
+    def borrow(self, place: str, nbytes: int) -> None:
+        """Counts against the place what a library is about to take from the heap."""
+        if nbytes >= _UNCOUNTED_HEAP_BYTES:
+            lender = self.pool.place(place)
+            lender.lend(nbytes)
+            self._loans.append((lender, nbytes))
+
+    def trim(self, keep: Collection[Holder]) -> None:
+        """Repays the loans, and lets go of the new holders other than those in `keep`."""
+        while self._loans:
+            lender, nbytes = self._loans.pop()
+            lender.allocator.repay(nbytes)
+        if self.made:
+            done = self.made.difference(keep)
+            self.made -= done
+            self.pool.ledger.unclaim((), done)
+
+    def unclaim(self) -> None:
+        if (claim := self.claim) is not None:
+            self.claim = None
+            alone = () if claim.exclusive is None else (claim.exclusive,)
+            self.pool.ledger.unclaim(claim.shared, alone)
+
+    def relocate(self, holder: Holder, place: str) -> None:
+        """Moves a holder that this scope has alone to a copy. Readers keep the old block."""
+        copy = self.allocate(place, holder.nbytes)
+        copy.view()[:] = holder.view()
+        self.pool.ledger.swap(holder, copy)
+
+    def leave_readers(self, holder: Holder) -> None:
+        """Makes a holder that this scope has alone safe to write to."""
+        # While a holder is mapped, fetches read copies, so all of its pins are mappings.
+        if holder.block.pins and not holder.mappings:
+            self.relocate(holder, holder.place)
+            self.pool.place(holder.place).copied_bytes += holder.nbytes
