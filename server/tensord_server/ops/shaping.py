@@ -1,0 +1,176 @@
+"""Operations that choose, arrange and copy elements. Most serve both kinds of tensor."""
+
+from dataclasses import replace
+from types import EllipsisType
+from typing import TypeAlias
+
+import numpy as np
+
+from tensord import dtypes
+from tensord.dtypes import Array
+from tensord.errors import InvalidArgument
+from tensord_server.ops.registry import operation
+from tensord_server.ops.workspace import Workspace, assign, like
+from tensord_server.tensors import geometry, lod
+from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor, zeros
+
+Index: TypeAlias = list[int | slice | EllipsisType | DenseTensor | None]
+
+
+def locate(work: Workspace, x: Tensor, items: Index) -> tuple[Tensor, Array | None]:
+    """An index as a view, and the rows of that view if the index begins with an array."""
+    first = items[0] if items else None
+    basic = [item for item in items if not isinstance(item, DenseTensor)]
+    if len(basic) + isinstance(first, DenseTensor) < len(items):
+        raise InvalidArgument("an array can index only the first axis; transpose() the tensor")
+    if not isinstance(first, DenseTensor):
+        return x.viewed(geometry.index(x.geometry, basic)), None
+    view = x.viewed(geometry.index(x.geometry, [slice(None), *basic]))
+    return view, work.rows(first, x.shape[0])
+
+
+def gather(work: Workspace, x: Tensor, rows: Array) -> Tensor:
+    """A copy of these rows, which are in range."""
+    shape = geometry.check_shape((*rows.shape, *x.shape[1:]), x.dtype.itemsize)
+    if isinstance(x, StringTensor):
+        chosen = work.take_strings([x.table()], row_positions(work, x, rows))
+        return work.store_strings(chosen, x.dtype, shape)
+    assert isinstance(x, DenseTensor)
+    out = work.empty(shape, x.dtype)
+    if not out.size:
+        return out
+    if x.is_row_major:
+        np.take(x.array(), rows, axis=0, out=out.array(), mode="clip")
+    else:  # `take` would copy the whole of a strided table first.
+        work.heap(out.nbytes)
+        out.array()[...] = x.array()[rows]
+    return out
+
+
+def row_positions(work: Workspace, x: StringTensor, rows: Array) -> Array:
+    """The positions in `x.table()` of the elements of these rows."""
+    shape, strides, offset = x.geometry
+    first_row = x.viewed(geometry.Geometry(shape[1:], strides[1:], offset))
+    work.heap((first_row.size + 1) * rows.size * x.dtype.itemsize)
+    steps = rows * (strides[0] // x.dtype.itemsize)
+    return np.asarray(np.add.outer(steps, work.positions(first_row)))
+
+
+@operation("index")
+def index(work: Workspace, x: Tensor, items: Index) -> Tensor:
+    view, rows = locate(work, x, items)
+    return view if rows is None else gather(work, view, rows)
+
+
+@operation("transpose")
+def transpose(work: Workspace, x: Tensor, axes: list[int] | None = None) -> Tensor:
+    return x.viewed(geometry.transpose(x.geometry, axes))
+
+
+@operation("reshape")
+def reshape(work: Workspace, x: Tensor, shape: list[int]) -> Tensor:
+    itemsize = x.dtype.itemsize
+    wanted = geometry.infer_shape(x.shape, shape, itemsize)
+    if view := geometry.reshape(x.geometry, wanted, itemsize):
+        return x.viewed(view)
+    return work.copy(x).viewed(geometry.row_major(wanted, itemsize))
+
+
+@operation("view")
+def view(work: Workspace, x: DenseTensor, dtype: str) -> Tensor:
+    wanted = dense_dtype(dtype)
+    read = geometry.reinterpret(x.geometry, x.dtype.itemsize, wanted.itemsize)
+    return replace(x.viewed(geometry.check_within(read, wanted.itemsize, x.room)), dtype=wanted)
+
+
+@operation("as_strided")
+def as_strided(
+    work: Workspace, x: DenseTensor, shape: list[int], strides: list[int], offset: int = 0
+) -> Tensor:
+    asked = geometry.Geometry(tuple(shape), tuple(strides), x.geometry.offset + offset)
+    return x.viewed(geometry.check_within(asked, x.dtype.itemsize, x.room))
+
+
+@operation("copy")
+def copy(work: Workspace, x: Tensor) -> Tensor:
+    return work.copy(x)
+
+
+@operation("to")
+def to(work: Workspace, x: Tensor, place: str) -> Tensor:
+    return Workspace(work.scope, work.scope.pool.place(place).name).copy(x)
+
+
+@operation("empty_like")
+def empty_like(work: Workspace, x: Tensor) -> Tensor:
+    return zeros(work.scope, Blank(x.dtype, x.shape, work.place, x.layout, x.lod))
+
+
+@operation("astype")
+def astype(work: Workspace, x: DenseTensor, dtype: str) -> Tensor:
+    return like(work.cast(x, dense_dtype(dtype)), x)
+
+
+@operation("concat")
+def concat(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
+    if not tensors:
+        raise InvalidArgument("there are no tensors to join")
+    first = tensors[0]
+    axis = geometry.check_axis(axis, len(first.shape))
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for x in tensors:
+        if x.shape != (*before, *x.shape[axis : axis + 1], *after) or len(x.shape) <= axis:
+            raise InvalidArgument(f"cannot join shapes {first.shape} and {x.shape} on axis {axis}")
+        if x.dtype is not first.dtype and (x.dtype.is_string or first.dtype.is_string):
+            raise InvalidArgument(f"cannot join {first.dtype} and {x.dtype}")
+    lengths = [x.shape[axis] for x in tensors]
+    shape = (*before, sum(lengths), *after)
+    if texts := [x for x in tensors if isinstance(x, StringTensor)]:
+        tables = [work.strings_of(x) for x in texts]
+        starts = np.cumsum([0, *map(len, tables)])
+        work.heap(2 * starts[-1] * first.dtype.itemsize)
+        parts = [np.arange(starts[i], starts[i + 1]).reshape(x.shape) for i, x in enumerate(texts)]
+        joined = work.take_strings(tables, np.concatenate(parts, axis))
+        return work.store_strings(joined, first.dtype, shape)
+    out = work.empty(shape, dtypes.from_numpy(np.result_type(*{x.dtype.numpy for x in tensors})))
+    for x, part in zip(tensors, geometry.split(out.geometry, axis, lengths), strict=True):
+        assert isinstance(x, DenseTensor)
+        assign(out.viewed(part).array(), x.array(), x.dtype, out.dtype)
+    return out
+
+
+@operation("stack")
+def stack(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
+    shapes = list(dict.fromkeys(x.shape for x in tensors))
+    if len(shapes) > 1:
+        raise InvalidArgument(f"cannot stack the shapes {shapes[0]} and {shapes[1]}")
+    if shapes:
+        axis = geometry.check_axis(axis, len(shapes[0]) + 1)
+    items = [*[slice(None)] * axis, None] if shapes else []
+    return concat(work, [x.viewed(geometry.index(x.geometry, items)) for x in tensors], axis)
+
+
+@operation("sequences")
+def sequences(work: Workspace, x: DenseTensor, ids: DenseTensor) -> Tensor:
+    if not x.lod:
+        raise InvalidArgument("sequences needs a tensor with a LoD; give it one with set_lod()")
+    if len(ids.shape) > 1:
+        raise InvalidArgument(f"sequences takes a flat list of ids, not shape {ids.shape}")
+    chosen = work.rows(ids, len(x.lod[0]) - 1, "sequence").reshape(-1)
+    levels, starts, lengths = lod.select(x.lod, chosen)
+    work.heap(2 * int(lengths.sum()) * lengths.itemsize)
+    return replace(gather(work, x, lod.spread(starts, lengths)), layout=x.layout, lod=levels)
+
+
+@operation("pick")
+def pick(work: Workspace, results: tuple, position: int) -> Tensor:  # type: ignore[type-arg]
+    """One result of an operation that has several."""
+    result: Tensor = results[position]
+    return result
+
+
+def dense_dtype(name: str) -> dtypes.DType:
+    dtype = dtypes.parse_dtype(name)
+    if dtype.is_string:
+        raise InvalidArgument(f"a dense tensor cannot become {dtype}")
+    return dtype

@@ -1,0 +1,46 @@
+"""String operations: Arrow's kernels, run on the holder's own buffers."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensord import dtypes
+from tensord_server.ops.registry import operation
+from tensord_server.ops.workspace import Workspace, like
+from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor
+
+_GROWTH = 1.5  # The most that case mapping can lengthen UTF-8, and so what Arrow sets aside.
+
+
+def _transform(work: Workspace, x: StringTensor, kernel: str, *, utf8: bool) -> Tensor:
+    """Runs Arrow's `utf8_` or `ascii_` kernel. Bytes always get the second, as in Python."""
+    source = work.strings_of(x)
+    work.heap(source.nbytes * _GROWTH)
+    prefix = "utf8_" if utf8 and x.dtype is dtypes.STRING else "ascii_"
+    # The ASCII kernels exist only for text, but they pass any other byte through.
+    result = pc.call_function(prefix + kernel, [source.view(pa.large_string())])
+    return like(work.store_strings(result, x.dtype, x.shape), x)
+
+
+@operation("lower")
+def lower(work: Workspace, x: StringTensor, utf8: bool = True) -> Tensor:
+    return _transform(work, x, "lower", utf8=utf8)
+
+
+@operation("upper")
+def upper(work: Workspace, x: StringTensor, utf8: bool = True) -> Tensor:
+    return _transform(work, x, "upper", utf8=utf8)
+
+
+@operation("strip")
+def strip(work: Workspace, x: StringTensor) -> Tensor:
+    return _transform(work, x, "trim_whitespace", utf8=True)
+
+
+@operation("lengths")
+def lengths(work: Workspace, x: StringTensor) -> DenseTensor:
+    """In code points for strings, and in bytes for bytes."""
+    out = work.empty(x.shape, dtypes.INT64)
+    work.heap(out.nbytes)
+    count = pc.utf8_length if x.dtype is dtypes.STRING else pc.binary_length
+    out.array().reshape(-1)[:] = count(work.strings_of(x)).to_numpy()
+    return out

@@ -1,0 +1,1 @@
+"""Names, revisions, waits and expiry, and each call's effect on them. It knows no protobuf."""

@@ -1,0 +1,195 @@
+"""The table of names. Every change goes through `commit` or `touch`, and gets one revision.
+
+Callers hold `lock` around each use, never for long and never while bytes are copied.
+"""
+
+import threading
+import time
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from sortedcontainers import SortedDict, SortedList
+
+from tensord.errors import Conflict, NotAllocated, NotFound, OutOfMemory
+from tensord_server.memory.holders import Holder, Ledger
+from tensord_server.store.names import check_name, prefixes, span
+from tensord_server.tensors.tensor import Blank, Tensor
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """What a name is bound to. Once committed it never changes, so `is` detects a rebinding."""
+
+    tensor: Tensor | Blank
+    declared: Blank | None = None
+    expires: float | None = None  # On the monotonic clock.
+    bound: int = 0  # The revision of the commit.
+
+    @property
+    def holder(self) -> Holder | None:
+        return self.tensor.holder if isinstance(self.tensor, Tensor) else None
+
+    @property
+    def revision(self) -> int:
+        tensor = self.tensor
+        return max(self.bound, tensor.holder.revision) if isinstance(tensor, Tensor) else self.bound
+
+    def allocated(self, name: str) -> Tensor:
+        if isinstance(self.tensor, Blank):
+            raise NotAllocated(f"{name!r} has no memory yet; feed it or allocate() it")
+        return self.tensor
+
+
+@dataclass(slots=True, eq=False)
+class SetRecord:
+    """What a published prefix has besides its members."""
+
+    attrs: Mapping[str, str]
+    expires: float | None = None
+    revision: int = 0  # Of the last publish, or of the last removal of a member.
+
+
+class Status(NamedTuple):
+    """A name's entry, and its revision at the moment it was looked at."""
+
+    name: str
+    entry: Entry
+    revision: int
+
+
+class Catalog:
+    def __init__(self, ledger: Ledger, max_tensors: int) -> None:
+        self.lock = threading.Lock()
+        self.revision = time.time_ns() // 1000
+        self.entries: dict[str, Entry] = {}
+        self.sets = SortedDict()  # Prefix to SetRecord.
+        self.deadlines = SortedList()  # (time, name, whether it is a set's record)
+        self.deadline_added = threading.Condition(self.lock)
+        # Events to set when a name under a prefix is bound, or when a holder is written to.
+        self.watchers: dict[Hashable, set[threading.Event]] = {}
+        self._ledger = ledger
+        self._max_tensors = max_tensors
+        self._order = SortedList()
+
+    def get(self, name: str) -> Entry:
+        if (entry := self.entries.get(name)) is not None:
+            return entry
+        check_name(name)
+        if member := next(self.under(name), None):
+            raise NotFound(f"no tensor is named {name!r}; it is the prefix of {member!r}")
+        raise NotFound(f"no tensor is named {name!r}; list() shows the names")
+
+    def status(self, name: str) -> Status:
+        entry = self.get(name)
+        return Status(name, entry, entry.revision)
+
+    def under(self, prefix: str, after: str = "") -> Iterator[str]:
+        """The names below a prefix that sort after `after`, in order. "" is above all names."""
+        low, high = span(prefix) if prefix else ("", None)
+        names: Iterator[str] = self._order.irange(max(low, after), high, inclusive=(False, False))
+        return names
+
+    def sets_under(self, prefix: str) -> list[str]:
+        return list(self.sets.irange(*span(prefix), inclusive=(False, False)))
+
+    def set_revision(self, prefix: str) -> int:
+        """The revision of the latest change below a prefix. 0 if there is nothing."""
+        records = (self.sets.get(name) for name in (prefix, *self.sets_under(prefix)))
+        latest = max((record.revision for record in records if record), default=0)
+        return max([latest, *(self.entries[name].revision for name in self.under(prefix))])
+
+    def name_revision(self, name: str) -> int:
+        entry = self.entries.get(name)
+        return entry.revision if entry else 0
+
+    def check_room(self, added: int) -> None:
+        if added > 0 and len(self.entries) + len(self.sets) + added > self._max_tensors:
+            raise OutOfMemory(
+                f"the store holds {len(self.entries) + len(self.sets)} tensors and sets, and its "
+                f"limit is {self._max_tensors}; delete some or raise --max-tensors"
+            )
+
+    def commit(
+        self,
+        bind: Mapping[str, Entry],
+        drop: Collection[str] = (),
+        sets: Mapping[str, SetRecord | None] | None = None,
+    ) -> int:
+        """Binds new entries, drops other names, and writes or (None) removes sets' records."""
+        added = sum(name not in self.entries for name in bind) - len(drop)
+        for prefix, record in (sets or {}).items():
+            added += (record is not None) - (prefix in self.sets)
+        self.check_room(added)
+        self.revision += 1
+        old = [self._unbind(name) for name in drop]
+        for name, entry in bind.items():
+            if (previous := self.entries.get(name)) is None:
+                self._order.add(name)
+            else:
+                old.append(previous)
+                self._unschedule(previous.expires, name, False)
+            entry.bound = self.revision
+            self.entries[name] = entry
+            self._schedule(entry.expires, name, False)
+        if drop or sets:
+            self._update_sets(drop, sets or {})
+        self._ledger.recount(_holders(bind.values()), _holders(old))
+        if self.watchers:
+            self._wake({p for name in (*bind, *drop, *(sets or ())) for p in prefixes(name)})
+        return self.revision
+
+    def bind(self, name: str, entry: Entry) -> Status:
+        return Status(name, entry, self.commit({name: entry}))
+
+    def touch(self, holder: Holder) -> None:
+        """Records a write in place, which all the holder's aliases see."""
+        self.revision += 1
+        holder.revision = self.revision
+        self._wake((holder,))
+
+    def _unbind(self, name: str) -> Entry:
+        entry = self.entries.pop(name)
+        self._order.remove(name)
+        self._unschedule(entry.expires, name, False)
+        return entry
+
+    def _update_sets(self, dropped: Iterable[str], sets: Mapping[str, SetRecord | None]) -> None:
+        """A set that loses a member has changed, and one that loses its last is gone."""
+        changes = dict(sets)
+        for prefix in {p for name in dropped for p in prefixes(name.rpartition("/")[0])}:
+            if prefix in self.sets and prefix not in changes:
+                changes[prefix] = replace(self.sets[prefix]) if any(self.under(prefix)) else None
+        for prefix, record in changes.items():
+            if (previous := self.sets.pop(prefix, None)) is not None:
+                self._unschedule(previous.expires, prefix, True)
+            if record is not None:
+                record.revision = self.revision
+                self.sets[prefix] = record
+                self._schedule(record.expires, prefix, True)
+
+    def _schedule(self, expires: float | None, name: str, is_set: bool) -> None:
+        if expires is not None:
+            if not self.deadlines or expires < self.deadlines[0][0]:
+                self.deadline_added.notify()
+            self.deadlines.add((expires, name, is_set))
+
+    def _unschedule(self, expires: float | None, name: str, is_set: bool) -> None:
+        if expires is not None:
+            self.deadlines.remove((expires, name, is_set))
+
+    def _wake(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            for event in self.watchers.get(key, ()):
+                event.set()
+
+
+def check_revision(name: str, actual: int, expected: int | None) -> None:
+    if expected is not None and actual != expected:
+        found = f"is at revision {actual}" if actual else "is absent"
+        wanted = f"revision {expected}" if expected else "it to be absent"
+        raise Conflict(f"{name!r} {found}, but if_revision asks for {wanted}; read it again")
+
+
+def _holders(entries: Iterable[Entry]) -> list[Holder]:
+    return [entry.tensor.holder for entry in entries if isinstance(entry.tensor, Tensor)]

@@ -1,0 +1,49 @@
+"""What a name may be, and how names nest."""
+
+import re
+from collections.abc import Iterator
+
+from tensord.errors import InvalidArgument
+from tensord.limits import MAX_LAYOUT_CHARS, MAX_NAME_BYTES
+
+_SEGMENT = r"[^/\x00-\x1f\x7f-\x9f]+"
+_NAME = re.compile(rf"{_SEGMENT}(?:/{_SEGMENT})*")
+
+
+def check_name(name: str) -> str:
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise InvalidArgument(
+            f"the name {name[:40]!r}... has {len(name.encode())} bytes, "
+            f"over the limit of {MAX_NAME_BYTES}"
+        )
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{name!r} is not a name: it must be segments joined by '/', "
+            "none of them empty, with no control characters"
+        )
+    return name
+
+
+def check_prefix(prefix: str) -> str:
+    """A name, which may be written with a slash at its end."""
+    return check_name(prefix.removesuffix("/"))
+
+
+def check_layout(layout: str) -> str:
+    if len(layout) > MAX_LAYOUT_CHARS or not layout.isprintable():
+        raise InvalidArgument(
+            f"{layout!r:.80} is not a layout: at most {MAX_LAYOUT_CHARS} printable characters"
+        )
+    return layout
+
+
+def prefixes(name: str) -> Iterator[str]:
+    """The prefixes that cover a name, from the name itself upwards."""
+    while name:
+        yield name
+        name = name.rpartition("/")[0]
+
+
+def span(prefix: str) -> tuple[str, str]:
+    """The names under a prefix sort between these two, since "0" follows "/"."""
+    return prefix + "/", prefix + "0"

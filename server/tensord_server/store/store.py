@@ -1,0 +1,58 @@
+"""The store: a catalog of names over a pool of memory, and how a call claims what it works on."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from tensord_server.memory.holders import Claim, Pin
+from tensord_server.memory.pool import Pool, Scope
+from tensord_server.store.catalog import Catalog, Entry
+from tensord_server.store.expiry import Reaper
+from tensord_server.store.waits import Waits
+
+
+class Store:
+    def __init__(self, capacities: Mapping[str, int | str], max_tensors: int) -> None:
+        self.pool = Pool(capacities)
+        self.catalog = Catalog(self.pool.ledger, max_tensors)
+        self.waits = Waits(self.catalog)
+        self._reaper = Reaper(self.catalog)
+
+    def claim(
+        self, scope: Scope, look_up: Callable[[], dict[str, Entry]], alone: str | None = None
+    ) -> dict[str, Entry]:
+        """Claims the holders of some entries, to share or, for the name `alone`, to write.
+
+        `look_up` runs under the catalog's lock. The entries returned were all current at one moment
+        at which the claim was held, so the caller sees the store as it was then.
+        """
+        ledger = self.pool.ledger
+        while True:
+            with self.catalog.lock:
+                entries = look_up()
+                exclusive = entries[alone].holder if alone is not None else None
+                shared = {h for e in entries.values() if (h := e.holder) and h is not exclusive}
+                held = scope.claim
+                if held is not None and held.exclusive is exclusive and held.shared == shared:
+                    return entries
+                scope.unclaim()
+                scope.claim = claim = Claim(shared, exclusive)
+                if ledger.claim(claim):
+                    return entries
+            ledger.wait(claim)
+
+    def claim_names(
+        self, scope: Scope, names: Collection[str], alone: str | None = None
+    ) -> dict[str, Entry]:
+        return self.claim(scope, lambda: {name: self.catalog.get(name) for name in names}, alone)
+
+    def unpin(self, pins: Collection[Pin]) -> None:
+        """Ends pins. The end of a live mapping counts as a write, since it may have made some."""
+        for pin in pins:
+            if pin.mapped is not None:
+                with self.catalog.lock:
+                    self.catalog.touch(pin.mapped)
+        self.pool.ledger.unpin(pins)
+
+    def close(self) -> None:
+        """Call it once no request is running."""
+        self._reaper.stop()
+        self.pool.close()

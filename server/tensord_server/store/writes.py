@@ -1,0 +1,84 @@
+"""The calls that change a holder's bytes in place, which all of its aliases see."""
+
+from dataclasses import replace
+
+from tensord.errors import InvalidArgument
+from tensord_server.memory.holders import Holder, Owner
+from tensord_server.memory.pool import Scope
+from tensord_server.ops.program import Evaluation, Program, Stored
+from tensord_server.ops.registry import Operation
+from tensord_server.store import edits
+from tensord_server.store.catalog import Status, check_revision
+from tensord_server.store.reads import Reading, Readings, operands
+from tensord_server.store.store import Store
+from tensord_server.tensors.incoming import Incoming, Receiver, receive
+from tensord_server.tensors.tensor import Blank, on_holder
+
+
+def write(
+    store: Store,
+    name: str,
+    operation: Operation,
+    program: Program,
+    receiver: Receiver,
+    if_revision: int | None,
+) -> Status:
+    """Applies a write to the tensor, with the program's results as its operands."""
+    with store.catalog.lock:
+        entry = store.catalog.get(name)
+        check_revision(name, entry.revision, if_revision)
+        place = entry.allocated(name).place
+    # The operands arrive before anything is claimed, so that a slow client holds up nobody.
+    with Scope(store.pool) as upload:
+        values = [array for array in program.arrays if isinstance(array, Incoming)]
+        holders = receive(upload, [(value, place) for value in values], receiver)
+        arrays = [on_holder(v.dtype, v.shape, h) for v, h in zip(values, holders, strict=True)]
+        program = replace(program, arrays=arrays)
+        while True:
+            if status := _try_write(store, name, operation, program, if_revision):
+                return status
+
+
+def _try_write(
+    store: Store, name: str, operation: Operation, program: Program, if_revision: int | None
+) -> Status | None:
+    """None if the name was bound anew meanwhile, in which case nothing has changed."""
+    catalog = store.catalog
+    with Scope(store.pool) as scope:
+        entries = store.claim_names(scope, [name, *program.names()], alone=name)
+        entry, holder = entries[name], entries[name].allocated(name).holder
+        check_revision(name, entry.revision, if_revision)
+        evaluation = Evaluation(program, scope, operands(entries))
+        evaluation.run()
+        prepared = evaluation.call(operation, [Stored(name), *program.results])
+        if not isinstance(prepared, Holder):
+            scope.leave_readers(holder)
+        # The write happens here, as far as anyone can tell: its readers wait for the claim.
+        with catalog.lock:
+            if catalog.entries.get(name) is not entry:
+                return None
+            catalog.touch(holder)
+            status = catalog.status(name)
+        if isinstance(prepared, Holder):
+            store.pool.ledger.swap(holder, prepared)
+        else:
+            prepared()
+        return status
+
+
+def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
+    """Pins a dense tensor's block for a client to write to, giving it zeros first if need be."""
+    while True:
+        with Scope(store.pool) as scope:
+            entry = store.claim_names(scope, (name,), alone=name)[name]
+            tensor = entry.tensor
+            if tensor.dtype.is_string:
+                raise InvalidArgument(f"{name!r} holds {tensor.dtype}, which cannot be mapped")
+            if not isinstance(tensor, Blank):
+                scope.leave_readers(tensor.holder)
+                pin = store.pool.ledger.pin(tensor.holder, owner, name, mutable=True)
+                with store.catalog.lock:
+                    store.catalog.touch(tensor.holder)
+                reading = Reading(tensor, nbytes=tensor.nbytes, pin=pin)
+                return Readings(store, owner, [reading], [pin], Status(name, entry, entry.revision))
+        edits.allocate(store, name, "")

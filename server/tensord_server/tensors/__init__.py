@@ -1,0 +1,1 @@
+"""Dense and string tensors: meta on top of a holder. This layer knows nothing of names."""

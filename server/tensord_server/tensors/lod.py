@@ -1,0 +1,73 @@
+"""LoD: levels of offsets that cut a dense tensor's rows into sequences, outermost level first."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from tensord.dtypes import Array, DType, Shape
+from tensord.errors import InvalidArgument
+from tensord.limits import MAX_LOD_OFFSETS, MAX_RANK
+
+Lod: TypeAlias = tuple[Array, ...]  # Never written to once made.
+
+
+def check_lod(levels: Sequence[Sequence[int]], dtype: DType, shape: Shape) -> Lod:
+    if not levels:
+        return ()
+    if dtype.is_string:
+        raise InvalidArgument(f"only a dense tensor can have a LoD, not a {dtype} one")
+    if not shape:
+        raise InvalidArgument("a scalar has no rows, so it cannot have a LoD")
+    _check_size(len(levels), sum(len(level) for level in levels))
+    lod = tuple(np.fromiter(level, np.int64, len(level)) for level in levels)
+    ends = [*(len(level) - 1 for level in lod[1:]), shape[0]]
+    for number, (level, end) in enumerate(zip(lod, ends, strict=True)):
+        if len(level) < 2:
+            problem = "has fewer than two offsets"
+        elif level[0] != 0:
+            problem = f"starts at {level[0]}, not at 0"
+        elif len(falls := np.flatnonzero(level[1:] < level[:-1])):
+            problem = f"falls from {level[falls[0]]} to {level[falls[0] + 1]}"
+        elif level[-1] != end:
+            what = "rows" if number == len(lod) - 1 else "sequences in the next level"
+            problem = f"ends at {level[-1]}, but there are {end} {what}"
+        else:
+            continue
+        raise InvalidArgument(f"LoD level {number} {problem}")
+    return lod
+
+
+def carried(lod: Lod, shape: Shape) -> Lod:
+    """The LoD if it still fits the rows, else none."""
+    return lod if lod and shape and shape[0] == lod[-1][-1] else ()
+
+
+def select(lod: Lod, ids: Array) -> tuple[Lod, Array, Array]:
+    """The LoD of the outermost sequences `ids`, and the first row and length of each innermost."""
+    chosen: list[Array] = []
+    starts = lengths = ids
+    for level in lod:
+        _check_size(len(lod), sum(map(len, chosen)) + (chosen[-1][-1] if chosen else len(ids)))
+        if chosen:
+            ids = spread(starts, lengths)
+        starts = level[ids]
+        lengths = level[ids + 1] - starts
+        chosen.append(np.append(0, np.cumsum(lengths)))
+    # A level needs a sequence, so a choice of nothing has no LoD.
+    return tuple(chosen) if all(len(level) > 1 for level in chosen) else (), starts, lengths
+
+
+def spread(starts: Array, lengths: Array) -> Array:
+    """The ranges `starts[i]` to `starts[i] + lengths[i]`, end to end."""
+    positions: Array = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    positions += np.arange(len(positions))
+    return positions
+
+
+def _check_size(levels: int, offsets: int) -> None:
+    if levels > MAX_RANK or offsets > MAX_LOD_OFFSETS:
+        raise InvalidArgument(
+            f"a LoD of {levels} levels and {offsets} offsets is over the limit of "
+            f"{MAX_RANK} levels and {MAX_LOD_OFFSETS} offsets"
+        )

@@ -1,0 +1,158 @@
+"""Tensors: meta and a shared holder. Meta never changes; a change makes another tensor.
+
+Both kinds have a geometry. A dense tensor's addresses its elements. A string tensor's holder is
+`slots + 1` int64 offsets and then the bytes, and its geometry addresses the offsets. So views and
+aliases work alike for both.
+
+Reading or writing a tensor's bytes takes a claim on its holder.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from tensord import strings
+from tensord.dtypes import Array, DType, Shape
+from tensord.errors import InvalidArgument
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.pool import Scope
+from tensord_server.tensors.geometry import Geometry, check_shape, is_row_major, row_major
+from tensord_server.tensors.lod import Lod
+
+DEFAULT_LAYOUT = "NCHW"
+
+
+@dataclass(slots=True, eq=False)
+class Blank:
+    """Meta without memory: a declared or a cleared tensor. -1 is a free dimension."""
+
+    dtype: DType
+    shape: Shape
+    place: str
+    layout: str = DEFAULT_LAYOUT
+    lod: Lod = ()
+
+    def admits(self, dtype: DType, shape: Shape) -> bool:
+        return (
+            dtype is self.dtype
+            and len(shape) == len(self.shape)
+            and all(want in (-1, dim) for want, dim in zip(self.shape, shape, strict=True))
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    dtype: DType
+    geometry: Geometry
+    holder: Holder
+    layout: str = DEFAULT_LAYOUT
+    lod: Lod = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.geometry.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.geometry.shape)
+
+    @property
+    def place(self) -> str:
+        return self.holder.place
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def room(self) -> int:
+        """The bytes of the holder that a geometry may address."""
+        return self.holder.nbytes
+
+    @property
+    def is_row_major(self) -> bool:
+        return is_row_major(self.geometry, self.dtype.itemsize)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the holder's bytes are exactly this tensor's payload."""
+        return self.is_row_major and self.size * self.dtype.itemsize == self.room
+
+    def payload_on(self, memory: Array) -> Array:
+        """An array whose row-major bytes are the payload, given the bytes of a whole holder."""
+        return memory
+
+    def viewed(self, geometry: Geometry) -> Self:
+        return replace(self, geometry=geometry, lod=())
+
+
+@dataclass(slots=True, eq=False)
+class DenseTensor(Tensor):
+    def payload_on(self, memory: Array) -> Array:
+        shape, strides, offset = self.geometry
+        return np.ndarray(shape, self.dtype.numpy, memory, offset, strides)
+
+    def array(self) -> Array:
+        return self.payload_on(self.holder.view())
+
+
+@dataclass(slots=True, eq=False)
+class StringTensor(Tensor):
+    slots: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.holder.nbytes
+
+    @property
+    def room(self) -> int:
+        return self.slots * self.dtype.itemsize
+
+    def table(self) -> pa.Array:
+        """All the strings of the holder, on its own memory."""
+        return strings.from_payload(self.dtype, self.slots, self.holder.view())
+
+    def positions(self) -> Array:
+        """For each element, its position in `table`."""
+        shape, strides, offset = self.geometry
+        positions = np.full(shape, offset // self.dtype.itemsize, np.int64)
+        if positions.size:
+            for axis, (dim, stride) in enumerate(zip(shape, strides, strict=True)):
+                steps = np.arange(dim) * (stride // self.dtype.itemsize)
+                positions += steps.reshape(dim, *[1] * (len(shape) - 1 - axis))
+        return positions
+
+
+def payload_floor(dtype: DType, shape: Shape) -> int:
+    """The length of a dense payload, or of a string payload's offsets."""
+    return (math.prod(shape) + dtype.is_string) * dtype.itemsize
+
+
+def check_payload_length(dtype: DType, shape: Shape, nbytes: int) -> None:
+    floor = payload_floor(dtype, shape)
+    if nbytes < floor or (nbytes > floor and not dtype.is_string):
+        raise InvalidArgument(
+            f"{dtype} of shape {shape} takes {'at least ' * dtype.is_string}{floor} bytes, "
+            f"but the payload has {nbytes}"
+        )
+
+
+def on_holder(
+    dtype: DType, shape: Shape, holder: Holder, layout: str = DEFAULT_LAYOUT, lod: Lod = ()
+) -> Tensor:
+    """The tensor whose payload is all of the holder."""
+    geometry = row_major(shape, dtype.itemsize)
+    if dtype.is_string:
+        return StringTensor(dtype, geometry, holder, layout, lod, math.prod(shape))
+    return DenseTensor(dtype, geometry, holder, layout, lod)
+
+
+def zeros(scope: Scope, blank: Blank) -> Tensor:
+    """Zeros, which for strings are all empty."""
+    shape = check_shape(blank.shape, blank.dtype.itemsize)
+    holder = scope.allocate(blank.place, payload_floor(blank.dtype, shape))
+    holder.view().fill(0)
+    return on_holder(blank.dtype, shape, holder, blank.layout, blank.lod)
