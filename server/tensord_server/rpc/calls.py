@@ -1,0 +1,67 @@
+"""What a handler knows of its caller, and how every shell runs a handler."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from tensord.errors import InvalidArgument, TensordError
+from tensord_server.memory.holders import Holder, Owner
+from tensord_server.store.store import Store
+
+F = TypeVar("F", bound=Callable[..., Any])
+M = TypeVar("M", bound=Message)
+
+# gRPC counts an error's text as metadata, of which a stock client takes 8 KiB, percent-encoded.
+_MAX_ERROR_BYTES = 2000
+
+log = logging.getLogger(__name__)
+
+
+class Caller(Protocol):
+    @property
+    def owner(self) -> Owner:
+        """Who pins are for."""
+
+    def receive(self, holders: Sequence[Holder]) -> None:
+        """Has the caller fill the holders, and makes sure that it has no more to send."""
+
+    def is_there(self) -> bool:
+        """Whether the caller still waits for the reply."""
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """A handler returns a message, or `Readings` for its shell to send as a download."""
+
+    request: type[Message]
+    handle: Callable[[Store, Any, Caller], Any]
+
+
+METHODS: dict[str, Method] = {}
+
+
+def handles(name: str, request: type[Message]) -> Callable[[F], F]:
+    def register(handler: F) -> F:
+        METHODS[name] = Method(request, handler)
+        return handler
+
+    return register
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidArgument(f"the message is not a valid {kind.__name__}") from None
+
+
+def failure(method: str, error: Exception) -> tuple[type[TensordError], str]:
+    """The kind of error to report, and its text. Faults of our own are logged."""
+    if not isinstance(error, TensordError):
+        log.error("%r failed", method, exc_info=error)
+        error = TensordError(f"{method} failed in the server with {error!r}; see its log")
+    log.debug("%r: %s: %r", method, error.reason, str(error))
+    return type(error), str(error).encode()[:_MAX_ERROR_BYTES].decode(errors="ignore")

@@ -1,0 +1,159 @@
+"""From messages to the store's terms. What comes out of here has been checked."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensord import dtypes, strings
+from tensord.dtypes import DType, Shape
+from tensord.errors import InvalidArgument
+from tensord.limits import MAX_ARGUMENTS, MAX_OPERATIONS, MAX_SET_MEMBERS
+from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
+from tensord_server.ops.program import Constant, Program, Result, Stored
+from tensord_server.ops.registry import operation
+from tensord_server.store.feeds import Feed
+from tensord_server.store.names import check_layout
+from tensord_server.tensors.geometry import check_shape
+from tensord_server.tensors.incoming import Incoming
+from tensord_server.tensors.lod import check_lod
+from tensord_server.tensors.tensor import check_payload_length
+
+
+def list_field(dtype: DType) -> str:
+    """The field of `Value` that lists elements of this dtype."""
+    by_name = {"uint64": "uints", "bool": "bools", "string": "strings", "bytes": "blobs"}
+    return by_name.get(dtype.name, "floats" if dtype.kind in "fc" else "ints")
+
+
+def optional(message: Any, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def value(message: tensor_pb2.Value) -> Incoming:
+    dtype = dtypes.from_code(message.dtype)
+    shape = check_shape(message.shape, dtype.itemsize)
+    payload = message.WhichOneof("payload")
+    allowed = ("dtype", "shape", payload or list_field(dtype))
+    for field, _ in message.ListFields():
+        if field.name not in allowed:
+            raise InvalidArgument(
+                f"this {dtype} value has its elements in `{allowed[-1]}`, so `{field.name}` "
+                "must be empty"
+            )
+    if payload == "streamed_bytes":
+        data, nbytes = None, message.streamed_bytes
+    else:
+        data = message.data if payload else _pack(dtype, shape, getattr(message, allowed[-1]))
+        nbytes = len(data)
+    check_payload_length(dtype, shape, nbytes)
+    return Incoming(dtype, shape, nbytes, data)
+
+
+def _pack(dtype: DType, shape: Shape, elements: Sequence[Any]) -> bytes:
+    expected = math.prod(shape) * (2 if dtype.kind == "c" else 1)
+    if len(elements) != expected:
+        raise InvalidArgument(
+            f"{dtype} of shape {shape} takes {expected} entries in `{list_field(dtype)}`, "
+            f"not {len(elements)}"
+        )
+    if dtype.is_string:
+        _, array = strings.from_objects(elements[:], dtype)
+        return b"".join(part.tobytes() for part in strings.to_payload(array))
+    try:
+        with np.errstate(all="ignore"):
+            return np.array(elements[:], np.empty(0, dtype.numpy).real.dtype).tobytes()
+    except OverflowError as error:
+        raise InvalidArgument(str(error)) from None
+
+
+def levels(lod: Iterable[tensor_pb2.LodLevel]) -> list[Sequence[int]]:
+    return [level.offsets for level in lod]
+
+
+def feed(request: tensor_service_pb2.FeedRequest) -> Feed:
+    given = value(request.value)
+    lod = check_lod(levels(request.lod), given.dtype, given.shape)
+    return Feed(request.name, given, lod, check_layout(request.layout))
+
+
+def members(prefix: str, request: tensor_service_pb2.PublishRequest) -> list[Feed]:
+    if len(request.members) > MAX_SET_MEMBERS:
+        raise InvalidArgument(
+            f"a set of {len(request.members)} tensors is over the limit of {MAX_SET_MEMBERS}"
+        )
+    feeds: list[Feed] = []
+    for member in request.members:
+        try:
+            if not member.HasField("same_as"):
+                given = value(member.value)
+            elif member.same_as < len(feeds):
+                given = feeds[member.same_as].value
+            else:
+                raise InvalidArgument(f"same_as is {member.same_as}, which is no earlier member")
+            lod = check_lod(levels(member.lod), given.dtype, given.shape)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{member.key!r:.200}: {error}") from None
+        feeds.append(Feed(f"{prefix}/{member.key}", given, lod))
+    return feeds
+
+
+def program(message: expression_pb2.Expression, *, streamed: bool = False) -> Program:
+    """With `streamed`, arrays may announce their payloads."""
+    if len(message.operations) > MAX_OPERATIONS:
+        raise InvalidArgument(
+            f"an expression of {len(message.operations)} operations is over the limit of "
+            f"{MAX_OPERATIONS}; save() a part of it first"
+        )
+    reader = _Arguments(message)
+    reader.count(len(message.arrays))
+    arrays = [value(array) for array in message.arrays]
+    if not streamed and any(array.data is None for array in arrays):
+        raise InvalidArgument("only WriteStream can stream an expression's arrays; use `data`")
+    steps = [
+        (operation.find(step.name), reader.read(step.arguments, number))
+        for number, step in enumerate(message.operations)
+    ]
+    results = reader.read(message.results, len(steps))
+    return Program(steps, arrays, results or ([Result(len(steps) - 1)] if steps else []))
+
+
+class _Arguments:
+    def __init__(self, expression: expression_pb2.Expression) -> None:
+        self._arrays = len(expression.arrays)
+        self._count = 0
+
+    def count(self, more: int) -> None:
+        self._count += more
+        if self._count > MAX_ARGUMENTS:
+            raise InvalidArgument(f"an expression has over the limit of {MAX_ARGUMENTS} arguments")
+
+    def read(self, arguments: Sequence[expression_pb2.Argument], steps: int) -> list[Any]:
+        """The arguments of an operation that comes after `steps` others."""
+        self.count(len(arguments))
+        return [self._read_one(argument, steps) for argument in arguments]
+
+    def _read_one(self, argument: expression_pb2.Argument, steps: int) -> Any:
+        kind = argument.WhichOneof("kind")
+        content: Any = kind and getattr(argument, kind)
+        match kind:
+            case "tensor":
+                return Stored(content)
+            case "operation" if content < steps:
+                return Result(content)
+            case "array" if content < self._arrays:
+                return Constant(content)
+            case "operation" | "array":
+                raise InvalidArgument(f"an argument refers to {kind} {content}, which is not there")
+            case "complex":
+                return complex(content.real, content.imag)
+            case "slice":
+                return slice(*(optional(content, part) for part in ("start", "stop", "step")))
+            case "ellipsis":
+                return Ellipsis
+            case "list" if any(item.HasField("list") for item in content.items):
+                raise InvalidArgument("lists of arguments do not nest")
+            case "list":
+                return self.read(content.items, steps)
+        return content

@@ -1,0 +1,106 @@
+"""From the store's terms to messages."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tensord import strings
+from tensord.dtypes import Array
+from tensord.v1 import tensor_pb2, tensor_service_pb2
+from tensord_server.rpc.decode import list_field
+from tensord_server.store.catalog import Status
+from tensord_server.store.reads import Reading, Readings
+from tensord_server.tensors.lod import Lod
+from tensord_server.tensors.tensor import Tensor
+
+PAGE_BYTES = 1 << 20  # A message that lists things closes once it is about this full.
+_LISTED_LOD_OFFSETS = 4096
+_ITEM_BYTES = 400  # At most, apart from the key, the data and the LoD.
+
+# Fills in where a client finds a pinned value, or returns False if it cannot map it.
+Locator = Callable[[Reading, tensor_service_pb2.Item], bool]
+
+
+def lod_levels(lod: Lod) -> list[tensor_pb2.LodLevel]:
+    return [tensor_pb2.LodLevel(offsets=level.tolist()) for level in lod]
+
+
+def info(status: Status, *, whole_lod: bool = False) -> tensor_pb2.TensorInfo:
+    name, entry, revision = status
+    tensor = entry.tensor
+    message = tensor_pb2.TensorInfo(
+        name=name,
+        dtype=tensor.dtype.code,
+        shape=tensor.shape,
+        place=tensor.place,
+        revision=revision,
+        layout=tensor.layout,
+    )
+    if isinstance(tensor, Tensor):
+        message.initialized = True
+        message.nbytes = tensor.nbytes
+        message.capacity_bytes = tensor.holder.nbytes
+        message.holder_id = tensor.holder.id
+        message.offset = tensor.geometry.offset
+        message.strides.extend(tensor.geometry.strides)
+    if tensor.lod:
+        message.lod_omitted = not whole_lod and sum(map(len, tensor.lod)) > _LISTED_LOD_OFFSETS
+        if not message.lod_omitted:
+            message.lod.extend(lod_levels(tensor.lod))
+    if entry.expires is not None:
+        message.ttl_seconds = max(0.0, entry.expires - time.monotonic())
+    return message
+
+
+def listed_value(reading: Reading) -> tensor_pb2.Value:
+    """The value with its elements as a plain list."""
+    dtype, shape = reading.tensor.dtype, reading.tensor.shape
+    data = reading.array().tobytes() if reading.data is None else reading.data
+    elements: list[Any]
+    if dtype.is_string:
+        payload = np.frombuffer(data, np.uint8)
+        elements = strings.from_payload(dtype, reading.tensor.size, payload).to_pylist()
+    else:
+        # Complex numbers are listed as their parts.
+        elements = np.frombuffer(data, np.empty(0, dtype.numpy).real.dtype).tolist()
+    message = tensor_pb2.Value(dtype=dtype.code, shape=shape)
+    getattr(message, list_field(dtype)).extend(elements)
+    return message
+
+
+def download(
+    readings: Readings, streamed: list[Array], locate: Locator | None = None
+) -> Iterator[tensor_service_pb2.Download]:
+    """The messages that carry the items. The payloads that must follow are added to `streamed`."""
+    page = tensor_service_pb2.Download(item_count=len(readings.items))
+    if readings.status is not None:
+        page.info.CopyFrom(info(readings.status))
+    if readings.revision:
+        page.revision = readings.revision
+        page.attrs.update(readings.attrs)
+    filled = 0
+    for reading in readings.items:
+        if filled > PAGE_BYTES:
+            yield page
+            page, filled = tensor_service_pb2.Download(), 0
+        tensor = reading.tensor
+        item = page.items.add(
+            key=reading.key, dtype=tensor.dtype.code, shape=tensor.shape, revision=reading.revision
+        )
+        filled += _ITEM_BYTES + 4 * len(reading.key)
+        if tensor.lod and readings.revision:
+            item.lod.extend(lod_levels(tensor.lod))
+            filled += item.ByteSize()
+        if reading.data is not None:
+            item.data = reading.data
+            filled += reading.nbytes
+        elif reading.same_as is not None:
+            item.same_as = reading.same_as
+        elif reading.pin is None:
+            item.unchanged = True
+        elif locate is None or not locate(reading, item):
+            item.streamed_bytes = reading.nbytes
+            streamed.append(reading.array())
+    yield page

@@ -1,0 +1,176 @@
+"""Carries gRPC calls to the handlers, with standard health checks and reflection."""
+
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tensord import chunks
+from tensord.addresses import join_address, split_address
+from tensord.dtypes import Array
+from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
+from tensord.limits import MAX_MESSAGE_BYTES
+from tensord.v1 import admin_service_pb2, tensor_pb2, tensor_service_pb2
+from tensord_server.memory.holders import Holder, Owner
+from tensord_server.rpc import encode
+from tensord_server.rpc.calls import failure, parse
+from tensord_server.rpc.service import Service
+from tensord_server.store.waits import MAX_WAITS
+
+MAX_STREAMS = 512
+# Every open call holds a thread. Waits and streams can stay open, so there are threads beyond them.
+_THREADS = MAX_WAITS + MAX_STREAMS + 128
+_STOP_GRACE_S = 2.0
+_SERVICES = (
+    tensor_service_pb2.DESCRIPTOR.services_by_name["TensorService"],
+    admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"],
+)
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # Or a second server on the port would get half of the connections.
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    # A frozen client loses its streams, and with them its pins, within 20 seconds.
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_timeout_ms": 10_000,
+    "grpc.http2.ping_timeout_ms": 10_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+}
+
+
+class _Caller:
+    def __init__(self, context: grpc.ServicerContext, rest: Iterator[Any] | None = None) -> None:
+        self._context = context
+        self._rest = rest
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(0, unquote(self._context.peer()))
+
+    def receive(self, holders: Sequence[Holder]) -> None:
+        if self._rest is not None:
+            chunks.pour(map(_chunk, self._rest), [holder.view() for holder in holders])
+        elif holders:
+            raise InvalidArgument("`streamed_bytes` needs the streaming form of this call")
+
+    def is_there(self) -> bool:
+        return self._context.is_active()
+
+
+def _chunk(message: Any) -> tensor_pb2.Chunk:
+    if not message.HasField("chunk"):
+        raise InvalidArgument("after its header, a stream may have only chunks")
+    chunk: tensor_pb2.Chunk = message.chunk
+    return chunk
+
+
+class GrpcShell:
+    def __init__(self, service: Service, listen: str) -> None:
+        self._service = service
+        self._streams = threading.BoundedSemaphore(MAX_STREAMS)
+        self._threads = ThreadPoolExecutor(_THREADS, "tensord-grpc")
+        self._server = grpc.server(
+            self._threads, options=list(_OPTIONS.items()), maximum_concurrent_rpcs=_THREADS
+        )
+        for described in _SERVICES:
+            handlers = {method.name: self._handler(method) for method in described.methods}
+            generic = grpc.method_handlers_generic_handler(described.full_name, handlers)
+            self._server.add_generic_rpc_handlers([generic])
+        names = [described.full_name for described in _SERVICES]
+        self._health = health.HealthServicer()
+        for name in names:
+            self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        host, port = split_address(listen)
+        try:
+            _probe(host, port)
+            self.address = join_address(host, self._server.add_insecure_port(listen.strip()))
+        except (OSError, RuntimeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise Unavailable(f"cannot listen on {listen}: {cause}") from None
+
+    def start(self) -> None:
+        self._server.start()
+
+    def stop(self) -> None:
+        self._health.enter_graceful_shutdown()
+        self._server.stop(_STOP_GRACE_S).wait()
+        self._threads.shutdown()  # Handlers may still be running after `stop`.
+
+    def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[bytes, Any]":
+        """Requests are parsed here and not by gRPC, so that a broken one gets a reason too."""
+        name = method.name
+        kind: Any = message_factory.GetMessageClass(method.input_type)
+        serialize = message_factory.GetMessageClass(method.output_type).SerializeToString
+        service = self._service
+
+        def unary(data: bytes, context: grpc.ServicerContext) -> Any:
+            with _reporting(name, context):
+                return service.call(name, parse(kind, data), _Caller(context))
+
+        def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> Any:
+            with _reporting(name, context), self._stream():
+                messages = (parse(kind, data) for data in stream)
+                first = next(messages, None)
+                if first is None or not first.HasField("header"):
+                    raise InvalidArgument("a stream must begin with its header")
+                caller = _Caller(context, messages)
+                return service.call(name.removesuffix("Stream"), first.header, caller)
+
+        def download(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
+            with (
+                _reporting(name, context),
+                self._stream(),
+                service.call(name, parse(kind, data), _Caller(context)) as readings,
+            ):
+                streamed: list[Array] = []
+                yield from encode.download(readings, streamed)
+                for chunk in chunks.cut(streamed):
+                    yield tensor_service_pb2.Download(chunk=chunk)
+
+        if method.output_type is tensor_service_pb2.Download.DESCRIPTOR:
+            return grpc.unary_stream_rpc_method_handler(download, None, serialize)
+        if "header" in method.input_type.fields_by_name:
+            return grpc.stream_unary_rpc_method_handler(upload, None, serialize)
+        return grpc.unary_unary_rpc_method_handler(unary, None, serialize)
+
+    @contextmanager
+    def _stream(self) -> Iterator[None]:
+        if not self._streams.acquire(blocking=False):
+            raise Unavailable(f"the server has its limit of {MAX_STREAMS} streams; try again later")
+        try:
+            yield
+        finally:
+            self._streams.release()
+
+
+@contextmanager
+def _reporting(method: str, context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+        return
+    except grpc.RpcError:
+        kind, text = failure(method, Unavailable("the caller has gone"))
+    except Exception as error:
+        kind, text = failure(method, error)
+    context.set_trailing_metadata(((REASON_METADATA, kind.reason),))
+    context.abort(grpc.StatusCode[kind.status], text)
+
+
+def _probe(host: str, port: int) -> None:
+    """Binds each of the host's addresses. gRPC would settle for one, and would not say why not."""
+    for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)

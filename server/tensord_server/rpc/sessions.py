@@ -1,0 +1,74 @@
+"""Local clients' pins. A session has no timer: it lasts until its last connection closes."""
+
+import secrets
+import threading
+from collections.abc import Collection, Iterable
+
+from tensord.errors import Unavailable
+from tensord_server.memory.holders import Owner, Pin
+from tensord_server.store.store import Store
+
+
+class Session:
+    __slots__ = ("abandoned", "connections", "id", "owner", "pins")
+
+    def __init__(self, owner: Owner) -> None:
+        self.id = secrets.token_bytes(16)
+        self.owner = owner
+        self.connections = 0
+        self.pins: dict[int, tuple[Pin, int]] = {}  # By the client's number, with the call.
+        self.abandoned: set[int] = set()
+
+
+class Sessions:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._sessions: dict[bytes, Session] = {}
+        self._frozen = False
+
+    def join(self, session_id: bytes, inherit: Collection[int], owner: Owner) -> Session:
+        with self._lock:
+            session = self._sessions.get(session_id) if session_id else Session(owner)
+            if session is None:
+                raise Unavailable("that session has ended")
+            if inherit:
+                parent, session = session, Session(Owner(owner.pid, f"fork of {owner.process}"))
+                for number in parent.pins.keys() & inherit:
+                    copy = self._store.pool.ledger.duplicate(parent.pins[number][0], session.owner)
+                    session.pins[number] = (copy, 0)
+            session.connections += 1
+            self._sessions[session.id] = session
+            return session
+
+    def leave(self, session: Session) -> None:
+        with self._lock:
+            session.connections -= 1
+            if not session.connections and not self._frozen:
+                del self._sessions[session.id]
+                self._drop(session, list(session.pins))
+
+    def keep(self, session: Session, call: int, pins: Iterable[Pin]) -> None:
+        """Takes over the pins of a reply that is about to be sent."""
+        with self._lock:
+            numbered = {pin.id: (pin, call) for pin in pins}
+            session.pins.update(numbered)
+            if call in session.abandoned:
+                self._drop(session, numbered)
+
+    def drop(self, session: Session, numbers: Iterable[int], calls: Collection[int]) -> None:
+        with self._lock:
+            self._drop(session, numbers)
+            if calls:
+                session.abandoned.update(calls)
+                lost = session.abandoned
+                self._drop(session, [n for n, (_, call) in session.pins.items() if call in lost])
+
+    def freeze(self) -> None:
+        """From now on a closed connection is the server's doing, and its client still reads."""
+        with self._lock:
+            self._frozen = True
+
+    def _drop(self, session: Session, numbers: Iterable[int]) -> None:
+        held = session.pins
+        self._store.unpin([held.pop(number)[0] for number in numbers if number in held])

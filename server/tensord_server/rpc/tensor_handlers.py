@@ -1,0 +1,211 @@
+"""TensorService: each handler turns a request into a call on the store."""
+
+from collections.abc import Sequence
+
+from tensord import dtypes
+from tensord.errors import InvalidArgument
+from tensord.sizes import format_size
+from tensord.v1 import local_pb2
+from tensord.v1 import tensor_service_pb2 as pb
+from tensord.v1.tensor_pb2 import TensorInfo
+from tensord_server.ops.registry import write as write_operations
+from tensord_server.rpc import decode, encode
+from tensord_server.rpc.calls import Caller, handles
+from tensord_server.rpc.decode import optional
+from tensord_server.store import edits, feeds, reads, writes
+from tensord_server.store.names import check_layout, check_prefix
+from tensord_server.store.reads import Readings
+from tensord_server.store.store import Store
+from tensord_server.tensors import geometry
+from tensord_server.tensors.tensor import DEFAULT_LAYOUT, Blank
+
+_UNARY_FETCH_BYTES = 4 << 20  # What a stock client accepts.
+_LIST_PAGE_NAMES = 2000
+
+
+def _blank(store: Store, request: pb.CreateRequest, *, free: bool) -> Blank:
+    dtype = dtypes.from_code(request.dtype)
+    return Blank(
+        dtype,
+        geometry.check_shape(request.shape, dtype.itemsize, free=free),
+        store.pool.place(request.place).name,
+        check_layout(request.layout) or DEFAULT_LAYOUT,
+    )
+
+
+@handles("Create", pb.CreateRequest)
+def create(store: Store, request: pb.CreateRequest, caller: Caller) -> TensorInfo:
+    return encode.info(feeds.create(store, request.name, _blank(store, request, free=False)))
+
+
+@handles("Declare", pb.CreateRequest)
+def declare(store: Store, request: pb.CreateRequest, caller: Caller) -> TensorInfo:
+    return encode.info(feeds.declare(store, request.name, _blank(store, request, free=True)))
+
+
+@handles("Feed", pb.FeedRequest)
+def feed(store: Store, request: pb.FeedRequest, caller: Caller) -> TensorInfo:
+    status = feeds.feed(
+        store,
+        decode.feed(request),
+        caller.receive,
+        place=request.place,
+        ttl_s=optional(request, "ttl_seconds"),
+        if_revision=optional(request, "if_revision"),
+    )
+    return encode.info(status)
+
+
+@handles("FetchStream", pb.FetchRequest)
+def fetch_stream(store: Store, request: pb.FetchRequest, caller: Caller) -> Readings:
+    if request.HasField("expression"):
+        return reads.evaluate(store, caller.owner, decode.program(request.expression))
+    return reads.fetch(store, caller.owner, request.name, with_status=request.with_info)
+
+
+@handles("Fetch", pb.FetchRequest)
+def fetch(store: Store, request: pb.FetchRequest, caller: Caller) -> pb.FetchResponse:
+    with fetch_stream(store, request, caller) as readings:
+        nbytes = sum(reading.nbytes for reading in readings.items)
+        if nbytes <= _UNARY_FETCH_BYTES:
+            response = pb.FetchResponse(
+                values=[encode.listed_value(reading) for reading in readings.items],
+                info=readings.status and encode.info(readings.status),
+            )
+            if (nbytes := response.ByteSize()) <= _UNARY_FETCH_BYTES:
+                return response
+    raise InvalidArgument(
+        f"the value takes {format_size(nbytes)}, over the {format_size(_UNARY_FETCH_BYTES)} "
+        "that Fetch returns; use FetchStream"
+    )
+
+
+@handles("Stat", pb.StatRequest)
+def stat(store: Store, request: pb.StatRequest, caller: Caller) -> pb.TensorInfos:
+    statuses = reads.stat(store, request.names)
+    if request.whole_lod and len(statuses) > 1:
+        raise InvalidArgument(f"whole_lod is for one name at a time, not {len(statuses)}")
+    return pb.TensorInfos(tensors=[encode.info(s, whole_lod=request.whole_lod) for s in statuses])
+
+
+@handles("List", pb.ListRequest)
+def list_page(store: Store, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
+    response = pb.ListResponse()
+    filled = 0
+    for status in reads.listing(store, request.prefix, request.page_token, _LIST_PAGE_NAMES + 1):
+        if filled > encode.PAGE_BYTES or len(response.tensors) == _LIST_PAGE_NAMES:
+            response.next_page_token = response.tensors[-1].name
+            break
+        response.tensors.append(encode.info(status))
+        filled += response.tensors[-1].ByteSize()
+    return response
+
+
+@handles("Delete", pb.DeleteRequest)
+def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.DeleteResponse:
+    if_revision = optional(request, "if_revision")
+    if request.recursive:
+        return pb.DeleteResponse(deleted=feeds.delete_all(store, request.name, if_revision))
+    feeds.delete(store, request.name, if_revision)
+    return pb.DeleteResponse(deleted=1)
+
+
+@handles("Save", pb.SaveRequest)
+def save(store: Store, request: pb.SaveRequest, caller: Caller) -> TensorInfo:
+    program = decode.program(request.expression)
+    return encode.info(edits.save(store, request.name, program, optional(request, "if_revision")))
+
+
+@handles("Write", pb.WriteRequest)
+def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
+    status = writes.write(
+        store,
+        request.name,
+        write_operations.find(request.operation),
+        decode.program(request.operands, streamed=True),
+        caller.receive,
+        optional(request, "if_revision"),
+    )
+    return encode.info(status)
+
+
+@handles("MutableData", local_pb2.MutableDataRequest)
+def mutable_data(store: Store, request: local_pb2.MutableDataRequest, caller: Caller) -> Readings:
+    return writes.map_mutable(store, caller.owner, request.name)
+
+
+@handles("Resize", pb.ResizeRequest)
+def resize(store: Store, request: pb.ResizeRequest, caller: Caller) -> TensorInfo:
+    return encode.info(edits.resize(store, request.name, request.shape))
+
+
+@handles("Allocate", pb.AllocateRequest)
+def allocate(store: Store, request: pb.AllocateRequest, caller: Caller) -> TensorInfo:
+    return encode.info(edits.allocate(store, request.name, request.place))
+
+
+@handles("ShareData", pb.ShareDataRequest)
+def share_data(store: Store, request: pb.ShareDataRequest, caller: Caller) -> TensorInfo:
+    return encode.info(edits.share_data(store, request.name, request.source))
+
+
+@handles("Split", pb.SplitRequest)
+def split(store: Store, request: pb.SplitRequest, caller: Caller) -> pb.TensorInfos:
+    size, chunks = optional(request, "size"), optional(request, "chunks")
+    if (size is not None) + (chunks is not None) + bool(request.sizes) != 1:
+        raise InvalidArgument("a split needs exactly one of a size, sizes and a number of chunks")
+    if chunks is not None and chunks < 1:
+        raise InvalidArgument(f"cannot cut into {chunks} chunks; it must be at least 1")
+
+    def lengths(length: int) -> Sequence[int]:
+        each = size if chunks is None else max(1, -(-length // chunks))
+        return geometry.part_lengths(length, each, request.sizes)
+
+    parts = edits.split(store, request.name, request.into, request.axis, lengths)
+    return pb.TensorInfos(tensors=[encode.info(part) for part in parts])
+
+
+@handles("SetLod", pb.SetLodRequest)
+def set_lod(store: Store, request: pb.SetLodRequest, caller: Caller) -> TensorInfo:
+    return encode.info(edits.set_lod(store, request.name, decode.levels(request.lod)))
+
+
+@handles("Clear", pb.ClearRequest)
+def clear(store: Store, request: pb.ClearRequest, caller: Caller) -> TensorInfo:
+    return encode.info(edits.clear(store, request.name))
+
+
+@handles("Rename", pb.RenameRequest)
+def rename(store: Store, request: pb.RenameRequest, caller: Caller) -> TensorInfo:
+    return encode.info(
+        edits.rename(store, request.name, request.new_name, overwrite=request.replace)
+    )
+
+
+@handles("Publish", pb.PublishRequest)
+def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.PublishResponse:
+    prefix = check_prefix(request.prefix)
+    revision = feeds.publish(
+        store,
+        prefix,
+        decode.members(prefix, request),
+        caller.receive,
+        place=request.place,
+        merge=request.merge,
+        attrs=dict(request.attrs),
+        ttl_s=optional(request, "ttl_seconds"),
+        if_revision=optional(request, "if_revision"),
+    )
+    return pb.PublishResponse(revision=revision)
+
+
+@handles("FetchAll", pb.FetchAllRequest)
+def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Readings:
+    return reads.fetch_all(store, caller.owner, request.prefix, dict(request.known))
+
+
+@handles("Wait", pb.WaitRequest)
+def wait(store: Store, request: pb.WaitRequest, caller: Caller) -> pb.WaitResponse:
+    timeout_s = optional(request, "timeout_seconds")
+    revision = store.waits.wait(request.name, request.after, timeout_s, caller.is_there)
+    return pb.WaitResponse(revision=revision)

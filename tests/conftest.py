@@ -1,0 +1,41 @@
+import gc
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tensord
+from harness import ServerProcess, until
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One server process with 512 MiB, shared by the tests that use `store`."""
+    with ServerProcess() as process:
+        yield process
+
+
+@pytest.fixture(params=["local", "grpc"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def store(server, transport):
+    """A client of the shared server, which is empty before the test and is emptied after it."""
+    with tensord.connect(server.address, transport=transport) as client:
+        if client.stats().allocated_bytes:  # The arrays of the last test may still be dying.
+            gc.collect()
+            until(lambda: client.stats().allocated_bytes == 0)
+        yield client
+    with tensord.connect(server.address) as client:
+        for top in {info.name.partition("/")[0] for info in client.list()}:
+            client.delete_all(top)

@@ -1,0 +1,116 @@
+"""Real server and client processes for the tests, and ways to wait for and look at them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+PAGE = 2 * MIB
+ROOT = Path(__file__).parent.parent
+TENSORD = str(Path(sys.executable).with_name("tensord"))
+
+
+class ServerProcess:
+    """`tensord serve` on a free loopback port. Extra arguments go to the command."""
+
+    def __init__(self, *arguments, capacity="512MiB", listen="127.0.0.1:0", **popen):
+        command = [TENSORD, "serve", "--listen", listen, "--place", f"cpu={capacity}"]
+        self.process = subprocess.Popen(
+            [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **popen
+        )
+        self.pid = self.process.pid
+        self.banner = self.process.stdout.readline()
+        started = re.search(r" on (\S+) and unix:(\S+)", self.banner)
+        assert started, f"the server did not start: {self.banner!r}"
+        self.address, self.socket_path = started.groups()
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        self.process.stdout.close()
+        return self.process.wait(60)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def kernel_bytes(self):
+        """The memory behind the cpu place, by the kernel's own count."""
+        return memfd_bytes(self.pid)
+
+
+def memfd_bytes(pid):
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            if os.readlink(fd).startswith("/memfd:tensord"):
+                return fd.stat().st_blocks * 512
+        except FileNotFoundError:
+            continue
+    raise AssertionError(f"process {pid} has no tensord memory")
+
+
+def proc_status(pid, field):
+    """A figure of /proc/PID/status: bytes for memory such as VmHWM, else a count."""
+    number, unit = re.search(
+        rf"^{field}:\s+(\d+)( kB)?", Path(f"/proc/{pid}/status").read_text(), re.M
+    ).groups()
+    return int(number) * (KIB if unit else 1)
+
+
+def until(condition, timeout=30):
+    """Waits for the condition to be true, and returns its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def python(script, *arguments, **popen):
+    """Starts a script with piped text on stdin and stdout. `sys`, `np` and `tensord` are there."""
+    source = "import sys\nimport numpy as np\nimport tensord\n" + textwrap.dedent(script)
+    return subprocess.Popen(
+        [sys.executable, "-c", source, *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        **popen,
+    )
+
+
+def finish(process, timeout=240):
+    """Closes a script's stdin, and returns the rest of its output once it has succeeded."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def random_bytes(nbytes, seed=0):
+    words = np.random.PCG64(seed).random_raw(-(-nbytes // 8))
+    return words.view(np.uint8)[:nbytes]
+
+
+def assert_same(actual, expected):
+    """Equal in shape, dtype and every bit."""
+    expected = np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype == object:
+        assert actual.tolist() == expected.tolist()
+    else:
+        left, right = (
+            np.ascontiguousarray(a).reshape(-1).view(np.uint8) for a in (actual, expected)
+        )
+        np.testing.assert_array_equal(left, right)
