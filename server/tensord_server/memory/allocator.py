@@ -257,76 +257,80 @@ class Allocator:
                     sites.append(_Site(cold_end - cold_start, start, cold_start, cold_end))
         return min(sites, default=None)
 
-    def _clear_way(self, target: int, block: Block) -> set[int] | None:
-        """Takes the gaps from `target` up to the block. Returns their pages, and its own."""
-        floor, warm_bytes = block.offset, 0
+    def _clear_way(self, target: int, block: Block) -> list[Range] | None:
+        """Takes the gaps from `target` up to the block, and returns the warm ones."""
+        floor = block.offset
         while floor > target:
-            warm_floor = max(target, self._warm.reach_down(floor))
-            warm_bytes += floor - warm_floor
-            if (lower := self._cold.reach_down(warm_floor)) == floor:
+            if (lower := self._cold.reach_down(self._warm.reach_down(floor))) == floor:
                 return None
             floor = lower
-        # A slide has under two pages of gap committed, so it adds at most one to what it finds.
-        ceiling = self.capacity_bytes + OVERSHOOT_PAGES * self.page_bytes
-        full = warm_bytes < self.page_bytes and self.reserved_bytes >= ceiling
         starts_cold = self._cold.reach_up(target) > target
-        if full or target >= block.offset or (starts_cold and target % self.page_bytes):
+        if target >= block.offset or (starts_cold and target % self.page_bytes):
             return None
         self._cold.carve(target, block.offset)
-        owned = [*self._warm.carve(target, block.offset), (block.offset, block.offset + block.size)]
-        return {page for start, end in owned for page in self._pages(start, end)}
+        return self._warm.carve(target, block.offset)
 
     def _pages(self, start: int, end: int) -> range:
         """The addresses of the pages that a range touches."""
         return range(start - start % self.page_bytes, end, self.page_bytes)
 
-    def _slide(self, block: Block, target: int, committed: set[int]) -> bool:
-        """Copies a page at a time, trading a page already left behind for each cold one ahead."""
+    def _slide(self, block: Block, target: int, warm: list[Range]) -> bool:
+        """Copies a page at a time, trading a page already left behind for each cold one ahead.
+
+        With a page's worth of warm gap below the block, there is always such a page to trade.
+        Otherwise one is added first, while the slide can still be called off.
+        """
         source, size, step = block.offset, block.size, self.page_bytes
+        committed = {p for gap in (*warm, (source, source + size)) for p in self._pages(*gap)}
+        path = self._pages(target, target + size)
+        first_cold = next((page for page in path if page not in committed), None)
+        if first_cold is not None and sum(end - start for start, end in warm) < step:
+            if not self._overshoot(first_cold):
+                self._hand_back(target, source, committed)
+                return False
+            committed.add(first_cold)
         vacated = sorted(page for page in committed if page + step <= source)
         next_vacated = source - source % step
-        intact = True
-        for page in self._pages(target, target + size):
+        for page in path:
             start, end = max(page, target), min(page + step, target + size)
             done = start - target
             while next_vacated + step <= source + done:
                 vacated.append(next_vacated)
                 next_vacated += step
             if page not in committed:
-                spare = vacated.pop() if vacated and vacated[-1] > page else None
-                # Until a byte of the source is lost, the slide can still be called off.
-                intact = intact and start <= source and (spare is None or spare + step <= source)
-                if not self._trade(spare, page, committed, may_fail=intact):
-                    self._hand_back(target, source, committed)
-                    return False
+                spare = vacated.pop()
+                assert spare > page
+                self._trade(spare, page)
+                committed ^= {spare, page}
             self.backing.copy(start, source + done, end - start)
         with self._lock:
             block.offset = target
         self._hand_back(target + size, source + size, committed)
         return True
 
-    def _trade(self, spare: int | None, page: int, committed: set[int], *, may_fail: bool) -> bool:
-        """Commits `page` in place of `spare`. Unless it may fail, it waits for the memory."""
-        step = self.page_bytes
-        if spare is None:
+    def _overshoot(self, page: int) -> bool:
+        """Commits a page even if the capacity is used up, as far as a slide may."""
+        with self._lock:
+            if self.reserved_bytes >= self.capacity_bytes + OVERSHOOT_PAGES * self.page_bytes:
+                return False
+            self._count_reserved(self.page_bytes)
+        try:
+            self.backing.commit(page, self.page_bytes)
+        except OutOfMemory:
             with self._lock:
-                self._count_reserved(step)
-        else:
-            self.backing.decommit(spare, step)
-            committed.remove(spare)
+                self._count_reserved(-self.page_bytes)
+            return False
+        return True
+
+    def _trade(self, spare: int, page: int) -> None:
+        """Commits a page in place of another. Should another program take the memory, it waits."""
+        self.backing.decommit(spare, self.page_bytes)
         while True:
             try:
-                self.backing.commit(page, step)
+                return self.backing.commit(page, self.page_bytes)
             except OutOfMemory as error:
-                if may_fail:
-                    with self._lock:
-                        self._count_reserved(-step)
-                    return False
                 log.warning("%s: a half-moved block waits for a page: %s", self.place, error)
                 time.sleep(_COMMIT_RETRY_S)
-            else:
-                committed.add(page)
-                return True
 
     def _hand_back(self, start: int, end: int, committed: set[int]) -> None:
         """Returns addresses to the warm or the cold gaps, page by page."""
