@@ -1,0 +1,23 @@
+"""Runs the benchmarks named, or all of them, and prints a Markdown table."""
+
+import argparse
+import importlib
+
+from benchmarks.measure import HEADER
+
+SUITES = ("local", "transforms", "weights")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    suites = parser.parse_args().suites or SUITES
+    if unknown := [suite for suite in suites if suite not in SUITES]:
+        parser.error(f"there is no suite {unknown[0]!r}")
+    print(HEADER)
+    for suite in suites:
+        for row in importlib.import_module(f"benchmarks.{suite}").run():
+            print(row, flush=True)
+
+
+main()

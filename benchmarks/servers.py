@@ -1,0 +1,52 @@
+"""Starts the servers that the benchmarks measure, each in a process of its own on loopback."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Running(NamedTuple):
+    address: str
+    pid: int
+
+    def kernel_bytes(self) -> int:
+        """The shared memory that the process has in memfds, by the kernel's own count."""
+        descriptors = list(Path(f"/proc/{self.pid}/fd").iterdir())
+        memfds = (fd for fd in descriptors if fd.exists() and "memfd:" in str(fd.readlink()))
+        return sum(fd.stat().st_blocks * 512 for fd in memfds)
+
+    def status_bytes(self, field: str) -> int:
+        """A figure of /proc/PID/status, such as RssAnon."""
+        found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())
+        assert found
+        return int(found[1]) << 10
+
+
+@contextmanager
+def process(command: Sequence[str], ready: str) -> Iterator[Running]:
+    """Runs a command until the block ends. `ready` finds the address in a line of its output."""
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as child:
+        assert child.stdout is not None
+        try:
+            for line in child.stdout:
+                if found := re.search(ready, line):
+                    yield Running(found[1], child.pid)
+                    return
+            raise RuntimeError(f"{command[0]} did not start")
+        finally:
+            child.terminate()
+            child.communicate()
+
+
+@contextmanager
+def tensord_server(capacity: str) -> Iterator[Running]:
+    command = [str(Path(sys.executable).with_name("tensord")), "serve", "--log-level", "warning"]
+    options = ["--listen", "127.0.0.1:0", "--place", f"cpu={capacity}"]
+    with process([*command, *options], r" on (\S+)") as running:
+        yield running
