@@ -26,7 +26,11 @@ class Connection:
 
     def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
         frame = _LENGTH.pack(len(message)) + message
-        sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
+        sent = 0
+        if descriptors:  # Not `socket.send_fds`, which ignores its flags.
+            packed = struct.pack(f"{len(descriptors)}i", *descriptors)
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, packed
+            sent = self.socket.sendmsg([frame], [rights], _NO_SIGNAL)
         if sent < len(frame):
             self.socket.sendall(frame[sent:], _NO_SIGNAL)
 

@@ -23,4 +23,6 @@ def format_size(nbytes: int) -> str:
     power = min((max(nbytes, 1).bit_length() - 1) // 10, 6)
     if power == 0:
         return f"{nbytes} B"
+    if power < 6 and round(nbytes / 1024**power, 1) == 1024:
+        power += 1
     return f"{nbytes / 1024**power:.1f} {'KMGTPE'[power - 1]}iB"

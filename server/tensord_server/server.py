@@ -1,6 +1,7 @@
 """Puts a store and its shells together, and takes them apart in the right order."""
 
 import os
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Self
@@ -30,8 +31,11 @@ class Server:
         socket: str | os.PathLike[str] | None = None,
         max_tensors: int = MAX_TENSORS,
     ) -> None:
-        if max_tensors < 1:
-            raise InvalidArgument(f"max_tensors must be at least 1, not {max_tensors}")
+        if not isinstance(places, Mapping | None):
+            raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {places!r:.80}')
+        if not isinstance(max_tensors, int) or max_tensors < 1:
+            raise InvalidArgument(f"max_tensors must be at least 1, not {max_tensors!r}")
+        self._stopping = threading.Lock()  # The steps of a stop must run in their order.
         with ExitStack() as cleanup:
             self._store = store = Store(places or {"cpu": memory_limit() // 2}, max_tensors)
             cleanup.callback(store.close)
@@ -58,7 +62,8 @@ class Server:
 
     def stop(self) -> None:
         """Ends all calls and returns the memory, but for the pages that clients still pin."""
-        self._cleanup.close()
+        with self._stopping:
+            self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self

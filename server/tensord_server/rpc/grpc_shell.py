@@ -1,5 +1,6 @@
 """Carries gRPC calls to the handlers, with standard health checks and reflection."""
 
+import errno
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
-from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -19,7 +19,7 @@ from tensord.addresses import join_address, split_address
 from tensord.dtypes import Array
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
-from tensord.v1 import admin_service_pb2, tensor_pb2, tensor_service_pb2
+from tensord.v1 import admin_service_pb2, message_class, tensor_pb2, tensor_service_pb2
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.rpc import encode
 from tensord_server.rpc.calls import failure, parse
@@ -111,8 +111,8 @@ class GrpcShell:
     def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[bytes, Any]":
         """Requests are parsed here and not by gRPC, so that a broken one gets a reason too."""
         name = method.name
-        kind: Any = message_factory.GetMessageClass(method.input_type)
-        serialize = message_factory.GetMessageClass(method.output_type).SerializeToString
+        kind: Any = message_class(method.input_type)
+        serialize = message_class(method.output_type).SerializeToString
         service = self._service
 
         def unary(data: bytes, context: grpc.ServicerContext) -> Any:
@@ -170,7 +170,16 @@ def _reporting(method: str, context: grpc.ServicerContext) -> Iterator[None]:
 
 def _probe(host: str, port: int) -> None:
     """Binds each of the host's addresses. gRPC would settle for one, and would not say why not."""
-    for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-        with socket.socket(family, kind) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
+    addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    lacking = 0
+    for family, kind, _, _, address in addresses:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(address)
+        except OSError as error:
+            # `localhost` names ::1 even where there is no IPv6.
+            lacking += 1
+            is_absent = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+            if not is_absent or lacking == len(addresses):
+                raise
