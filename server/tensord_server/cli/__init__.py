@@ -1,19 +1,14 @@
-"""The `tensord` command."""
+"""The `tensord` command. However it ends, it prints no traceback."""
 
+import signal
 import sys
-
-import typer
-
-from tensord import TensordError
-from tensord_server.cli import serve
-
-app = typer.Typer(help="A tensor memory service.", no_args_is_help=True, add_completion=False)
-app.command()(serve.serve)
-app.callback()(lambda: None)
 
 
 def main() -> None:
     try:
-        app()
-    except TensordError as error:
-        sys.exit(f"tensord: {error}")
+        # Imported here, so that Ctrl-C is quiet while the libraries load too.
+        from tensord_server.cli.app import run
+
+        sys.exit(run(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

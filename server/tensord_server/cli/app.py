@@ -1,0 +1,77 @@
+"""Lists the commands, and turns every failure into one line and an exit status."""
+
+import io
+import os
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tensord import TensordError
+from tensord_server.cli import names, places, serve, transfer
+from tensord_server.cli.client import client_command
+from tensord_server.cli.output import complain
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(serve.serve)
+for _command in (
+    *(names.ls, names.stat, names.rm),
+    *(transfer.load, transfer.save),
+    *(places.stats, places.pins, places.map_, places.release, places.compact),
+):
+    app.command(_command.__name__.rstrip("_"))(client_command(_command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tensord {version('tensord')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """A tensor memory service: named tensors, shared between processes and hosts."""
+
+
+def run(arguments: list[str]) -> int:
+    """Runs a command line and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = app(arguments or ["--help"], prog_name="tensord", standalone_mode=False)
+        print(end="", flush=True)
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "tensord")
+        complain(f"{error.format_message()} (see {command} --help)")
+        return error.exit_code
+    except Exception as error:
+        if not isinstance(error, BrokenPipeError):
+            complain(_describe(error))
+        _finish_output()
+        return 1
+    return int(status or 0)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, TensordError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"{type(error).__name__}: {error}"
+
+
+def _finish_output() -> None:
+    """Drops what stdout does not take, or Python would try again at exit and say so."""
+    with suppress(OSError):
+        print(end="", flush=True)
+        return
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,52 @@
+"""What all client commands share. Each field of `Client` is an option of every one of them."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+import tensord
+from tensord.addresses import DEFAULT_ADDRESS
+from tensord_server.cli.output import printable
+
+
+@dataclass(frozen=True)
+class Client:
+    address: Annotated[
+        str,
+        Option(envvar="TENSORD_ADDRESS", help="The server: HOST:PORT or unix:PATH."),
+    ] = DEFAULT_ADDRESS
+    as_json: Annotated[
+        bool, Option("--json", envvar="TENSORD_JSON", help="Print the result as JSON.")
+    ] = False
+
+    def connect(self) -> tensord.Store:
+        return tensord.connect(self.address)
+
+    def report(self, data: object, lines: Iterable[str]) -> None:
+        """Prints the data for a program, or the lines for a person."""
+        if self.as_json:
+            print(json.dumps(data))
+        else:
+            for line in lines:
+                print(printable(line))
+
+
+def client_command(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with the shared options in place of its first parameter, a `Client`."""
+    shared = inspect.signature(Client).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        client = Client(**{name: options.pop(name) for name in shared})
+        command(client, **options)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    return run

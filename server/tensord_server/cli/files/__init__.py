@@ -1,0 +1,1 @@
+"""The file formats of `load` and `save`. None of them unpickles anything."""

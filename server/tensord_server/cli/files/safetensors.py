@@ -1,0 +1,97 @@
+"""The .safetensors format: a JSON header, and then every tensor's bytes.
+
+The safetensors library checks a file. The arrays are made here, because its NumPy side copies each
+tensor, knows neither bfloat16 nor float8, and reports no progress.
+"""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from tensord import InvalidArgument
+from tensord.dtypes import parse_dtype
+from tensord_server.cli.files.common import Contents, map_file, read_ahead, write_elements
+from tensord_server.cli.progress import Advance, progress
+
+_NAMES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+}
+_DTYPES = {code: parse_dtype(name).numpy for code, name in _NAMES.items()}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_HEADER_LENGTH = struct.Struct("<Q")
+_METADATA = "__metadata__"
+
+
+def read(path: Path) -> Contents:
+    contents = map_tensors(path)
+    read_ahead(path.name, *contents.tensors.values())
+    return contents
+
+
+def map_tensors(path: Path) -> Contents:
+    """Reads the header alone. The arrays are views of the mapped file."""
+    if not path.stat().st_size:
+        raise InvalidArgument("it is empty")
+    mapped = map_file(path)
+    try:
+        with safe_open(path, "numpy") as checked:
+            contents = Contents(attrs=checked.metadata() or {})
+    except SafetensorError as error:
+        raise InvalidArgument(f"it is cut short, damaged or not safetensors ({error})") from error
+    start = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(mapped.data)[0]
+    header = json.loads(mapped[_HEADER_LENGTH.size : start].tobytes())
+    header.pop(_METADATA, None)
+    for key, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise InvalidArgument(f"{key!r} is {entry['dtype']}, a dtype that tensord lacks")
+        begin, end = (start + offset for offset in entry["data_offsets"])
+        elements = mapped[begin:end].view(_DTYPES[entry["dtype"]])
+        try:
+            contents.tensors[key] = elements.reshape(entry["shape"])
+        except ValueError as error:
+            raise InvalidArgument(f"{key!r} has an impossible shape ({error})") from error
+    return contents
+
+
+def write(path: Path, contents: Contents) -> None:
+    check(contents)
+    with progress(f"writing {path.name}", contents.nbytes) as advance:
+        write_checked(path, contents, advance)
+
+
+def check(contents: Contents) -> None:
+    """Refuses what the format cannot hold."""
+    for key, array in contents.tensors.items():
+        if key == _METADATA:
+            raise InvalidArgument(f"safetensors reserves the key {key!r}; save to .npz")
+        if array.dtype not in _CODES:
+            kind = "strings" if array.dtype.kind in "OS" else array.dtype
+            raise InvalidArgument(f"safetensors cannot hold {key!r}, of {kind}; save to .npz")
+
+
+def write_checked(path: Path, contents: Contents, advance: Advance) -> None:
+    # The widest elements go first, so that every tensor is aligned for whoever maps the file.
+    ordered = sorted(contents.tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    header: dict[str, Any] = {}
+    if contents.attrs:
+        header[_METADATA] = dict(sorted(contents.attrs.items()))
+    offset = 0
+    for key, array in ordered:
+        span = [offset, offset := offset + array.nbytes]
+        header[key] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+    encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as stream:
+        stream.write(_HEADER_LENGTH.pack(len(encoded)) + encoded)
+        for _, array in ordered:
+            write_elements(stream, array, advance)

@@ -1,0 +1,113 @@
+"""`ls`, `stat` and `rm`: the commands about names."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import fields
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tensord import DenseTensor, InvalidArgument, NotFound, Store, Tensor, TensorInfo
+from tensord.sizes import format_size
+from tensord_server.cli.client import Client
+from tensord_server.cli.output import columns, counted
+
+_LOD_OFFSETS_SHOWN = 12  # Of a level. JSON has them all.
+
+
+def ls(
+    client: Client,
+    prefix: Annotated[
+        str, Argument(metavar="PREFIX", help="Whole segments of a name.", show_default="all")
+    ] = "",
+) -> None:
+    """List tensors."""
+    with client.connect() as store:
+        infos = store.list(prefix)
+    client.report([_record(info) for info in infos], _listing(infos))
+
+
+def _listing(infos: list[TensorInfo]) -> Iterator[str]:
+    if infos:
+        rows = [(i.name, str(i.dtype), str(list(i.shape)), i.place, _size(i)) for i in infos]
+        yield from columns([("NAME", "DTYPE", "SHAPE", "PLACE", "SIZE"), *rows], right=[4])
+    nbytes = sum(info.nbytes for info in infos if info.initialized)
+    yield f"{counted(len(infos), 'tensor')}, {format_size(nbytes)}"
+
+
+def stat(client: Client, name: Annotated[str, Argument(metavar="NAME")]) -> None:
+    """Show a tensor's meta."""
+    with client.connect() as store:
+        tensor = find(store, name, f"list them with: tensord ls {name}")
+        info = tensor.info
+        lod = tensor.lod if isinstance(tensor, DenseTensor) else []
+    rows = [
+        ("name", info.name),
+        ("dtype", str(info.dtype)),
+        ("shape", str(list(info.shape))),
+        ("place", info.place),
+        ("size", _size(info)),
+        ("revision", str(info.revision)),
+    ]
+    if info.initialized:
+        rows.append(("holder", f"{info.holder_id} ({format_size(info.capacity_bytes)})"))
+    if isinstance(tensor, DenseTensor):
+        rows += [("strides", str(list(info.strides))), ("offset", str(info.offset))]
+    if info.layout:
+        rows.append(("layout", info.layout))
+    for depth, level in enumerate(lod):
+        more = f", ... {level[-1]}" if len(level) > _LOD_OFFSETS_SHOWN else ""
+        rows.append((f"lod {depth}", f"[{', '.join(map(str, level[:_LOD_OFFSETS_SHOWN]))}{more}]"))
+    if info.ttl is not None:
+        rows.append(("ttl", f"{info.ttl:.1f} s"))
+    client.report(_record(info) | {"lod": lod}, columns(rows))
+
+
+def rm(
+    client: Client,
+    names: Annotated[list[str], Argument(metavar="NAME")],
+    recursive: Annotated[
+        bool,
+        Option(
+            "--recursive",
+            "-r",
+            envvar="TENSORD_RECURSIVE",
+            help="Take each name as a prefix, and delete all that it covers.",
+        ),
+    ] = False,
+) -> None:
+    """Delete tensors. If one of the names is wrong, none is deleted."""
+    deleted = 0
+    with client.connect() as store:
+        for name in names:
+            if not (recursive and name and store.list(name)):
+                find(store, name, "add -r to delete them all")
+        for name in names:
+            with suppress(NotFound):  # An earlier name covered it, or it has just been deleted.
+                if recursive:
+                    deleted += store.delete_all(name)
+                else:
+                    store.delete(name)
+                    deleted += 1
+    client.report({"deleted": deleted}, [f"deleted {counted(deleted, 'tensor')}"])
+
+
+def find(store: Store, name: str, advice: str) -> Tensor:
+    """The name's handle. If it is a prefix instead, the error says so and gives the advice."""
+    try:
+        return store[name]
+    except (NotFound, InvalidArgument):
+        if name and (under := store.list(name)):
+            raise InvalidArgument(
+                f"{name!r} is not a tensor but the prefix of {len(under):,}; {advice}"
+            ) from None
+        raise
+
+
+def _record(info: TensorInfo) -> dict[str, Any]:
+    record = {field.name: getattr(info, field.name) for field in fields(info)}
+    return record | {"dtype": str(info.dtype)}
+
+
+def _size(info: TensorInfo) -> str:
+    return format_size(info.nbytes) if info.initialized else "declared"

@@ -1,0 +1,154 @@
+"""`load` and `save`: between files and the store. A file's extension decides its format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from tensord import InvalidArgument, NotFound, Store
+from tensord.dtypes import Array
+from tensord.places import parse_place
+from tensord.sizes import format_size, parse_size
+from tensord_server.cli.client import Client
+from tensord_server.cli.files import checkpoints, npy, safetensors, text
+from tensord_server.cli.files.common import Contents, explaining, replacing
+from tensord_server.cli.names import find
+from tensord_server.cli.output import complain, counted
+from tensord_server.cli.progress import progress
+
+_SET_READERS = {".safetensors": safetensors.read, ".npz": npy.read_archive}
+_SET_WRITERS = {".safetensors": safetensors.write, ".npz": npy.write_archive}
+_TENSOR_WRITERS = {".npy": npy.write, ".txt": text.write}
+_PICKLES = {".bin", ".ckpt", ".pdparams", ".pickle", ".pkl", ".pt", ".pth"}
+
+
+def load(
+    client: Client,
+    source: Annotated[
+        str,
+        Argument(
+            metavar="PATH",
+            help="A .safetensors, .npz, .npy or UTF-8 text file, or a checkpoint's folder.",
+        ),
+    ],
+    prefix: Annotated[
+        str, Argument(metavar="PREFIX", help="For a .npy or text file, the tensor's name.")
+    ],
+    place: Annotated[
+        str | None,
+        # TENSORD_PLACE is serve's, and holds a capacity.
+        Option(envvar="TENSORD_LOAD_PLACE", metavar="PLACE", help="Where the tensors go."),
+    ] = None,
+) -> None:
+    """Store a file's tensors at one revision, in place of what the prefix had."""
+    if not source:
+        raise InvalidArgument("PATH is empty; name a file or a folder")
+    place = None if place is None else parse_place(place)
+    with client.connect() as store:
+        with explaining(f"cannot load {source}"):
+            found = _read(Path(source))
+        with progress(f"storing {prefix}"):
+            if isinstance(found, Contents):
+                revision = store.publish(prefix, found.tensors, place, attrs=found.attrs)
+                count, nbytes = len(found.tensors), found.nbytes
+            else:
+                tensor = store.feed(prefix, found, place)
+                revision, count, nbytes = tensor.revision, 1, tensor.nbytes
+    client.report(
+        {"prefix": prefix, "tensors": count, "nbytes": nbytes, "revision": revision},
+        [f"loaded {counted(count, 'tensor')}, {format_size(nbytes)}, as {prefix}"],
+    )
+
+
+def _read(path: Path) -> Contents | Array:
+    extension = path.suffix.lower()
+    if path.is_dir() or checkpoints.is_index(path):
+        contents = checkpoints.read(path)
+    elif extension in _SET_READERS:
+        contents = _SET_READERS[extension](path)
+    elif extension in _PICKLES:
+        raise InvalidArgument(
+            f"{extension} files are pickles, which can run code; convert it to .safetensors"
+        )
+    else:
+        return npy.read(path) if extension == ".npy" else text.read(path)
+    if not contents.tensors:  # Publishing nothing would delete what the prefix has.
+        raise InvalidArgument("it holds no tensors")
+    return contents
+
+
+def save(
+    client: Client,
+    prefix: Annotated[str, Argument(metavar="PREFIX", help="A prefix, or one tensor's name.")],
+    target: Annotated[
+        str,
+        Argument(
+            metavar="FILE",
+            help="A .safetensors, .npz, .npy or .txt file, or FOLDER/ for a sharded checkpoint.",
+        ),
+    ],
+    shard_bytes: Annotated[
+        str,
+        Option(envvar="TENSORD_SHARD_BYTES", metavar="SIZE", help="The size of a folder's shards."),
+    ] = "5GB",
+) -> None:
+    """Write tensors from one revision to a file, which is replaced only once it is whole."""
+    path, limit = Path(target), parse_size(shard_bytes)
+    extension = path.suffix.lower()
+    known = extension in _SET_WRITERS or extension in _TENSOR_WRITERS
+    folder = target.endswith("/") or (not known and os.path.isdir(target))
+    if not (known or folder):
+        raise InvalidArgument(
+            f"cannot tell a format from {target!r}; end it in .safetensors, .npz, .npy or .txt, "
+            "or in / for a sharded checkpoint"
+        )
+    single = not folder and extension in _TENSOR_WRITERS
+    with client.connect() as store, replacing(path, folder=folder) as draft:
+        with progress(f"fetching {prefix}"):
+            contents, omitted = (_fetch_one if single else _fetch_set)(store, prefix)
+        if folder:
+            checkpoints.write(draft, contents, limit)
+        elif single:
+            _TENSOR_WRITERS[extension](draft, *contents.tensors.values())
+        else:
+            _SET_WRITERS[extension](draft, contents)
+    for part in omitted:
+        complain(f"warning: {target} does not have {part}")
+    count, nbytes = len(contents.tensors), contents.nbytes
+    client.report(
+        {"path": target, "tensors": count, "nbytes": nbytes},
+        [f"saved {counted(count, 'tensor')}, {format_size(nbytes)}, to {target}"],
+    )
+
+
+def _fetch_one(store: Store, name: str) -> tuple[Contents, list[str]]:
+    """A tensor, keyed by its last segment, and what of it no file holds."""
+    info = find(store, name, "save them to a .safetensors or .npz file").info
+    arrays = _typed(store, {name: store.fetch(name)})
+    contents = Contents({name.rpartition("/")[2]: arrays[name]})
+    return contents, [] if info.lod == [] else [f"the LoD of {name!r}"]
+
+
+def _fetch_set(store: Store, prefix: str) -> tuple[Contents, list[str]]:
+    """The tensors under a prefix, or else the one of that name, and what of them no file holds."""
+    try:
+        found = store.fetch_all(prefix)
+    except NotFound:
+        return _fetch_one(store, prefix.removesuffix("/"))
+    omitted = [f"the LoD of {counted(len(found.lod), 'tensor')}"] if found.lod else []
+    if prefix in store:
+        omitted.append(f"the tensor {prefix!r} itself, only those under it")
+    return Contents(_typed(store, found, f"{found.prefix}/"), found.attrs), omitted
+
+
+def _typed(store: Store, arrays: Mapping[str, Array], stem: str = "") -> dict[str, Array]:
+    """An empty array of objects cannot show that it is of bytes, so it gets that dtype."""
+    return {
+        key: np.empty(array.shape, "S1")
+        if array.dtype == object and not array.size and store[stem + key].dtype == "bytes"
+        else array
+        for key, array in arrays.items()
+    }
