@@ -73,6 +73,7 @@ class Allocator:
         self.allocated_bytes = self.peak_allocated_bytes = 0
         self.reserved_bytes = self.peak_reserved_bytes = 0
         self.lent_bytes = 0
+        self.last_freed: dict[int, float] | None = None  # By page, if `release_idle` is in use.
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._blocks: set[Block] = set()
@@ -113,6 +114,9 @@ class Allocator:
             self._blocks.remove(block)
             self._warm.add(block.offset, block.offset + block.size)
             self.allocated_bytes -= block.size
+            if self.last_freed is not None:
+                pages = self._pages(block.offset, block.offset + block.size)
+                self.last_freed.update(dict.fromkeys(pages, time.monotonic()))
             self._freed.notify_all()
 
     def lend(self, nbytes: int) -> bool:
@@ -157,13 +161,21 @@ class Allocator:
                 start = max(start, end - (wanted - released))
                 runs += self._warm.carve(start, end)
                 released += end - start
-        for start, end in runs:
-            self.backing.decommit(start, end - start)
-            with self._lock:
-                self._cold.add(start, end)
-                self._count_reserved(start - end)
-                self._freed.notify_all()
+        self._decommit(runs)
         return released
+
+    def release_idle(self, idle_s: float) -> None:
+        """Decommits the pages that have had no live byte for this long."""
+        assert self.last_freed is not None
+        since = time.monotonic() - idle_s
+        idle = Ranges()
+        with self._lock:
+            self.last_freed = {page: at for page, at in self.last_freed.items() if at > since}
+            for page in (page for run in self._free_pages() for page in self._pages(*run)):
+                if page not in self.last_freed:
+                    idle.add(page, page + self.page_bytes)
+            runs = [taken for run in idle for taken in self._warm.carve(*run)]
+        self._decommit(runs)
 
     def move(self, block: Block, target: int) -> bool:
         """Moves a block that the caller has to itself, or returns False if the way is not free.
@@ -230,6 +242,14 @@ class Allocator:
         self.allocated_bytes += size
         self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
         return block
+
+    def _decommit(self, runs: list[Range]) -> None:
+        for start, end in runs:
+            self.backing.decommit(start, end - start)
+            with self._lock:
+                self._cold.add(start, end)
+                self._count_reserved(start - end)
+                self._freed.notify_all()
 
     def _count_reserved(self, change: int) -> None:
         self.reserved_bytes += change

@@ -14,6 +14,7 @@ class Backing(Protocol):
 
     page_bytes: int
     alignment: int
+    on_host: bool  # Whether NumPy can use its bytes where they are.
     span_bytes: int  # The length of the range, in whole pages.
     fd: int | None  # A descriptor through which another process can map the range.
 

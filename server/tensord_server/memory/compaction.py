@@ -61,8 +61,7 @@ class Compaction:
 
         def movable(block: Block) -> bool:
             holder = block.holder
-            idle = holder is not None and not (holder.writing or holder.readers or block.pins)
-            return idle and block.size < large
+            return holder is not None and holder.is_idle and block.size < large
 
         page = self._allocator.page_bytes
         goal = Goal(wanted_bytes / page, self._budget_bytes - self.moved_bytes)

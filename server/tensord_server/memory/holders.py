@@ -20,11 +20,24 @@ from tensord_server.memory.allocator import Allocator, Block
 
 
 class Holder:
-    __slots__ = ("block", "id", "mappings", "nbytes", "readers", "refs", "revision", "writing")
+    __slots__ = (
+        "block",
+        "id",
+        "mappings",
+        "nbytes",
+        "place",
+        "readers",
+        "refs",
+        "revision",
+        "used",
+        "writing",
+    )
 
     def __init__(self, number: int, block: Block, nbytes: int) -> None:
         self.id = number
         self.block = block
+        self.place = block.allocator.place  # Its home, even while the block is spilled.
+        self.used = number  # When it was last claimed, on the ledger's counter.
         self.nbytes = nbytes  # Every one of these was fed or zeroed; the block's padding was not.
         self.revision = 0  # Of the last write in place. The store sets it.
         self.refs = 1
@@ -33,8 +46,13 @@ class Holder:
         self.mappings = 0
 
     @property
-    def place(self) -> str:
-        return self.block.allocator.place
+    def is_spilled(self) -> bool:
+        return self.block.allocator.place != self.place
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it could be moved now. Only `Ledger.claim_to_move` makes sure."""
+        return not (self.writing or self.readers or self.block.pins)
 
     def view(self) -> Array:
         """The bytes, valid for as long as the caller's claim."""
@@ -68,6 +86,7 @@ class Claim:
 
     shared: Collection[Holder]
     exclusive: Holder | None = None
+    is_use: bool = True  # False for the server's own housekeeping, which keeps nothing warm.
     turn: "threading.Lock | None" = field(default=None, init=False)
 
     def conflicts_with(self, other: "Claim") -> bool:
@@ -102,10 +121,12 @@ class Ledger:
     def claim(self, claim: Claim) -> bool:
         """Takes references at once, and the claim if it is free. If not, `wait` for it."""
         with self._lock:
-            for holder in claim.shared:
+            now = next(self._numbers)
+            alone = () if claim.exclusive is None else (claim.exclusive,)
+            for holder in itertools.chain(claim.shared, alone):
                 holder.refs += 1
-            if claim.exclusive is not None:
-                claim.exclusive.refs += 1
+                if claim.is_use:
+                    holder.used = now
             if self._grant(claim, self._queue):
                 return True
             claim.turn = threading.Lock()

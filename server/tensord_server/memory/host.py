@@ -29,6 +29,7 @@ class HostBacking:
 
     page_bytes = HUGE_PAGE_BYTES
     alignment = 64
+    on_host = True
     fd: int | None = None
 
     def __init__(self, capacity_bytes: int) -> None:
@@ -68,6 +69,13 @@ class HostBacking:
     def close(self) -> None:
         del self._bytes  # The range is unmapped with its last view.
 
+    def punch(self, offset: int, nbytes: int) -> None:
+        """Frees the part of a file that is mapped here."""
+        _check(self._advise(offset, nbytes, mmap.MADV_REMOVE))
+
+    def _advise(self, offset: int, nbytes: int, advice: int) -> int:
+        return int(_libc.madvise(self._address + offset, nbytes, advice))
+
 
 class SharedBacking(HostBacking):
     """A memfd, in huge pages where the kernel grants them."""
@@ -103,14 +111,11 @@ class SharedBacking(HostBacking):
         self._advise(offset, nbytes, _MADV_POPULATE_WRITE)  # Only saves faults, so it may fail.
 
     def decommit(self, offset: int, nbytes: int) -> None:
-        _check(self._advise(offset, nbytes, mmap.MADV_REMOVE))
+        self.punch(offset, nbytes)
 
     def close(self) -> None:
         super().close()
         os.close(self.fd)
-
-    def _advise(self, offset: int, nbytes: int, advice: int) -> int:
-        return int(_libc.madvise(self._address + offset, nbytes, advice))
 
 
 def _check(result: int) -> None:

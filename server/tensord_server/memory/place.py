@@ -1,6 +1,7 @@
 """One place: its allocator, what happens when a request does not fit, and its figures.
 
-Such a request triggers Release, then as much Compact as it needs, then a short wait for frees.
+Such a request triggers Release, then as much Compact as it needs, then spill if there is a disk
+place, then a short wait for frees.
 """
 
 import threading
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from tensord.errors import InvalidArgument, OutOfMemory
+from tensord.errors import OutOfMemory
 from tensord.results import CompactResult, PageMap, PlaceStats
 from tensord.sizes import format_size
 from tensord_server.memory.allocator import Allocator
@@ -18,19 +19,10 @@ from tensord_server.memory.compaction import Compaction
 from tensord_server.memory.holders import Holder, Ledger, Pin
 from tensord_server.memory.ranges import Range
 
-MIN_PAGES = 4
 ROOM_WAIT_S = 1.0  # Long enough for the pins of arrays that have just died to end.
 _RETRY_S = 0.05  # A block that becomes movable signals nothing, so a waiting request looks again.
 
 T = TypeVar("T")
-
-
-def check_capacity(place: str, capacity_bytes: int, page_bytes: int) -> None:
-    if capacity_bytes < MIN_PAGES * page_bytes:
-        raise InvalidArgument(
-            f"{place} needs a capacity of at least {format_size(MIN_PAGES * page_bytes)} "
-            f"({MIN_PAGES} pages), not {format_size(capacity_bytes)}"
-        )
 
 
 class Place:
@@ -40,6 +32,9 @@ class Place:
         self.room_wait_s = ROOM_WAIT_S
         self.moved_bytes = 0
         self.copied_bytes = 0
+        self.spilled_bytes = 0
+        # Given the bytes wanted and the bytes needed, spills some and says whether it did.
+        self.evict: Callable[[Place, int, int], bool] | None = None
         self._ledger = ledger
         self._compacting = threading.Lock()
         self._starved = False  # A request is compacting: the pages that it frees are its own.
@@ -122,7 +117,9 @@ class Place:
                     return result
                 if not allocator.release(shortfall(nbytes)):
                     break
-            if nbytes <= self._free_bytes():
+            if self._spill_for(nbytes):
+                continue
+            if nbytes <= self.free_bytes:
                 result = self._compact_for(lambda: attempt(nbytes), lambda: shortfall(nbytes))
                 if result is not None:
                     return result
@@ -147,12 +144,22 @@ class Place:
                 self._starved = False
                 self.moved_bytes += compaction.moved_bytes
 
-    def _free_bytes(self) -> int:
+    def _spill_for(self, nbytes: int) -> bool:
+        """Spills down to the fill up to which Compact is cheap and sure; past it, it is neither."""
+        allocator = self.allocator
+        slack = 0.03 * allocator.capacity_bytes + 2 * allocator.page_bytes
+        needed = nbytes - self.free_bytes
+        if self.evict is None or needed + slack <= 0:
+            return False
+        return self.evict(self, int(needed + slack), needed)
+
+    @property
+    def free_bytes(self) -> int:
         allocator = self.allocator
         return allocator.capacity_bytes - allocator.allocated_bytes - allocator.lent_bytes
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemory:
-        free = max(0, self._free_bytes())
+        free = max(0, self.free_bytes)
         message = (
             f"{self.name} needs {format_size(nbytes)} but {format_size(free)} of "
             f"{format_size(self.allocator.capacity_bytes)} are free"
@@ -168,6 +175,8 @@ class Place:
             if pins:
                 message += f". {_describe(pins, 'pinned')}"
                 remedy = "drop those arrays"
+        if self.evict is not None:
+            message += ". Nothing more can be spilled to disk"
         return OutOfMemory(f"{message}; {remedy} or raise --place {self.name}=...")
 
 

@@ -1,37 +1,45 @@
 """All of a server's places, and the scope through which a request uses them."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Self
 
 from tensord.errors import InvalidArgument
 from tensord.places import DEFAULT_PLACE, parse_place
 from tensord.sizes import parse_size
+from tensord_server.memory.backings import open_backing
 from tensord_server.memory.holders import Claim, Holder, Ledger
-from tensord_server.memory.host import HostBacking, host_backing
-from tensord_server.memory.place import Place, check_capacity
+from tensord_server.memory.place import Place
+from tensord_server.memory.spill import Spill
+from tensord_server.memory.transfer import copy_block
 
 # Heap use under this is not counted against a place, as a request's own message is not.
 _UNCOUNTED_HEAP_BYTES = 1 << 20
 
 
 class Pool:
-    def __init__(self, capacities: Mapping[str, int | str]) -> None:
+    def __init__(
+        self, capacities: Mapping[str, int | str], disk_folder: Path | None = None
+    ) -> None:
         self.ledger = Ledger()
         self.places: dict[str, Place] = {}
+        self.spill: Spill | None = None
         try:
             for name, capacity in capacities.items():
-                self._open(parse_place(name), parse_size(capacity))
+                self._open(parse_place(name), parse_size(capacity), disk_folder)
         except BaseException:
             self.close()
             raise
+        if "disk" in self.places:
+            self.spill = Spill(self.ledger, self.places)
+            for name in self.places.keys() - {"disk"}:
+                self.places[name].evict = self.spill.evict
 
-    def _open(self, name: str, capacity_bytes: int) -> None:
+    def _open(self, name: str, capacity_bytes: int, disk_folder: Path | None) -> None:
         if name in self.places:
             raise InvalidArgument(f"the place {name} is given twice")
-        if name != "cpu":
-            raise InvalidArgument(f"this release cannot serve the place {name}; use cpu")
-        check_capacity(name, capacity_bytes, HostBacking.page_bytes)
-        self.places[name] = Place(name, host_backing(capacity_bytes), capacity_bytes, self.ledger)
+        backing = open_backing(name, capacity_bytes, disk_folder)
+        self.places[name] = Place(name, backing, capacity_bytes, self.ledger)
 
     def place(self, name: str) -> Place:
         """The place of this name, in any spelling. No name means the default."""
@@ -98,8 +106,9 @@ class Scope:
     def relocate(self, holder: Holder, place: str) -> None:
         """Moves a holder that this scope has alone to a copy. Readers keep the old block."""
         copy = self.allocate(place, holder.nbytes)
-        copy.view()[:] = holder.view()
+        copy_block(copy.block, holder.block, holder.nbytes)
         self.pool.ledger.swap(holder, copy)
+        holder.place = copy.place
 
     def leave_readers(self, holder: Holder) -> None:
         """Makes a holder that this scope has alone safe to write to."""

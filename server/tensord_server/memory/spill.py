@@ -1,0 +1,64 @@
+"""Moves the least recently used holders to the disk place, and back when they are used.
+
+Nothing is ever dropped. A spilled holder keeps its home place, and only its block is on disk.
+"""
+
+from collections.abc import Collection, Mapping
+from operator import attrgetter
+
+from tensord_server.memory.allocator import Block
+from tensord_server.memory.holders import Claim, Holder, Ledger
+from tensord_server.memory.place import Place
+from tensord_server.memory.transfer import copy_block
+
+
+class Spill:
+    def __init__(self, ledger: Ledger, places: Mapping[str, Place]) -> None:
+        self._ledger = ledger
+        self._places = places
+
+    def evict(self, place: Place, wanted_bytes: int, needed_bytes: int) -> bool:
+        """Spills about `wanted_bytes`, unless even `needed_bytes` are out of reach.
+
+        Returns whether anything moved. Raises OutOfMemory if the file system is full.
+        """
+        disk = self._places["disk"]
+        holders = (block.holder for block in place.allocator.blocks() if block.size)
+        victims: list[Block] = []
+        total = 0
+        for holder in sorted((h for h in holders if h and h.is_idle), key=attrgetter("used")):
+            if total >= wanted_bytes:
+                break
+            block = holder.block
+            if block.allocator is place.allocator and total + block.size <= disk.free_bytes:
+                victims.append(block)
+                total += block.size
+        before = place.spilled_bytes
+        for block in victims if total >= needed_bytes else ():
+            if held := self._ledger.claim_to_move(block):
+                try:
+                    self._move(held, disk)
+                finally:
+                    self._ledger.unclaim((), (held,))
+                place.spilled_bytes += block.size
+        return place.spilled_bytes > before
+
+    def bring_home(self, holders: Collection[Holder]) -> None:
+        """Returns spilled holders, which the caller keeps alive but has not claimed."""
+        for holder in holders:
+            claim = Claim((), holder)
+            if not self._ledger.claim(claim):
+                self._ledger.wait(claim)
+            try:
+                if holder.is_spilled:
+                    self._move(holder, self._places[holder.place])
+            finally:
+                self._ledger.unclaim((), (holder,))
+
+    def _move(self, holder: Holder, place: Place) -> None:
+        copy = place.allocate(holder.nbytes)
+        try:
+            copy_block(copy.block, holder.block, holder.nbytes)
+            self._ledger.swap(holder, copy)
+        finally:
+            self._ledger.unclaim((), (copy,))
