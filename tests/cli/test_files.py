@@ -240,11 +240,12 @@ def test_a_file_cut_short_changes_nothing(cli, store, file):
     assert [(info.name, info.revision) for info in store.list()] == [("m/old", revision)]
 
 
+@pytest.mark.parametrize("position", [50_000, -3], ids=["elements", "directory offset"])
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
-def test_a_flipped_bit_in_an_archive(cli, savez):
+def test_a_flipped_bit_in_an_archive(cli, savez, position):
     savez("x.npz", x=random_bytes(100_000))
     raw = bytearray(Path("x.npz").read_bytes())
-    raw[50_000] ^= 1
+    raw[position] ^= 1
     Path("x.npz").write_bytes(raw)
     assert "damaged" in cli.fails("load", "x.npz", "m")
 

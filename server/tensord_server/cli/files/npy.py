@@ -62,6 +62,8 @@ def read_archive(path: Path) -> Contents:
 def _read_member(
     archive: zipfile.ZipFile, member: zipfile.ZipInfo, mapped: Array, advance: Advance
 ) -> Array:
+    if member.header_offset < 0:  # zipfile would seek there, and report "Invalid argument".
+        raise zipfile.BadZipFile("a member starts before the archive")
     compressed = member.compress_type != zipfile.ZIP_STORED
     unpacked = bytearray()
     with archive.open(member) as stream:
