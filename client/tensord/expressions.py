@@ -103,9 +103,9 @@ class Operations(ABC, Generic[E]):
         if type(value) in (bool, int, float, complex):
             return value
         payload = to_payload(value)
-        if snapshot and not payload.dtype.is_string:
+        if snapshot:
             _check_operand_size(payload)
-            payload.parts = (payload.parts[0].copy(),)
+            payload.parts = tuple(part.copy() for part in payload.parts)
         return payload
 
     def _rows(self, value: Any, *, snapshot: bool = True) -> Any:
@@ -183,7 +183,8 @@ class Operations(ABC, Generic[E]):
 
     def _reduce(self, operation: str, axis: Axes, keepdims: bool) -> E:
         axes = None if axis is None else integers(axis, "an axis")
-        return self._apply(operation, axes, bool(keepdims))
+        single = not isinstance(axis, Iterable)
+        return self._apply(operation, axes[0] if axes and single else axes, bool(keepdims))
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> E:
         return self._reduce("sum", axis, keepdims)
@@ -293,6 +294,8 @@ def stack(tensors: Sequence[E | Any], axis: int = 0) -> E:
 
 
 def _join(operation: str, tensors: Sequence[E | Any], axis: int) -> E:
+    if isinstance(tensors, Operations) or not isinstance(tensors, Iterable):
+        raise InvalidArgument(f"{operation} takes a list of tensors, not {tensors!r:.80}")
     tensors = list(tensors)
     first = next((tensor for tensor in tensors if isinstance(tensor, Operations)), None)
     if first is None:

@@ -197,9 +197,29 @@ class Tensor(Described, Expression):
         fill_expression(request.operands, operands, upload.put)
         return self._update(self._link.call("Write", request, upload.streamed))
 
+    def _written(self, value: Any) -> Any:
+        """The operand of a write. As in NumPy, an array is cast but a list's integers must fit."""
+        operand = self._operand(value, snapshot=False)
+        if isinstance(value, list | tuple | range) and operand.dtype.kind in "iu":
+            (numbers,) = operand.parts
+
+            def misfits() -> Array:
+                dtype = dtypes.from_code(self._info.dtype)
+                if dtype.kind not in "iu":
+                    return np.empty(0)
+                bounds = np.iinfo(dtype.numpy)
+                wrong: Array = numbers[(numbers < bounds.min) | (numbers > bounds.max)]
+                return wrong
+
+            if misfits().size:
+                self.refresh()  # The name may have another dtype by now.
+                if (wrong := misfits()).size:
+                    raise InvalidArgument(f"{wrong[0]} is out of range for {self.dtype}")
+        return operand
+
     def assign(self, index: Any, value: Any, *, if_revision: int | None = None) -> Self:
         """`t[index] = value`, all or nothing. Aliases see it; arrays already fetched do not."""
-        operands = [self._index(index, snapshot=False), self._operand(value, snapshot=False)]
+        operands = [self._index(index, snapshot=False), self._written(value)]
         return self._write("assign", operands, if_revision)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -210,7 +230,7 @@ class Tensor(Described, Expression):
 
     def scatter_add(self, rows: Any, values: Any, *, if_revision: int | None = None) -> Self:
         """Adds `values[i]` to row `rows[i]`. Repeated rows add up."""
-        operands = [self._rows(rows, snapshot=False), self._operand(values, snapshot=False)]
+        operands = [self._rows(rows, snapshot=False), self._written(values)]
         return self._write("scatter_add", operands, if_revision)
 
     def mutable_data(self) -> Array:
@@ -259,7 +279,7 @@ class Tensor(Described, Expression):
         self, size_or_sizes: int | Sequence[int], axis: int = 0, *, into: str
     ) -> list[Tensor]:
         """Aliases `into`/0, `into`/1, ...: of one size, the last shorter, or of listed sizes."""
-        if isinstance(size_or_sizes, Iterable):
+        if isinstance(size_or_sizes, Iterable) and getattr(size_or_sizes, "ndim", 1) != 0:
             return self._split(axis, into, sizes=integers(size_or_sizes, "a size"))
         return self._split(axis, into, size=integer(size_or_sizes, "a size"))
 

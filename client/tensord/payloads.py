@@ -112,7 +112,7 @@ def _to_array(value: Any) -> Array:
         raise InvalidArgument(
             f"cannot make a tensor of this {type(value).__name__}: {error}"
         ) from error
-    if array.dtype.kind in "US" and isinstance(leaf, int | float | complex):
+    if array.dtype.kind in "US" and isinstance(leaf, int | float | complex | np.number):
         return np.array(value, dtype=object)  # NumPy would spell the numbers out.
     return array
 

@@ -1,11 +1,12 @@
 """Operations that combine many elements into few. Floats under 32 bits go by way of float32."""
 
+import math
 from typing import TypeAlias
 
 import numpy as np
 
 from tensord import dtypes
-from tensord.dtypes import Shape
+from tensord.dtypes import Array, Shape
 from tensord.errors import InvalidArgument
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, accumulator
@@ -14,11 +15,13 @@ from tensord_server.tensors.tensor import DenseTensor
 
 Axes: TypeAlias = int | list[int] | None
 
-_BLOCK_ELEMENTS = 1 << 20  # How much of a large operand is converted or sorted at a time.
+_BLOCK_ELEMENTS = 1 << 18  # How much of a large operand is converted or sorted at a time.
 
 
 def _reduced(shape: Shape, axis: Axes, keepdims: bool) -> tuple[Shape, Shape]:
     """The axes that a reduction removes, and the shape that is left."""
+    if not shape and axis in (0, -1):  # NumPy lets a scalar pass for one element.
+        axis = None
     asked = range(len(shape)) if axis is None else [axis] if isinstance(axis, int) else axis
     axes = tuple(geometry.check_axis(one, len(shape)) for one in asked)
     left = (
@@ -32,6 +35,15 @@ def _axis_last(x: DenseTensor, axis: int) -> DenseTensor:
     return x.viewed(geometry.transpose(x.geometry, order))
 
 
+def _runs(work: Workspace, x: DenseTensor, axis: int | None) -> Array:
+    """A matrix with a row for each run along the axis. It is a view, if the strides allow one."""
+    moved = x if axis is None else _axis_last(x, axis)
+    shape = (1, x.size) if axis is None else (math.prod(moved.shape[:-1]), x.shape[axis])
+    if view := geometry.reshape(moved.geometry, shape, x.dtype.itemsize):
+        return x.viewed(view).array()
+    return work.cast(moved, x.dtype).array().reshape(shape)
+
+
 def _reduction(name: str, *, adds: bool) -> None:
     function = getattr(np, name)
 
@@ -39,7 +51,9 @@ def _reduction(name: str, *, adds: bool) -> None:
     def run(
         work: Workspace, x: DenseTensor, axis: Axes = None, keepdims: bool = False
     ) -> DenseTensor:
-        axes, shape = _reduced(x.shape, axis, keepdims)
+        # NumPy's mean, unlike the others, refuses any axis of a scalar.
+        asked = [axis] if name == "mean" and isinstance(axis, int) else axis
+        axes, shape = _reduced(x.shape, asked, keepdims)
         dtype = dtypes.from_numpy(function(np.ones(1, x.dtype.numpy)).dtype)
         out = work.empty(shape, accumulator(dtype) if adds else dtype)
         options = {"dtype": out.dtype.numpy} if adds else {}
@@ -61,12 +75,24 @@ def argmax(
     work: Workspace, x: DenseTensor, axis: int | None = None, keepdims: bool = False
 ) -> DenseTensor:
     axes, shape = _reduced(x.shape, axis, keepdims)
-    # NumPy wants each run contiguous, and would otherwise make this copy on the heap.
-    runs = work.packed(x if axis is None else _axis_last(x, axes[0]), accumulator(x.dtype)).array()
+    if not all(x.shape[one] for one in axes):
+        raise InvalidArgument(f"shape {x.shape} has no elements to take the argmax of")
     out = work.empty(shape, dtypes.INT64)
-    if axis is None:
-        runs = runs.reshape(-1)
-    np.argmax(runs, axis=-1, out=out.array().reshape(runs.shape[:-1]))
+    if not out.size:
+        return out
+    runs, wide = _runs(work, x, axes[0] if len(axes) == 1 else None), accumulator(x.dtype).numpy
+    found = out.array().reshape(-1)
+    step = max(1, _BLOCK_ELEMENTS // runs.shape[1])
+    # In blocks, since NumPy copies to the heap all of an operand that is not contiguous.
+    for start in range(0, len(runs), step):
+        rows = runs[start : start + step]
+        places = [
+            rows[:, left : left + _BLOCK_ELEMENTS].astype(wide, copy=False).argmax(1) + left
+            for left in range(0, rows.shape[1], _BLOCK_ELEMENTS)
+        ]
+        if len(places) > 1:  # One long run: the best of its blocks' best.
+            places = [places[rows[0, np.concatenate(places)].astype(wide).argmax()]]
+        found[start : start + step] = places[0]
     return out
 
 
@@ -74,30 +100,32 @@ def argmax(
 def topk(
     work: Workspace, x: DenseTensor, k: int, axis: int = -1, largest: bool = True
 ) -> tuple[DenseTensor, DenseTensor]:
-    """Values and indices, best first. NaN is the largest value, as in NumPy's sort."""
+    """Values and indices, best first. NaN is the largest, and of equals the earlier is better."""
     axis = geometry.check_axis(axis, len(x.shape))
     length = x.shape[axis]
     if not 0 <= k <= length:
         raise InvalidArgument(f"k is {k}, but axis {axis} has {length} elements")
     if x.dtype.kind == "c":
         raise InvalidArgument(f"topk cannot order {x.dtype}; take abs() first")
-    source = work.packed(_axis_last(x, axis), x.dtype)
-    values = work.empty((*source.shape[:-1], k), x.dtype)
+    values = work.empty((*_axis_last(x, axis).shape[:-1], k), x.dtype)
     indices = work.empty(values.shape, dtypes.INT64)
     if values.size:
-        runs = source.array().reshape(-1, length)
-        step = max(1, _BLOCK_ELEMENTS // length)
-        work.heap(min(step, len(runs)) * (12 * length + 40 * k))
+        runs, wide = _runs(work, x, axis), accumulator(x.dtype).numpy
+        step, width = max(1, _BLOCK_ELEMENTS // length), max(k, _BLOCK_ELEMENTS)
+        work.heap(min(step, len(runs)) * (32 * min(length, k + width) + 48 * k))
         for start in range(0, len(runs), step):
-            block = runs[start : start + step]
-            keys = block.astype(accumulator(x.dtype).numpy, copy=False)
-            best = np.argpartition(keys, length - k if largest else k - 1)
-            # Equal values come in the order of their indices.
-            best = np.sort(best[:, -k:])[:, ::-1] if largest else np.sort(best[:, :k])
-            order = np.argsort(np.take_along_axis(keys, best, 1), kind="stable")
-            best = np.take_along_axis(best, order[:, ::-1] if largest else order, 1)
+            rows = runs[start : start + step]
+            best = _select(rows[:, :width].astype(wide, copy=False), k, largest)
+            for left in range(width, length, width):  # One long run: the best so far compete.
+                keys = np.append(rows[0, best[0]], rows[0, left : left + width])
+                chosen = _select(keys.astype(wide, copy=False)[None], k, largest)[0]
+                best = np.append(best[0, chosen[chosen < k]], chosen[chosen >= k] + left - k)[None]
+            way = -1 if largest else 1
+            best = best[:, ::way]
+            order = np.take_along_axis(rows, best, 1).astype(wide).argsort(kind="stable")
+            best = np.take_along_axis(best, order[:, ::way], 1)
             indices.array().reshape(-1, k)[start : start + step] = best
-            values.array().reshape(-1, k)[start : start + step] = np.take_along_axis(block, best, 1)
+            values.array().reshape(-1, k)[start : start + step] = np.take_along_axis(rows, best, 1)
     last = len(x.shape) - 1
     back = [*range(axis), last, *range(axis, last)]
     return (
@@ -106,11 +134,27 @@ def topk(
     )
 
 
+def _select(keys: Array, k: int, largest: bool) -> Array:
+    """For each row, the positions of its k best, in rising order."""
+    rank = keys.shape[1] - k if largest else k - 1
+    cut = np.partition(keys, rank)[:, rank, None]
+    better, tied = keys > cut if largest else keys < cut, keys == cut
+    if keys.dtype.kind == "f" and (nan := np.isnan(keys)).any():
+        better |= nan & ~np.isnan(cut) if largest else ~nan & np.isnan(cut)
+        tied |= nan & np.isnan(cut)
+    if np.count_nonzero(better) + np.count_nonzero(tied) > k * len(keys):
+        tied &= tied.cumsum(1) <= k - better.sum(1, keepdims=True)
+    positions: Array = np.flatnonzero(better | tied) % keys.shape[1]
+    return positions.reshape(-1, k)
+
+
 @operation("matmul")
 def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTensor:
     shape = _product_shape(left.shape, right.shape)
     trial = np.empty((0, 0), left.dtype.numpy) @ np.empty((0, 0), right.dtype.numpy)
     dtype = dtypes.from_numpy(trial.dtype)
+    if 0 in shape:  # NumPy would still step through the batch, however long.
+        return work.empty(shape, dtype)
     wide = accumulator(dtype)
     out = work.empty(shape, wide)
 

@@ -59,9 +59,12 @@ class Registry:
 
         return register
 
+    def names(self) -> list[str]:
+        return sorted(self._operations)
+
     def find(self, name: str) -> Operation:
         if name not in self._operations:
-            known = ", ".join(sorted(self._operations))
+            known = ", ".join(self.names())
             raise InvalidArgument(f"there is no {self._what} {name!r:.80}; there are {known}")
         return self._operations[name]
 

@@ -1,5 +1,6 @@
 """Operations that choose, arrange and copy elements. Most serve both kinds of tensor."""
 
+import math
 from dataclasses import replace
 from types import EllipsisType
 from typing import TypeAlias
@@ -33,8 +34,7 @@ def gather(work: Workspace, x: Tensor, rows: Array) -> Tensor:
     """A copy of these rows, which are in range."""
     shape = geometry.check_shape((*rows.shape, *x.shape[1:]), x.dtype.itemsize)
     if isinstance(x, StringTensor):
-        chosen = work.take_strings([x.table()], row_positions(work, x, rows))
-        return work.store_strings(chosen, x.dtype, shape)
+        return work.take_strings(x.table(), row_positions(work, x, rows), x.dtype)
     assert isinstance(x, DenseTensor)
     out = work.empty(shape, x.dtype)
     if not out.size:
@@ -116,26 +116,31 @@ def concat(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
     if not tensors:
         raise InvalidArgument("there are no tensors to join")
     first = tensors[0]
+    if any(x.dtype.is_string for x in tensors):  # An empty list has no dtype to speak of.
+        first = max(tensors, key=lambda x: (x.size > 0, x.dtype.is_string))
     axis = geometry.check_axis(axis, len(first.shape))
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for x in tensors:
         if x.shape != (*before, *x.shape[axis : axis + 1], *after) or len(x.shape) <= axis:
             raise InvalidArgument(f"cannot join shapes {first.shape} and {x.shape} on axis {axis}")
-        if x.dtype is not first.dtype and (x.dtype.is_string or first.dtype.is_string):
+        if x.size and x.dtype is not first.dtype and (x.dtype.is_string or first.dtype.is_string):
             raise InvalidArgument(f"cannot join {first.dtype} and {x.dtype}")
     lengths = [x.shape[axis] for x in tensors]
     shape = (*before, sum(lengths), *after)
-    if texts := [x for x in tensors if isinstance(x, StringTensor)]:
-        tables = [work.strings_of(x) for x in texts]
-        starts = np.cumsum([0, *map(len, tables)])
-        work.heap(2 * starts[-1] * first.dtype.itemsize)
+    if first.dtype.is_string:
+        texts = [x for x in tensors if isinstance(x, StringTensor) and x.size]
+        joined = work.join_strings([work.strings_of(x) for x in texts], first.dtype, shape)
+        if len(texts) < 2 or math.prod(before) == 1:
+            return joined
+        starts = np.cumsum([0, *(x.size for x in texts)])
+        work.heap(2 * joined.size * first.dtype.itemsize)
         parts = [np.arange(starts[i], starts[i + 1]).reshape(x.shape) for i, x in enumerate(texts)]
-        joined = work.take_strings(tables, np.concatenate(parts, axis))
-        return work.store_strings(joined, first.dtype, shape)
-    out = work.empty(shape, dtypes.from_numpy(np.result_type(*{x.dtype.numpy for x in tensors})))
+        return work.take_strings(joined.table(), np.concatenate(parts, axis), first.dtype)
+    given = dict.fromkeys(x.dtype.numpy for x in tensors if not x.dtype.is_string)
+    out = work.empty(shape, dtypes.from_numpy(np.result_type(*given)))
     for x, part in zip(tensors, geometry.split(out.geometry, axis, lengths), strict=True):
-        assert isinstance(x, DenseTensor)
-        assign(out.viewed(part).array(), x.array(), x.dtype, out.dtype)
+        if isinstance(x, DenseTensor):
+            assign(out.viewed(part).array(), x.array(), x.dtype, out.dtype)
     return out
 
 
@@ -157,8 +162,8 @@ def sequences(work: Workspace, x: DenseTensor, ids: DenseTensor) -> Tensor:
     if len(ids.shape) > 1:
         raise InvalidArgument(f"sequences takes a flat list of ids, not shape {ids.shape}")
     chosen = work.rows(ids, len(x.lod[0]) - 1, "sequence").reshape(-1)
-    levels, starts, lengths = lod.select(x.lod, chosen)
-    work.heap(2 * int(lengths.sum()) * lengths.itemsize)
+    levels, starts, lengths = lod.select(x.lod, chosen, work.heap)
+    work.heap(2 * (int(lengths.sum()) + len(lengths)) * lengths.itemsize)
     return replace(gather(work, x, lod.spread(starts, lengths)), layout=x.layout, lod=levels)
 
 

@@ -1,9 +1,12 @@
 """String operations: Arrow's kernels, run on the holder's own buffers."""
 
+from collections.abc import Iterator
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensord import dtypes
+from tensord_server.ops import string_batches
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, like
 from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor
@@ -13,12 +16,21 @@ _GROWTH = 1.5  # The most that case mapping can lengthen UTF-8, and so what Arro
 
 def _transform(work: Workspace, x: StringTensor, kernel: str, *, utf8: bool) -> Tensor:
     """Runs Arrow's `utf8_` or `ascii_` kernel. Bytes always get the second, as in Python."""
-    source = work.strings_of(x)
-    work.heap(source.nbytes * _GROWTH)
-    prefix = "utf8_" if utf8 and x.dtype is dtypes.STRING else "ascii_"
     # The ASCII kernels exist only for text, but they pass any other byte through.
-    result = pc.call_function(prefix + kernel, [source.view(pa.large_string())])
-    return like(work.store_strings(result, x.dtype, x.shape), x)
+    source = work.strings_of(x).view(pa.large_string())
+    function = pc.get_function(
+        ("utf8_" if utf8 and x.dtype is dtypes.STRING else "ascii_") + kernel
+    )
+
+    def parts() -> Iterator[pa.Array]:
+        offsets, announced = string_batches.offsets_of(source), 0
+        for run in string_batches.batches(offsets[1:], int(offsets[0])):
+            if (nbytes := int(offsets[run.stop] - offsets[run.start])) > announced:
+                work.heap(int(nbytes * _GROWTH))  # It counts only for a string of megabytes.
+                announced = nbytes
+            yield function.call([source[run]])
+
+    return like(work.store_strings(parts(), string_batches.text_bytes(source), x.dtype, x.shape), x)
 
 
 @operation("lower")

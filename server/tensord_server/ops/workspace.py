@@ -1,29 +1,22 @@
 """The memory in which an operation works. All of it counts against the capacity of one place."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tensord import dtypes, strings
+from tensord import dtypes
 from tensord.dtypes import Array, DType, Shape
 from tensord.errors import InvalidArgument
 from tensord_server.memory.pool import Scope
+from tensord_server.ops import string_batches
 from tensord_server.tensors.geometry import check_shape, row_major
-from tensord_server.tensors.tensor import (
-    DenseTensor,
-    StringTensor,
-    Tensor,
-    on_holder,
-    payload_floor,
-)
+from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor, payload_floor
 
 T = TypeVar("T", bound=Tensor)
-
-_POSITION_BYTES = 32  # Heap for each string chosen: its position, its length and two offsets.
 
 
 class Workspace:
@@ -56,7 +49,9 @@ class Workspace:
         if isinstance(x, DenseTensor):
             return like(self.cast(x, x.dtype), x)
         assert isinstance(x, StringTensor)
-        return like(self.store_strings(self.strings_of(x), x.dtype, x.shape), x)
+        if x.is_row_major:
+            return like(self.join_strings([self.strings_of(x)], x.dtype, x.shape), x)
+        return like(self.take_strings(x.table(), self.positions(x), x.dtype), x)
 
     def rows(self, x: DenseTensor, count: int, what: str = "row") -> Array:
         """An integer tensor as positions among `count`, none of them negative."""
@@ -72,41 +67,33 @@ class Workspace:
         return np.remainder(rows, count, out=rows) if low < 0 else rows
 
     def positions(self, x: StringTensor) -> Array:
-        self.heap(x.size * _POSITION_BYTES)
+        self.heap(2 * x.size * dtypes.INT64.itemsize)
         return x.positions()
 
     def strings_of(self, x: StringTensor) -> pa.Array:
         """The elements as a flat Arrow array, on the holder's memory where they lie in order."""
         if x.is_row_major:
             return x.table().slice(x.geometry.offset // x.dtype.itemsize, x.size)
-        return self.take_strings([x.table()], self.positions(x))
+        return self.take_strings(x.table(), self.positions(x), x.dtype).table()
 
-    def take_strings(self, tables: Sequence[pa.Array], positions: Array) -> pa.Array:
-        """The strings at these positions of the tables laid end to end."""
-        self.heap(positions.size * _POSITION_BYTES)
-        if len(tables) > 1:
-            self.heap(sum(table.nbytes for table in tables))
-        table = pa.concat_arrays(tables) if len(tables) > 1 else tables[0]
+    def take_strings(self, table: pa.Array, positions: Array, dtype: DType) -> StringTensor:
+        """The strings at these positions of the table, in the shape of the positions."""
+        self.heap(2 * positions.nbytes)
         flat = positions.reshape(-1)
-        if not len(flat):
-            return table.slice(0, 0)
-        offsets = np.frombuffer(table.buffers()[1], np.int64, len(table) + 1, table.offset * 8)
-        # Arrow doubles its buffer as the result grows, and holds the old one while it copies.
-        self.heap(3 * int((offsets[flat + 1] - offsets[flat]).sum()))
-        return pc.take(table, flat, boundscheck=False)
+        ends = string_batches.lengths_at(table, flat).cumsum()
+        parts = (string_batches.take(table, flat[run]) for run in string_batches.batches(ends))
+        return self.store_strings(parts, int(ends[-1:].sum()), dtype, positions.shape)
 
-    def string_parts(self, array: pa.Array) -> tuple[Array, Array]:
-        """The offsets and the bytes of the array's payload."""
-        self.heap(len(array) * dtypes.STRING.itemsize if array.offset else 0)
-        return strings.to_payload(array)
+    def join_strings(self, tables: Sequence[pa.Array], dtype: DType, shape: Shape) -> StringTensor:
+        return self.store_strings(tables, sum(map(string_batches.text_bytes, tables)), dtype, shape)
 
-    def store_strings(self, array: pa.Array, dtype: DType, shape: Shape) -> Tensor:
-        offsets, text = self.string_parts(array)
-        holder = self.scope.allocate(self.place, offsets.nbytes + text.nbytes)
-        payload = holder.view()
-        payload[: offsets.nbytes] = offsets.view(np.uint8)
-        payload[offsets.nbytes :] = text
-        return on_holder(dtype, check_shape(shape, dtype.itemsize), holder)
+    def store_strings(
+        self, parts: Iterable[pa.Array], nbytes: int, dtype: DType, shape: Shape
+    ) -> StringTensor:
+        """The parts end to end. `nbytes` is the length of their text, or a guess at it."""
+        count = math.prod(check_shape(shape, dtype.itemsize))
+        holder = string_batches.build(self.scope, self.place, parts, count, nbytes)
+        return StringTensor(dtype, row_major(shape, dtype.itemsize), holder, slots=count)
 
 
 def like(result: T, source: Tensor) -> T:

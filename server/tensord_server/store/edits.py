@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 
 from tensord.errors import AlreadyExists, Conflict, InvalidArgument
 from tensord_server.memory.pool import Scope
 from tensord_server.ops.program import Evaluation, Program
+from tensord_server.ops.string_batches import text_bytes
 from tensord_server.ops.workspace import Workspace
 from tensord_server.store.catalog import Entry, Status, check_revision
 from tensord_server.store.feeds import declaration
@@ -16,16 +19,9 @@ from tensord_server.store.reads import operands
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
 from tensord_server.tensors.lod import carried, check_lod
-from tensord_server.tensors.tensor import (
-    Blank,
-    DenseTensor,
-    StringTensor,
-    Tensor,
-    on_holder,
-    payload_floor,
-    zeros,
-)
+from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor, zeros
 
+_PADDING_STRINGS = 1 << 16  # Empty strings added at a time.
 _Edit = Callable[[Scope, Tensor | Blank], Tensor | Blank]
 
 
@@ -87,14 +83,10 @@ def _grown(work: Workspace, old: Tensor, new: Tensor) -> Tensor:
         flat[old.size :].view(np.uint8).fill(0)
         return grown
     assert isinstance(old, StringTensor)
-    offsets, text = work.string_parts(work.strings_of(old))
-    table_bytes = payload_floor(old.dtype, new.shape)
-    holder = work.scope.allocate(work.place, table_bytes + len(text))
-    table = holder.view()[:table_bytes].view(np.int64)
-    table[: len(offsets)] = offsets
-    table[len(offsets) :] = len(text)
-    holder.view()[table_bytes:] = text
-    return on_holder(old.dtype, new.shape, holder)
+    source, added = work.strings_of(old), new.size - old.size
+    empty = pa.repeat(pa.scalar("", source.type), min(added, _PADDING_STRINGS))
+    padding = (empty[: added - start] for start in range(0, added, len(empty)))
+    return work.store_strings(chain([source], padding), text_bytes(source), old.dtype, new.shape)
 
 
 def allocate(store: Store, name: str, place: str) -> Status:

@@ -183,7 +183,8 @@ def check_within(view: Geometry, itemsize: int, holder_bytes: int) -> Geometry:
     high = offset + sum(span for span in spans if span > 0) + itemsize
     if 0 in shape:
         low = high = offset
-    if low < 0 or high > holder_bytes or math.prod(shape) * itemsize > holder_bytes:
+    vast = any(abs(stride) > _MAX_BYTES for stride in strides)
+    if vast or low < 0 or max(high, math.prod(shape) * itemsize) > holder_bytes:
         raise InvalidArgument(
             f"shape {shape} with strides {strides} at offset {offset} "
             f"does not fit the holder's {holder_bytes} bytes"

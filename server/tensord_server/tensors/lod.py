@@ -1,6 +1,6 @@
 """LoD: levels of offsets that cut a dense tensor's rows into sequences, outermost level first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -43,12 +43,17 @@ def carried(lod: Lod, shape: Shape) -> Lod:
     return lod if lod and shape and shape[0] == lod[-1][-1] else ()
 
 
-def select(lod: Lod, ids: Array) -> tuple[Lod, Array, Array]:
-    """The LoD of the outermost sequences `ids`, and the first row and length of each innermost."""
+def select(lod: Lod, ids: Array, announce: Callable[[int], None]) -> tuple[Lod, Array, Array]:
+    """The LoD of the outermost sequences `ids`, and the first row and length of each innermost.
+
+    `announce` is told of the bytes that each level takes from the heap, before it does.
+    """
     chosen: list[Array] = []
     starts = lengths = ids
     for level in lod:
-        _check_size(len(lod), sum(map(len, chosen)) + (chosen[-1][-1] if chosen else len(ids)))
+        count = int(chosen[-1][-1]) if chosen else len(ids)
+        _check_size(len(lod), sum(map(len, chosen)) + count + 1)
+        announce(5 * count * level.itemsize)
         if chosen:
             ids = spread(starts, lengths)
         starts = level[ids]
