@@ -6,7 +6,7 @@ Callers hold `lock` around each use, never for long and never while bytes are co
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sortedcontainers import SortedDict, SortedList
@@ -47,7 +47,7 @@ class SetRecord:
 
     attrs: Mapping[str, str]
     expires: float | None = None
-    revision: int = 0  # Of the last publish, or of the last removal of a member.
+    revision: int = 0  # Of the last publish.
 
 
 class Status(NamedTuple):
@@ -71,6 +71,8 @@ class Catalog:
         self._ledger = ledger
         self._max_tensors = max_tensors
         self._order = SortedList()
+        # For each prefix that still covers something, the revision of its last loss.
+        self._losses: dict[str, int] = {}
 
     def get(self, name: str) -> Entry:
         if (entry := self.entries.get(name)) is not None:
@@ -97,6 +99,7 @@ class Catalog:
         """The revision of the latest change below a prefix. 0 if there is nothing."""
         records = (self.sets.get(name) for name in (prefix, *self.sets_under(prefix)))
         latest = max((record.revision for record in records if record), default=0)
+        latest = max(latest, self._losses.get(prefix, 0))
         return max([latest, *(self.entries[name].revision for name in self.under(prefix))])
 
     def name_revision(self, name: str) -> int:
@@ -155,18 +158,27 @@ class Catalog:
         return entry
 
     def _update_sets(self, dropped: Iterable[str], sets: Mapping[str, SetRecord | None]) -> None:
-        """A set that loses a member has changed, and one that loses its last is gone."""
+        """A prefix that loses anything has changed, and a set that loses its last name is gone."""
         changes = dict(sets)
-        for prefix in {p for name in dropped for p in prefixes(name.rpartition("/")[0])}:
-            if prefix in self.sets and prefix not in changes:
-                changes[prefix] = replace(self.sets[prefix]) if any(self.under(prefix)) else None
+        parents = {name.rpartition("/")[0] for name in dropped}
+        losers = {p for parent in parents for p in prefixes(parent)}
+        for prefix in losers:
+            if prefix in self.sets and prefix not in changes and not any(self.under(prefix)):
+                changes[prefix] = None
         for prefix, record in changes.items():
             if (previous := self.sets.pop(prefix, None)) is not None:
                 self._unschedule(previous.expires, prefix, True)
+                if record is None:
+                    losers.update(prefixes(prefix))
             if record is not None:
                 record.revision = self.revision
                 self.sets[prefix] = record
                 self._schedule(record.expires, prefix, True)
+        for prefix in losers:
+            if any(self.under(prefix)) or prefix in self.sets or self.sets_under(prefix):
+                self._losses[prefix] = self.revision
+            else:
+                self._losses.pop(prefix, None)
 
     def _schedule(self, expires: float | None, name: str, is_set: bool) -> None:
         if expires is not None:
