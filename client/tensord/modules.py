@@ -14,8 +14,9 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
 
     `tensors` is what `fetch_all(prefix, framework="torch")` returns. Parameters that the module
     ties stay tied, and the set needs only one of their names. Nothing changes, and InvalidArgument
-    is raised, if a shape differs or anything would be left on the meta device. With `strict` the
-    same goes for a key that the module lacks, and for one of its state dict that the set lacks.
+    is raised, if a shape differs, tied names have different values or anything would be left on the
+    meta device. With `strict` the same goes for a key that the module lacks, and for one of its
+    state dict that the set lacks. The module takes the tensors' dtypes.
     """
     from tensord.torch_arrays import torch
 
@@ -28,11 +29,12 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
     _refuse(wrong_kind, 'are not torch tensors; fetch them with framework="torch"')
 
     by_identity = {id(old): tensors[name] for name, old in present.items() if name in tensors}
-    chosen = {
-        name: tensors[name] if name in tensors else by_identity[id(old)]
-        for name, old in present.items()
-        if id(old) in by_identity
-    }
+    chosen = {name: by_identity[id(old)] for name, old in present.items() if id(old) in by_identity}
+    _refuse(
+        [name for name, old in present.items() if chosen.get(name, old).is_meta],
+        "would be left on the meta device; publish them too (a state dict leaves out buffers "
+        "that are not persistent)",
+    )
     _refuse(
         [
             f"{name} ({tuple(new.shape)} for {tuple(present[name].shape)})"
@@ -42,9 +44,8 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
         "have the wrong shape",
     )
     _refuse(
-        [name for name, old in present.items() if old.is_meta and name not in chosen],
-        "would be left on the meta device; publish them too (a state dict leaves out buffers "
-        "that are not persistent)",
+        [name for name, new in chosen.items() if not _same(tensors.get(name, new), new)],
+        "differ in the set from the names that the module ties them to; untie them in the module",
     )
     if strict:
         saved = model.state_dict(keep_vars=True)
@@ -55,12 +56,26 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
 
     parameters: dict[int, Any] = {}
     for name, new in chosen.items():
-        if isinstance(present[name], torch.nn.Parameter):
-            trains = present[name].requires_grad and (new.is_floating_point() or new.is_complex())
-            new = parameters.setdefault(id(new), torch.nn.Parameter(new, requires_grad=trains))
+        if isinstance(old := present[name], torch.nn.Parameter):
+            trains = old.requires_grad and (new.is_floating_point() or new.is_complex())
+            new = parameters.setdefault(id(old), torch.nn.Parameter(new, requires_grad=trains))
+        elif isinstance(new, torch.nn.Parameter):
+            new = new.detach()  # Or the buffer would become a parameter.
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, new)
     return module
+
+
+def _same(left: Any, right: Any) -> bool:
+    """Equal in every bit, so NaNs are too."""
+    from tensord.torch_arrays import identity, torch
+
+    if identity(left) == identity(right):
+        return True
+    if left.is_meta or (left.shape, left.dtype) != (right.shape, right.dtype):
+        return False
+    bits = (t.detach().contiguous().view(-1).view(torch.uint8).cpu() for t in (left, right))
+    return bool(torch.equal(*bits))
 
 
 def _refuse(names: list[str], problem: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -217,11 +218,11 @@ class Store:
             prefix=prefix,
             place=optional_place(place),
             merge=not replace,
-            attrs=attrs and dict(attrs),
+            attrs=dict(_mapping(attrs, "attrs")),
             ttl_seconds=ttl,
             if_revision=if_revision,
         )
-        streamed = _add_members(request, mapping, lod or {})
+        streamed = _add_members(request, mapping, _mapping(lod, "lod"))
         return int(self._link.call("Publish", request, streamed).revision)
 
     def fetch_all(
@@ -303,6 +304,21 @@ def _place_request(place: str) -> admin.PlaceRequest:
     return admin.PlaceRequest(place=parse_place(place))
 
 
+def _mapping(given: Mapping[str, Any] | None, what: str) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InvalidArgument(f"a set's {what} must be a mapping by key, not {given!r:.80}")
+    return given or {}
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for the same live value, even if reading it makes a copy, as from a GPU."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from tensord import torch_arrays
+
+        return torch_arrays.identity(value)
+    return id(value)
+
+
 def _add_members(
     request: pb.PublishRequest, mapping: Mapping[str, Any], lod: Mapping[str, Lod]
 ) -> list[Payload]:
@@ -316,15 +332,18 @@ def _add_members(
     if strays := [key for key in lod if key not in mapping]:
         raise InvalidArgument(f"lod has the key {strays[0]!r}, which the mapping lacks")
     upload = Upload()
-    # The payloads are kept, or a converted value's memory could be taken for the next one's.
-    seen: dict[Hashable, tuple[int, Payload]] = {}
+    # Values and payloads are kept, or the memory of one could be taken for the next.
+    converted: dict[Hashable, tuple[Any, Payload]] = {}
+    firsts: dict[Hashable, int] = {}
     for position, (key, value) in enumerate(mapping.items()):
         try:
             member = build(request.members.add, key=key, lod=lod_levels(lod.get(key)))
-            payload = to_payload(value)
+            if (identity := _identity(value)) not in converted:
+                converted[identity] = value, to_payload(value)
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r:.200}: {error}") from None
-        first, _ = seen.setdefault(payload.identity or position, (position, payload))
+        payload = converted[identity][1]
+        first = firsts.setdefault(payload.identity or position, position)
         if first < position:
             member.same_as = first
         else:

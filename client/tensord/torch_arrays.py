@@ -1,5 +1,6 @@
 """Between torch tensors and NumPy arrays, with no copy. Imported only when torch is in use."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,21 @@ try:
 except ImportError as error:
     raise InvalidArgument(f"this needs PyTorch, tensord's extra `torch`: {error}") from error
 
-__all__ = ["from_numpy", "to_numpy", "torch"]
+__all__ = ["from_numpy", "identity", "to_numpy", "torch"]
 
 # Torch's bridge to NumPy lacks these dtypes, so they cross as integers of the same size.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+def identity(tensor: Any) -> Hashable:
+    """Equal for the same view of the same memory on any device, for as long as both live."""
+    try:
+        address, view = tensor.data_ptr(), (tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    except RuntimeError:  # Sparse, nested or without storage.
+        return id(tensor)
+    if not address:
+        return id(tensor)
+    return tensor.device, address, view, tensor.is_conj(), tensor.is_neg()
 
 
 def to_numpy(tensor: Any) -> Array:
