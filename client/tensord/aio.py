@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import os
 from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 from tensord import handles, store
 from tensord.expressions import Name, Node, Operations
+from tensord.transports import threads
 from tensord.transports.cancel import Cancellation, cancellation
 from tensord.v1 import tensor_pb2
 
@@ -26,23 +25,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 B = TypeVar("B")
 
-# A parked wait keeps its thread, so there can be more than the server allows waits.
-_MAX_THREADS = 4096
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_THREADS, "tensord-aio")
-
-
-os.register_at_fork(after_in_child=_threads.cache_clear)
-
 
 async def _run(call: Callable[[], R]) -> R:
     token, context = Cancellation(), Context()
     context.run(cancellation.set, token)
     try:
-        return await asyncio.get_running_loop().run_in_executor(_threads(), context.run, call)
+        return await asyncio.wrap_future(threads.submit(lambda: context.run(call)))
     except BaseException:
         token.cancel()
         raise
@@ -97,6 +85,9 @@ class Expression(_Twin[Any], Operations["Expression"]):
 
     def _wrap(self, source: Node) -> Expression:
         return Expression(handles.Expression(self._link, source))
+
+    def __repr__(self) -> str:
+        return repr(self._blocking).replace("tensord.", "tensord.aio.", 1)
 
     def __array__(self, *_: object, **__: object) -> Any:
         self._not_fetched()
@@ -181,6 +172,9 @@ class Store(_Twin[store.Store]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensord.aio.Store at {self.address}>"
 
     def __contains__(self, name: object) -> bool:
         raise TypeError("`in` cannot wait; use `await store.contains(name)`")

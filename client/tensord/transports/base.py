@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from google.protobuf import message_factory
 from google.protobuf.message import Message
 
 from tensord import dtypes
@@ -14,7 +13,7 @@ from tensord.errors import InvalidArgument
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.payloads import Payload
 from tensord.sizes import format_size
-from tensord.v1 import admin_service_pb2, tensor_service_pb2
+from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
 from tensord.v1.tensor_service_pb2 import Download, Item
 
 CONNECT_TIMEOUT_S = 10.0
@@ -26,7 +25,7 @@ RPCS = {
     for method in service.methods
 }
 RESPONSES: dict[str, Any] = {
-    name: message_factory.GetMessageClass(method.output_type) for name, method in RPCS.items()
+    name: message_class(method.output_type) for name, method in RPCS.items()
 }
 
 
@@ -63,6 +62,11 @@ class Transport(Protocol):
         """`access` says how to map what lies in shared memory: read, write or private."""
 
     def close(self) -> None: ...
+
+
+def connect_timeout(timeout_s: float | None) -> float:
+    """How long a client whose calls have that limit waits for a server's first answer."""
+    return min(timeout_s or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S)
 
 
 def serialize(request: Message) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from google.protobuf.message import DecodeError, Message
 from tensord.addresses import split_address
 from tensord.errors import InvalidArgument, TensordError, Timeout, Unavailable
 from tensord.payloads import Payload
-from tensord.transports.base import CONNECT_TIMEOUT_S, Delivery, Lost, Transport
+from tensord.transports.base import Delivery, Lost, Transport, connect_timeout
+from tensord.transports.fork_gate import Displaced
 from tensord.transports.local import LocalTransport
 from tensord.transports.remote import GrpcTransport
-from tensord.v1.tensor_service_pb2 import HelloRequest
+from tensord.v1.tensor_service_pb2 import HelloRequest, WaitRequest
 
 T = TypeVar("T")
 
@@ -72,8 +74,9 @@ class Link:
             return self._transport
 
     def call(self, method: str, request: Message, streamed: Sequence[Payload] = ()) -> Any:
-        # A wait has a timeout of its own.
-        timeout_s = None if method == "Wait" else self.options.timeout_s
+        if isinstance(request, WaitRequest):
+            return self._wait(request)
+        timeout_s = self.options.timeout_s
         return self._attempt(method, lambda t: t.call(method, request, timeout_s, streamed))
 
     def download(self, method: str, request: Message, access: str) -> Delivery:
@@ -85,6 +88,22 @@ class Link:
             transport, self._transport, self._closed = self._transport, None, True
         if transport is not None:
             transport.close()
+
+    def _wait(self, request: WaitRequest) -> Any:
+        """A wait has a timeout of its own, which runs on when the wait is sent again."""
+        deadline = time.monotonic() + request.timeout_seconds
+
+        def send(transport: Transport) -> Any:
+            while True:
+                try:
+                    return transport.call("Wait", request, None, ())
+                except Displaced:
+                    continue
+                finally:
+                    if request.HasField("timeout_seconds"):
+                        request.timeout_seconds = max(0.0, round(deadline - time.monotonic(), 3))
+
+        return self._attempt("Wait", send)
 
     def _attempt(self, method: str, action: Callable[[Transport], T]) -> T:
         """After a lost connection, tries once more, unless that could make a change twice."""
@@ -119,7 +138,7 @@ class Link:
                 self._lane = None
         remote = GrpcTransport(address.strip())
         try:
-            timeout_s = min(self.options.timeout_s or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S)
+            timeout_s = connect_timeout(self.options.timeout_s)
             try:
                 hello = remote.call("Hello", HelloRequest(), timeout_s, ())
             except (Lost, TimeoutError) as error:
@@ -142,7 +161,7 @@ class Link:
 
     def _open_local(self, path: str, instance: str) -> Transport:
         try:
-            return LocalTransport(path, instance)
+            return LocalTransport(path, instance, connect_timeout(self.options.timeout_s))
         except (OSError, DecodeError, InvalidArgument) as error:
             if isinstance(error, TensordError) and isinstance(error, OSError):
                 raise

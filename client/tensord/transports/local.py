@@ -23,11 +23,12 @@ class LocalTransport:
 
     name = "local"
 
-    def __init__(self, path: str, instance: str) -> None:
+    def __init__(self, path: str, instance: str, timeout_s: float) -> None:
         self.path = path
         self.instance = instance
-        self._session: Session | None = Session(path, instance)
+        self._session: Session | None = Session(path, instance, timeout_s)
         self._idle: list[Connection] = []
+        self._waiting: set[Connection] = set()  # Those with a parked wait, which `close` ends.
         self._calls = itertools.count(1)
 
     def call(
@@ -74,6 +75,8 @@ class LocalTransport:
         """The session lives on in the arrays that were fetched."""
         self._session = None
         self._idle.clear()
+        for connection in list(self._waiting):
+            connection.interrupt()
 
     def _exchange(
         self,
@@ -90,9 +93,13 @@ class LocalTransport:
             raise Lost("the connection was closed", sent=False)
         envelope = pb.LocalRequest(method=method, body=serialize(request), call=next(self._calls))
         noted = session.note(envelope)
-        connection = self._connection(session)
+        connection = self._connection(session, timeout_s)
         sent = False
         try:
+            if method == "Wait":
+                self._waiting.add(connection)
+                if self._session is None:
+                    connection.interrupt()
             if connection.socket.gettimeout() != timeout_s:
                 connection.socket.settimeout(timeout_s)
             connection.send(envelope.SerializeToString())
@@ -105,6 +112,8 @@ class LocalTransport:
             if isinstance(error, ConnectionError):
                 raise Lost(error, sent=sent) from error
             raise
+        finally:
+            self._waiting.discard(connection)
         if noted:
             session.answered(envelope)
         if self._session is not None and len(self._idle) < _MAX_IDLE_CONNECTIONS:
@@ -113,13 +122,16 @@ class LocalTransport:
             raise server_error(result)
         return result
 
-    def _connection(self, session: Session) -> Connection:
+    def _connection(self, session: Session, timeout_s: float | None) -> Connection:
         try:
             return self._idle.pop()
         except IndexError:
             pass
         try:
-            return open_connection(self.path, self.instance, pb.Join(session=session.id))[0]
+            join = pb.Join(session=session.id)
+            return open_connection(self.path, self.instance, join, timeout_s)[0]
+        except TimeoutError:
+            raise  # The server is slow, not gone, so the session is worth keeping.
         except OSError as error:
             raise Lost(error, sent=False) from error
 

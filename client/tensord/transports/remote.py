@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from google.protobuf import message_factory
 from google.protobuf.message import Message
 
 from tensord import chunks
@@ -16,6 +15,8 @@ from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.payloads import Payload
 from tensord.transports.base import RESPONSES, RPCS, Delivery, Lost, own_array, serialize
 from tensord.transports.cancel import cancellation, interruptible
+from tensord.transports.fork_gate import Displaced, guard_forks, no_fork
+from tensord.v1 import message_class
 from tensord.v1.tensor_service_pb2 import Download
 
 # gRPC reads this as it loads. Without it, a channel made in a forked child can hang.
@@ -41,16 +42,18 @@ class GrpcTransport:
     name = "grpc"
 
     def __init__(self, address: str) -> None:
-        self._channel = grpc.insecure_channel(f"dns:///{address}", list(_OPTIONS.items()))
+        with no_fork():
+            self._channel = grpc.insecure_channel(f"dns:///{address}", list(_OPTIONS.items()))
+        guard_forks()
 
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
     ) -> Any:
         parse = RESPONSES[method].FromString
-        with _translated():
+        with no_fork() as passage, _translated():
             if streamed or method == "Publish":
                 name = _UPLOADS[method]
-                kind: Any = message_factory.GetMessageClass(RPCS[name].input_type)
+                kind: Any = message_class(RPCS[name].input_type)
                 pieces = chunks.cut(part for payload in streamed for part in payload.parts)
                 rest = (kind(chunk=chunk).SerializeToString() for chunk in pieces)
                 argument: Any = itertools.chain([serialize(kind(header=request))], rest)
@@ -58,11 +61,18 @@ class GrpcTransport:
             else:
                 argument = serialize(request)
                 stub = self._channel.unary_unary(_PATHS[method], None, parse)
-            if cancellation.get() is None:
+            if cancellation.get() is None and method != "Wait":
                 return stub(argument, timeout_s)
             future = stub.future(argument, timeout_s)
             with interruptible(future.cancel):
-                return future.result()
+                try:
+                    if method == "Wait":
+                        passage.give_way(future.cancel)
+                    return future.result()
+                except grpc.FutureCancelledError:
+                    raise Displaced from None
+                finally:
+                    future.cancel()  # After Ctrl-C, the server would keep a wait parked.
 
     def download(
         self, method: str, request: Message, timeout_s: float | None, access: str
@@ -72,7 +82,7 @@ class GrpcTransport:
                 "mutable_data() needs shared memory, and this client uses gRPC; "
                 "connect on the server's host, or write with t[index] = value"
             )
-        with _translated():
+        with no_fork(), _translated():
             stub: Any = self._channel.unary_stream(_PATHS[method], None, Download.FromString)
             stream = stub(serialize(request), timeout_s)
             try:
@@ -89,7 +99,8 @@ class GrpcTransport:
         return Delivery(first, items, arrays)
 
     def close(self) -> None:
-        self._channel.close()
+        with no_fork():
+            self._channel.close()
 
 
 @contextmanager

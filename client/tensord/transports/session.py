@@ -15,6 +15,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from typing import NamedTuple
 
 from tensord import dtypes
 from tensord.dtypes import Array
@@ -36,14 +37,14 @@ _fork_lock = threading.RLock()
 
 
 def open_connection(
-    path: str, instance: str, join: pb.Join
+    path: str, instance: str, join: pb.Join, timeout_s: float | None
 ) -> tuple[Connection, pb.Joined, list[int]]:
     """Connects and joins. A server other than `instance`, if one is given, is told nothing."""
     with _fork_lock:
         connection = Connection(socket.socket(socket.AF_UNIX))
         _connections.add(connection)
     try:
-        connection.socket.settimeout(CONNECT_TIMEOUT_S)
+        connection.socket.settimeout(timeout_s)
         connection.socket.connect(path)
         greeting = pb.Greeting.FromString(connection.receive())
         if instance and greeting.instance != instance:
@@ -71,10 +72,20 @@ def server_error(reply: pb.LocalReply) -> TensordError:
     return from_reason(reason, reply.error.message)
 
 
+class _Heir(NamedTuple):
+    """The session that a parent makes for its child, with copies of its pins."""
+
+    anchor: Connection
+    id: bytes
+    pins: list[int]
+
+
 class Session:
-    def __init__(self, path: str, instance: str) -> None:
+    def __init__(self, path: str, instance: str, timeout_s: float) -> None:
         self.path = path
-        self._anchor, joined, self._descriptors = open_connection(path, instance, pb.Join())
+        self._anchor, joined, self._descriptors = open_connection(
+            path, instance, pb.Join(), timeout_s
+        )
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         weakref.finalize(self, _close_descriptors, self._descriptors).atexit = False
         if len(self._descriptors) != len(joined.regions):
@@ -88,7 +99,7 @@ class Session:
         self._dead: set[int] = set()
         self._abandoned: set[int] = set()
         self._kept: set[int] = set()  # Never to be dropped: a child relies on these very pins.
-        self._heir: tuple[Connection, bytes] | None = None
+        self._heir: _Heir | None = None
         self._flushing = self._woken = False
         with _fork_lock:
             _sessions.add(self)
@@ -165,8 +176,8 @@ class Session:
         if live := list(self._live):
             try:
                 join = pb.Join(session=self.id, inherit=live)
-                connection, joined, _ = open_connection(self.path, "", join)
-                self._heir = connection, joined.session
+                connection, joined, _ = open_connection(self.path, "", join, CONNECT_TIMEOUT_S)
+                self._heir = _Heir(connection, joined.session, live)
             except (OSError, TensordError):
                 # The child keeps this session open instead, and neither side drops these pins.
                 self._kept.update(live)
@@ -177,7 +188,9 @@ class Session:
         self._dead, self._abandoned = set(), set()
         self._flushing = self._woken = False
         if self._heir is not None:
-            (self._anchor, self.id), self._heir, self._kept = self._heir, None, set()
+            (self._anchor, self.id, pins), self._heir, self._kept = self._heir, None, set()
+            for pin in set(pins) - self._live:  # Their arrays died as the heir was being made.
+                self._drop(pin)
             self._start_flushing()
 
 
@@ -213,7 +226,7 @@ def _before_fork() -> None:
 def _after_fork_in_parent() -> None:
     for session in list(_sessions):
         if session._heir is not None:
-            session._heir[0].close()
+            session._heir.anchor.close()
             session._heir = None
     _fork_lock.release()
 
@@ -222,7 +235,7 @@ def _after_fork_in_child() -> None:
     global _fork_lock
     _fork_lock = threading.RLock()
     sessions = list(_sessions)
-    needed = {s._heir[0] if s._heir else s._anchor for s in sessions if s._heir or s._live}
+    needed = {s._heir.anchor if s._heir else s._anchor for s in sessions if s._heir or s._live}
     for connection in set(_connections) - needed:
         connection.close()
     for session in sessions:
