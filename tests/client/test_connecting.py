@@ -81,7 +81,7 @@ def test_a_closed_client_refuses_calls(store):
 def test_a_call_times_out_and_the_client_goes_on(transport, stopped):
     with (
         ServerProcess() as server,
-        tensord.connect(server.address, transport=transport, timeout=1) as store,
+        tensord.connect(server.address, transport=transport, timeout=2) as store,
     ):
         store.feed("x", np.ones(MIB, "u1"))
         with stopped(server.process):
