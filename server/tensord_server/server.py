@@ -35,6 +35,7 @@ class Server:
             raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {places!r:.80}')
         if not isinstance(max_tensors, int) or max_tensors < 1:
             raise InvalidArgument(f"max_tensors must be at least 1, not {max_tensors!r}")
+        self._pid = os.getpid()
         self._stopping = threading.Lock()  # The steps of a stop must run in their order.
         with ExitStack() as cleanup:
             self._store = store = Store(places or {"cpu": memory_limit() // 2}, max_tensors)
@@ -62,6 +63,8 @@ class Server:
 
     def stop(self) -> None:
         """Ends all calls and returns the memory, but for the pages that clients still pin."""
+        if os.getpid() != self._pid:
+            return  # A forked child shares the sockets and the memory, but they are its parent's.
         with self._stopping:
             self._cleanup.close()
 

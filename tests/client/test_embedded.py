@@ -128,6 +128,23 @@ def test_without_memfd_it_serves_grpc_alone(monkeypatch, tmp_path):
         Server(PLACES, socket=tmp_path / "s")
 
 
+def test_a_forked_child_cannot_stop_its_parents_server():
+    script = """
+        import os
+        from tensord_server import Server
+
+        with Server({"cpu": "32MiB"}) as server:
+            address = f"unix:{server.socket_path}"
+            tensord.connect(address).feed("x", np.ones(1 << 20))
+            if not (child := os.fork()):
+                server.stop()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            assert tensord.connect(address).fetch("x").all()
+    """
+    finish(python(script))
+
+
 def test_no_threads_descriptors_or_files_are_left(tmp_path):
     script = """
         import os, threading, time
