@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks.measure import HEADER
 
-SUITES = ("local", "transforms", "weights")
+SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale")
 
 
 def main() -> None:
@@ -20,4 +20,5 @@ def main() -> None:
             print(row, flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()
