@@ -1,6 +1,7 @@
 """The tensord client: named tensors in a server's memory, shared between processes and hosts."""
 
 from tensord import aio
+from tensord.credentials import Tls
 from tensord.errors import (
     AlreadyExists,
     Conflict,
@@ -22,6 +23,7 @@ from tensord.results import (
     PinInfo,
     PlaceStats,
     ReleaseResult,
+    SnapshotResult,
     TensorInfo,
     TensorSet,
 )
@@ -42,6 +44,7 @@ __all__ = [
     "PinInfo",
     "PlaceStats",
     "ReleaseResult",
+    "SnapshotResult",
     "Store",
     "StringTensor",
     "Tensor",
@@ -49,6 +52,7 @@ __all__ = [
     "TensorSet",
     "TensordError",
     "Timeout",
+    "Tls",
     "Unavailable",
     "aio",
     "attach",

@@ -199,6 +199,7 @@ class Store(_Twin[store.Store]):
     page_map = _plain(store.Store.page_map)
     release = _plain(store.Store.release)
     compact = _plain(store.Store.compact)
+    snapshot = _plain(store.Store.snapshot)
 
 
 class Connecting:

@@ -3,7 +3,7 @@
 Neither direction holds more than about one chunk, whatever the size or the strides of the arrays.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -31,22 +31,21 @@ def pieces(array: Array) -> Iterator[Array]:
 
 def cut(arrays: Iterable[Array]) -> Iterator[tensor_pb2.Chunk]:
     """The arrays' bytes end to end. Small arrays share a chunk."""
-    batch: list[memoryview] = []
+    batch: list[bytes] = []  # Copies, since an array need not outlast the request for the next.
     offset = size = 0
     for array in arrays:
         for piece in pieces(array):
             if size + len(piece) > CHUNK_BYTES:
                 yield tensor_pb2.Chunk(data=b"".join(batch), offset=offset)
                 batch, offset, size = [], offset + size, 0
-            batch.append(piece.data)
+            batch.append(piece.tobytes())
             size += len(piece)
     if batch:
         yield tensor_pb2.Chunk(data=b"".join(batch), offset=offset)
 
 
-def pour(chunks: Iterable[tensor_pb2.Chunk], buffers: Sequence[Array]) -> None:
-    """Fills flat uint8 buffers in order. The chunks must hold exactly as many bytes."""
-    expected = sum(len(buffer) for buffer in buffers)
+def pour(chunks: Iterable[tensor_pb2.Chunk], buffers: Iterable[Array], expected: int) -> None:
+    """Fills flat uint8 buffers in order. The chunks must hold exactly their `expected` bytes."""
     waiting = iter(buffers)
     room: Array = np.empty(0, np.uint8)
     received = 0
@@ -67,3 +66,7 @@ def pour(chunks: Iterable[tensor_pb2.Chunk], buffers: Sequence[Array]) -> None:
             room, data = room[count:], data[count:]
     if received < expected:
         raise InvalidArgument(f"the stream ended after {received} of {expected} bytes")
+    for (
+        _
+    ) in waiting:  # Only empty ones are left, but a staged buffer lands when the next is asked for.
+        pass

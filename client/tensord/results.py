@@ -30,6 +30,7 @@ class TensorInfo:
     lod: list[list[int]] | None  # None: too large to list. A handle's `lod` fetches it.
     holder_id: int
     ttl: float | None
+    spilled: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ class PlaceStats:
     blocks: int
     moved_bytes: int
     copied_bytes: int
+    spilled_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,14 @@ class CompactResult:
     pinned_bytes: int  # Passed over.
 
 
+@dataclass(frozen=True, slots=True)
+class SnapshotResult:
+    revision: int
+    tensors: int
+    written_bytes: int
+    total_bytes: int
+
+
 class TensorSet(dict[str, Any]):
     """The tensors under a prefix by key, all from one revision."""
 
@@ -119,4 +129,5 @@ def tensor_info(info: tensor_pb2.TensorInfo) -> TensorInfo:
         None if info.lod_omitted else [list(level.offsets) for level in info.lod],
         info.holder_id,
         info.ttl_seconds if info.HasField("ttl_seconds") else None,
+        info.spilled,
     )

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from tensord import dtypes, values
 from tensord.addresses import DEFAULT_ADDRESS
+from tensord.credentials import Tls, parse_tls
 from tensord.errors import InvalidArgument, NotFound
 from tensord.expressions import integers
 from tensord.handles import Tensor
@@ -23,6 +24,7 @@ from tensord.results import (
     PinInfo,
     PlaceStats,
     ReleaseResult,
+    SnapshotResult,
     TensorInfo,
     TensorSet,
     from_message,
@@ -36,17 +38,26 @@ Lod = Iterable[Iterable[int]]
 
 
 def connect(
-    address: str | None = None, *, transport: str = "auto", timeout: float | None = None
+    address: str | None = None,
+    *,
+    transport: str = "auto",
+    token: str | None = None,
+    tls: Tls | str | os.PathLike[str] | bool | None = None,
+    timeout: float | None = None,
 ) -> Store:
     """Connects to "HOST:PORT" or "unix:PATH"; by default $TENSORD_ADDRESS, else 127.0.0.1:7465.
 
     `transport` "auto" uses shared memory where it can and the network where not. "local" insists on
     shared memory, "remote" never uses it, and "grpc" uses gRPC alone. `timeout` is how many seconds
     a call other than `wait` may wait for the server; by default, as long as the server is alive.
+    `token` defaults to $TENSORD_TOKEN. `tls` is True to trust the system's authorities, the path of
+    another one's PEM file, or a `Tls`.
     """
     if address is None:
         address = os.environ.get("TENSORD_ADDRESS") or DEFAULT_ADDRESS
-    link = Link(Options(str(address), transport, timeout))
+    if token is None:
+        token = os.environ.get("TENSORD_TOKEN", "").strip() or None
+    link = Link(Options(str(address), transport, timeout, token, parse_tls(tls)))
     link.transport()
     return Store(link)
 
@@ -298,6 +309,10 @@ class Store:
         """Packs blocks, moving at most `max_bytes`, and then releases."""
         request = build(admin.CompactRequest, place=parse_place(place), max_bytes=max_bytes)
         return from_message(CompactResult, self._link.call("Compact", request))
+
+    def snapshot(self) -> SnapshotResult:
+        """Writes the store to the server's data folder, and returns once that is durable."""
+        return from_message(SnapshotResult, self._link.call("Snapshot", admin.SnapshotRequest()))
 
 
 def _place_request(place: str) -> admin.PlaceRequest:

@@ -2,16 +2,20 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
 from tensord_server.cgroup import memory_limit
+from tensord_server.memory.janitor import Janitor
+from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
 from tensord_server.rpc.service import Service
+from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.store import Store
 
 
@@ -19,8 +23,9 @@ class Server:
     """A tensord server on threads of this process. It serves from its making until `stop`.
 
     `places` maps each place to its capacity, such as {"cpu": "1GiB"}. By default there is `cpu`,
-    with half of the memory that the machine or its cgroup allows. Port 0 in `listen` takes any free
-    port, and `address` says which. `socket` is the local lane's path, by default a private one.
+    with half of the memory that the machine or its cgroup allows. Port 0 in `listen` or `http`
+    takes any free port, and `address` and `http_address` say which. `tokens` maps the roles read,
+    write and admin to a token or a list of them. The other options are those of `tensord serve`.
     """
 
     def __init__(
@@ -29,29 +34,65 @@ class Server:
         *,
         listen: str = "127.0.0.1:0",
         socket: str | os.PathLike[str] | None = None,
+        socket_mode: int | None = None,
+        socket_group: str | int | None = None,
         max_tensors: int = MAX_TENSORS,
+        release_after: float | None = None,
+        data_dir: str | os.PathLike[str] | None = None,
+        snapshot_every: float | None = None,
+        http: str | None = None,
+        tokens: Mapping[str, str | Iterable[str]] | None = None,
+        tls: ServerTls | None = None,
+        insecure: bool = False,
     ) -> None:
         if not isinstance(places, Mapping | None):
             raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {places!r:.80}')
         if not isinstance(max_tensors, int) or max_tensors < 1:
             raise InvalidArgument(f"max_tensors must be at least 1, not {max_tensors!r}")
+        if snapshot_every is not None and data_dir is None:
+            raise InvalidArgument("snapshots at an interval need a data folder; give --data-dir")
+        access = Access(tokens or {})
+        for address in (listen,) if http is None else (listen, http):
+            access.check_exposure(address, insecure=insecure)
+        folder = None if data_dir is None else _make_folder(data_dir)
         self._pid = os.getpid()
         self._stopping = threading.Lock()  # The steps of a stop must run in their order.
+        self.socket_path: str | None = None
+        self.http_address: str | None = None
         with ExitStack() as cleanup:
-            self._store = store = Store(places or {"cpu": memory_limit() // 2}, max_tensors)
+            self._store = store = Store(places or {"cpu": memory_limit() // 2}, max_tensors, folder)
             cleanup.callback(store.close)
-            service = Service(store)
-            self.socket_path: str | None = None
+            snapshots = None
+            if folder is not None:
+                from tensord_server.store.snapshots import Snapshots
+
+                snapshots = Snapshots(store, folder, snapshot_every)
+                cleanup.callback(snapshots.close)
+            # Filled once the server is up: one that fails to start writes nothing.
+            after_last_call = cleanup.enter_context(ExitStack())
+            if release_after is not None:
+                allocators = [place.allocator for place in store.pool.places.values()]
+                cleanup.callback(Janitor(allocators, release_after).stop)
+            service = Service(store, access, snapshots and snapshots.take)
+            if http is not None:
+                from tensord_server.monitor import Monitor
+
+                monitor = Monitor(service, http, tls)
+                cleanup.callback(monitor.stop)
+                self.http_address = monitor.address
             if hasattr(os, "memfd_create"):
-                local = LocalShell(service, socket)
-                cleanup.callback(local.stop)
-                self.socket_path = service.hello.socket_path = local.path
+                listener = UnixListener(socket, socket_mode, socket_group)
+                cleanup.callback(listener.close)
+                cleanup.callback(LocalShell(service, listener).stop)
+                self.socket_path = service.hello.socket_path = str(listener.path)
             elif socket is not None:
                 raise InvalidArgument("the local lane needs Linux; leave out the socket")
-            remote = GrpcShell(service, listen)
+            remote = GrpcShell(service, listen, tls)
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.waits.close)
+            if snapshots is not None:
+                after_last_call.callback(snapshots.take)
             self.address = remote.address
             self._cleanup = cleanup.pop_all()
 
@@ -62,7 +103,7 @@ class Server:
         return {name: place.allocator.capacity_bytes for name, place in places.items()}
 
     def stop(self) -> None:
-        """Ends all calls and returns the memory, but for the pages that clients still pin."""
+        """Ends all calls, takes a last snapshot, and returns all memory that no client pins."""
         if os.getpid() != self._pid:
             return  # A forked child shares the sockets and the memory, but they are its parent's.
         with self._stopping:
@@ -73,3 +114,11 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def _make_folder(path: str | os.PathLike[str]) -> Path:
+    try:
+        Path(path).mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidArgument(f"cannot use {path} as the data folder: {error.strerror}") from None
+    return Path(path).absolute()

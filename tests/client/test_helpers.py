@@ -83,6 +83,6 @@ def test_cut_and_pour_are_inverses():
     cut = list(chunks.cut(arrays))
     assert all(0 < len(chunk.data) <= CHUNK_BYTES for chunk in cut)
     buffers = [np.empty(array.nbytes, "u1") for array in arrays]
-    chunks.pour(cut, buffers)
+    chunks.pour(cut, buffers, sum(map(len, buffers)))
     for array, buffer in zip(arrays, buffers, strict=True):
         assert np.array_equal(buffer.view("<u4").reshape(array.shape), array)

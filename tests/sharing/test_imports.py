@@ -38,7 +38,9 @@ def test_the_export_lists():
         PermissionDenied TensordError Timeout Unavailable"""
     records = "CompactResult PageMap PinInfo PlaceStats ReleaseResult TensorInfo TensorSet"
     twins = "DenseTensor Expression Store StringTensor Tensor connect"
-    assert tensord.__all__ == sorted(f"{errors} {records} {twins} aio attach concat stack".split())
+    assert tensord.__all__ == sorted(
+        f"{errors} {records} {twins} SnapshotResult Tls aio attach concat stack".split()
+    )
     assert tensord.aio.__all__ == twins.split()
     for module in (tensord, tensord.aio):
         assert all(hasattr(module, name) for name in module.__all__)

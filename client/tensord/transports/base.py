@@ -82,9 +82,10 @@ def serialize(request: Message) -> bytes:
 def array_on(item: Item, buffer: Any, offset: int, nbytes: int) -> Array:
     """The item's elements in a buffer; for strings, its payload."""
     dtype = dtypes.from_code(item.dtype)
-    if dtype.is_string:
+    if dtype.kind == "s":
         return np.ndarray((nbytes,), np.uint8, buffer, offset)
-    return np.ndarray(item.shape[:], dtype.numpy, buffer, offset, item.strides[:] or None)
+    strides = item.strides
+    return np.ndarray(item.shape[:], dtype.numpy, buffer, offset, strides[:] if strides else None)
 
 
 def own_array(item: Item, awaited: list[Array]) -> Array | None:

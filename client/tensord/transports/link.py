@@ -1,16 +1,18 @@
 """Chooses a transport, replaces it after a failure or a fork, and decides what may be retried."""
 
 import os
+import re
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
 from tensord.addresses import split_address
+from tensord.credentials import Tls, check_token
 from tensord.errors import InvalidArgument, TensordError, Timeout, Unavailable
 from tensord.payloads import Payload
 from tensord.transports.base import Delivery, Lost, Transport, connect_timeout
@@ -35,8 +37,12 @@ class Options:
     address: str
     transport: str
     timeout_s: float | None
+    token: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
 
     def __post_init__(self) -> None:
+        if self.token is not None:
+            check_token(self.token)
         if self.transport not in TRANSPORTS:
             raise InvalidArgument(
                 f"{self.transport!r} is not a transport; use one of {', '.join(TRANSPORTS)}"
@@ -136,14 +142,13 @@ class Link:
                 return self._open_local(*self._lane)
             except Unavailable:
                 self._lane = None
-        remote = GrpcTransport(address.strip())
+        remote = GrpcTransport(address.strip(), self.options.token, self.options.tls)
         try:
             timeout_s = connect_timeout(self.options.timeout_s)
             try:
                 hello = remote.call("Hello", HelloRequest(), timeout_s, ())
             except (Lost, TimeoutError) as error:
-                cause = str(error).rpartition(": ")[2] or f"no answer in {timeout_s} s"
-                raise _no_server(address, cause) from error.__cause__
+                raise self._unreachable(str(error) or f"no answer in {timeout_s} s") from error
             if choice not in ("auto", "local"):
                 return remote
             try:
@@ -159,9 +164,21 @@ class Link:
         self._lane = hello.socket_path, hello.instance
         return local
 
+    def _unreachable(self, detail: str) -> Unavailable:
+        address = self.options.address
+        # gRPC tells a refused connection from a failed handshake only in its text.
+        if not re.search(r"(?i)ssl|tls|handshak|peer name|socket closed|connection reset", detail):
+            return _no_server(address, detail.rpartition(": ")[2])
+        hint = "if it serves TLS, pass tls=... or --tls-ca"
+        if self.options.tls is not None:
+            hint = "check that it serves TLS, and the authority, name and client certificate"
+        cause = detail.rpartition("last error: ")[2]
+        return Unavailable(f"no tensord server accepts this client at {address} ({cause}); {hint}")
+
     def _open_local(self, path: str, instance: str) -> Transport:
         try:
-            return LocalTransport(path, instance, connect_timeout(self.options.timeout_s))
+            timeout_s = connect_timeout(self.options.timeout_s)
+            return LocalTransport(path, instance, self.options.token, timeout_s)
         except (OSError, DecodeError, InvalidArgument) as error:
             if isinstance(error, TensordError) and isinstance(error, OSError):
                 raise

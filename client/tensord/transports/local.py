@@ -23,10 +23,10 @@ class LocalTransport:
 
     name = "local"
 
-    def __init__(self, path: str, instance: str, timeout_s: float) -> None:
+    def __init__(self, path: str, instance: str, token: str | None, timeout_s: float) -> None:
         self.path = path
         self.instance = instance
-        self._session: Session | None = Session(path, instance, timeout_s)
+        self._session: Session | None = Session(path, instance, token, timeout_s)
         self._idle: list[Connection] = []
         self._waiting: set[Connection] = set()  # Those with a parked wait, which `close` ends.
         self._calls = itertools.count(1)

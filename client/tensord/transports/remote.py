@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tensord import chunks
+from tensord.credentials import Tls, read_pem
 from tensord.dtypes import Array
 from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unavailable, from_reason
 from tensord.limits import MAX_MESSAGE_BYTES
@@ -41,9 +42,18 @@ _PATHS = {name: f"/{rpc.containing_service.full_name}/{name}" for name, rpc in R
 class GrpcTransport:
     name = "grpc"
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, token: str | None, tls: Tls | None) -> None:
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        target, options = f"dns:///{address}", list[tuple[str, Any]](_OPTIONS.items())
         with no_fork():
-            self._channel = grpc.insecure_channel(f"dns:///{address}", list(_OPTIONS.items()))
+            if tls is None:
+                self._channel = grpc.insecure_channel(target, options)
+            else:
+                if tls.server_name:
+                    options.append(("grpc.ssl_target_name_override", tls.server_name))
+                pems = (read_pem(path) for path in (tls.ca, tls.key, tls.cert))
+                credentials = grpc.ssl_channel_credentials(*pems)
+                self._channel = grpc.secure_channel(target, credentials, options)
         guard_forks()
 
     def call(
@@ -62,8 +72,8 @@ class GrpcTransport:
                 argument = serialize(request)
                 stub = self._channel.unary_unary(_PATHS[method], None, parse)
             if cancellation.get() is None and method != "Wait":
-                return stub(argument, timeout_s)
-            future = stub.future(argument, timeout_s)
+                return stub(argument, timeout_s, self._metadata)
+            future = stub.future(argument, timeout_s, self._metadata)
             with interruptible(future.cancel):
                 try:
                     if method == "Wait":
@@ -84,7 +94,7 @@ class GrpcTransport:
             )
         with no_fork(), _translated():
             stub: Any = self._channel.unary_stream(_PATHS[method], None, Download.FromString)
-            stream = stub(serialize(request), timeout_s)
+            stream = stub(serialize(request), timeout_s, self._metadata)
             try:
                 with interruptible(stream.cancel):
                     first = next(stream)
@@ -93,7 +103,9 @@ class GrpcTransport:
                         items += next(stream).items
                     awaited: list[Array] = []
                     arrays = [own_array(item, awaited) for item in items]
-                    chunks.pour((message.chunk for message in stream), awaited)
+                    chunks.pour(
+                        (message.chunk for message in stream), awaited, sum(map(len, awaited))
+                    )
             finally:
                 stream.cancel()
         return Delivery(first, items, arrays)

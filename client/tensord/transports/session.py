@@ -80,11 +80,27 @@ class _Heir(NamedTuple):
     pins: list[int]
 
 
+class _Watch(weakref.ref[Array]):
+    """Notices an array's death, at a fifth of the cost of `weakref.finalize`."""
+
+    __slots__ = ("pin", "session")
+    pin: int
+    session: "Session"
+
+
+_watches: dict[int, _Watch] = {}  # They keep their sessions alive.
+
+
+def _array_died(watch: _Watch) -> None:
+    del _watches[id(watch)]
+    watch.session._drop(watch.pin)
+
+
 class Session:
-    def __init__(self, path: str, instance: str, timeout_s: float) -> None:
+    def __init__(self, path: str, instance: str, token: str | None, timeout_s: float) -> None:
         self.path = path
         self._anchor, joined, self._descriptors = open_connection(
-            path, instance, pb.Join(), timeout_s
+            path, instance, pb.Join(token=token), timeout_s
         )
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         weakref.finalize(self, _close_descriptors, self._descriptors).atexit = False
@@ -120,10 +136,11 @@ class Session:
             buffer, shift = self.mapping(item.region, access)
         # NumPy makes every view refer to this array, because its own base is not an array.
         array = array_on(item, buffer, item.offset + shift, item.nbytes)
-        pin = item.pin
+        watch = _Watch(array, _array_died)
+        watch.session, watch.pin = self, item.pin
         with _fork_lock:
-            self._live.add(pin)
-            weakref.finalize(array, self._drop, pin).atexit = False
+            _watches[id(watch)] = watch
+            self._live.add(watch.pin)
             if not self._flushing:
                 self._start_flushing()
         return array

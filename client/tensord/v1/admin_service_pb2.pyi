@@ -22,7 +22,7 @@ class PlaceRequest(_message.Message):
     def __init__(self, place: _Optional[str] = ...) -> None: ...
 
 class PlaceStats(_message.Message):
-    __slots__ = ("place", "capacity_bytes", "allocated_bytes", "reserved_bytes", "pinned_bytes", "releasable_bytes", "fragmented_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "page_bytes", "blocks", "moved_bytes", "copied_bytes")
+    __slots__ = ("place", "capacity_bytes", "allocated_bytes", "reserved_bytes", "pinned_bytes", "releasable_bytes", "fragmented_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "page_bytes", "blocks", "moved_bytes", "copied_bytes", "spilled_bytes")
     PLACE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class PlaceStats(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SPILLED_BYTES_FIELD_NUMBER: _ClassVar[int]
     place: str
     capacity_bytes: int
     allocated_bytes: int
@@ -49,7 +50,8 @@ class PlaceStats(_message.Message):
     blocks: int
     moved_bytes: int
     copied_bytes: int
-    def __init__(self, place: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., releasable_bytes: _Optional[int] = ..., fragmented_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., peak_reserved_bytes: _Optional[int] = ..., page_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., moved_bytes: _Optional[int] = ..., copied_bytes: _Optional[int] = ...) -> None: ...
+    spilled_bytes: int
+    def __init__(self, place: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., releasable_bytes: _Optional[int] = ..., fragmented_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., peak_reserved_bytes: _Optional[int] = ..., page_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., moved_bytes: _Optional[int] = ..., copied_bytes: _Optional[int] = ..., spilled_bytes: _Optional[int] = ...) -> None: ...
 
 class PinsRequest(_message.Message):
     __slots__ = ("place", "page_token")
@@ -120,3 +122,19 @@ class CompactResponse(_message.Message):
     released_bytes: int
     pinned_bytes: int
     def __init__(self, moved_bytes: _Optional[int] = ..., released_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ...) -> None: ...
+
+class SnapshotRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SnapshotResponse(_message.Message):
+    __slots__ = ("revision", "tensors", "written_bytes", "total_bytes")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    revision: int
+    tensors: int
+    written_bytes: int
+    total_bytes: int
+    def __init__(self, revision: _Optional[int] = ..., tensors: _Optional[int] = ..., written_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...

@@ -7,6 +7,7 @@ from tensord.v1 import admin_service_pb2 as tensord_dot_v1_dot_admin__service__p
 
 class AdminServiceStub(object):
     """Every call here is safe to retry, and none changes a tensor's value or revision.
+    Release, Compact and Snapshot need an admin token, if the server has tokens; the rest, any token.
     A place is "cpu", "gpu:N", "gpu_pinned" or "disk"; one that the server lacks is INVALID_ARGUMENT.
     """
 
@@ -46,10 +47,16 @@ class AdminServiceStub(object):
                 request_serializer=tensord_dot_v1_dot_admin__service__pb2.CompactRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_admin__service__pb2.CompactResponse.FromString,
                 )
+        self.Snapshot = channel.unary_unary(
+                '/tensord.v1.AdminService/Snapshot',
+                request_serializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotResponse.FromString,
+                )
 
 
 class AdminServiceServicer(object):
     """Every call here is safe to retry, and none changes a tensor's value or revision.
+    Release, Compact and Snapshot need an admin token, if the server has tokens; the rest, any token.
     A place is "cpu", "gpu:N", "gpu_pinned" or "disk"; one that the server lacks is INVALID_ARGUMENT.
     """
 
@@ -96,6 +103,14 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Snapshot(self, request, context):
+        """Writes the store, as of one revision, to the data folder, and returns once that is durable.
+        INVALID_ARGUMENT if the server has no data folder; OUT_OF_MEMORY if the disk is full.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -129,6 +144,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=tensord_dot_v1_dot_admin__service__pb2.CompactRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_admin__service__pb2.CompactResponse.SerializeToString,
             ),
+            'Snapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.Snapshot,
+                    request_deserializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tensord.v1.AdminService', rpc_method_handlers)
@@ -138,6 +158,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
     """Every call here is safe to retry, and none changes a tensor's value or revision.
+    Release, Compact and Snapshot need an admin token, if the server has tokens; the rest, any token.
     A place is "cpu", "gpu:N", "gpu_pinned" or "disk"; one that the server lacks is INVALID_ARGUMENT.
     """
 
@@ -240,5 +261,22 @@ class AdminService(object):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/Compact',
             tensord_dot_v1_dot_admin__service__pb2.CompactRequest.SerializeToString,
             tensord_dot_v1_dot_admin__service__pb2.CompactResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Snapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/Snapshot',
+            tensord_dot_v1_dot_admin__service__pb2.SnapshotRequest.SerializeToString,
+            tensord_dot_v1_dot_admin__service__pb2.SnapshotResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

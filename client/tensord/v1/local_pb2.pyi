@@ -13,12 +13,14 @@ class Greeting(_message.Message):
     def __init__(self, instance: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("session", "inherit")
+    __slots__ = ("session", "inherit", "token")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     INHERIT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     inherit: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ...) -> None: ...
+    token: str
+    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Joined(_message.Message):
     __slots__ = ("session", "regions")

@@ -113,7 +113,7 @@ class LodLevel(_message.Message):
     def __init__(self, offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "place", "nbytes", "capacity_bytes", "initialized", "revision", "strides", "offset", "layout", "lod", "lod_omitted", "holder_id", "ttl_seconds")
+    __slots__ = ("name", "dtype", "shape", "place", "nbytes", "capacity_bytes", "initialized", "revision", "strides", "offset", "layout", "lod", "lod_omitted", "holder_id", "ttl_seconds", "spilled")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +129,7 @@ class TensorInfo(_message.Message):
     LOD_OMITTED_FIELD_NUMBER: _ClassVar[int]
     HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SPILLED_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -144,4 +145,5 @@ class TensorInfo(_message.Message):
     lod_omitted: bool
     holder_id: int
     ttl_seconds: float
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., place: _Optional[str] = ..., nbytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., initialized: bool = ..., revision: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., layout: _Optional[str] = ..., lod: _Optional[_Iterable[_Union[LodLevel, _Mapping]]] = ..., lod_omitted: bool = ..., holder_id: _Optional[int] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+    spilled: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., place: _Optional[str] = ..., nbytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., initialized: bool = ..., revision: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., layout: _Optional[str] = ..., lod: _Optional[_Iterable[_Union[LodLevel, _Mapping]]] = ..., lod_omitted: bool = ..., holder_id: _Optional[int] = ..., ttl_seconds: _Optional[float] = ..., spilled: bool = ...) -> None: ...

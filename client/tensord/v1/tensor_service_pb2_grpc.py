@@ -14,6 +14,9 @@ class TensorServiceStub(object):
     connection or a missed deadline the outcome of any other call is unknown: set `if_revision` to
     make a retry safe. A request message may have up to 64 MiB.
 
+    A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
+    are safe to retry take any token; the others, a write or an admin token.
+
     An upload (FeedStream, WriteStream, Publish) is a header, its chunks, and the end of the stream:
 
     client:  header  chunk  chunk  ...  end
@@ -157,6 +160,9 @@ class TensorServiceServicer(object):
     Hello, Fetch, FetchStream, FetchAll, Stat, List and Wait are safe to retry. After a lost
     connection or a missed deadline the outcome of any other call is unknown: set `if_revision` to
     make a retry safe. A request message may have up to 64 MiB.
+
+    A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
+    are safe to retry take any token; the others, a write or an admin token.
 
     An upload (FeedStream, WriteStream, Publish) is a header, its chunks, and the end of the stream:
 
@@ -465,6 +471,9 @@ class TensorService(object):
     Hello, Fetch, FetchStream, FetchAll, Stat, List and Wait are safe to retry. After a lost
     connection or a missed deadline the outcome of any other call is unknown: set `if_revision` to
     make a retry safe. A request message may have up to 64 MiB.
+
+    A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
+    are safe to retry take any token; the others, a write or an admin token.
 
     An upload (FeedStream, WriteStream, Publish) is a header, its chunks, and the end of the stream:
 

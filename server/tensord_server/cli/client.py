@@ -5,12 +5,14 @@ import inspect
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import tensord
 from tensord.addresses import DEFAULT_ADDRESS
+from tensord.credentials import read_tokens
 from tensord_server.cli.output import printable
 
 
@@ -23,9 +25,30 @@ class Client:
     as_json: Annotated[
         bool, Option("--json", envvar="TENSORD_JSON", help="Print the result as JSON.")
     ] = False
+    token_file: Annotated[
+        Path | None,
+        Option(envvar="TENSORD_TOKEN_FILE", help="A file with the token. Or set TENSORD_TOKEN."),
+    ] = None
+    tls: Annotated[
+        bool, Option("--tls", envvar="TENSORD_TLS", help="Use TLS with the system's authorities.")
+    ] = False
+    tls_ca: Annotated[
+        Path | None, Option(envvar="TENSORD_TLS_CA", help="Use TLS, and trust this authority.")
+    ] = None
+    tls_client_cert: Annotated[
+        Path | None, Option(envvar="TENSORD_TLS_CLIENT_CERT", help="For mutual TLS.")
+    ] = None
+    tls_client_key: Annotated[
+        Path | None, Option(envvar="TENSORD_TLS_CLIENT_KEY", help="That certificate's key.")
+    ] = None
 
     def connect(self) -> tensord.Store:
-        return tensord.connect(self.address)
+        files = self.tls_ca, self.tls_client_cert, self.tls_client_key
+        return tensord.connect(
+            self.address,
+            token=read_tokens(self.token_file)[0] if self.token_file else None,
+            tls=tensord.Tls(*files) if any(files) else self.tls,
+        )
 
     def report(self, data: object, lines: Iterable[str]) -> None:
         """Prints the data for a program, or the lines for a person."""

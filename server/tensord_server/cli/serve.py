@@ -2,75 +2,132 @@
 
 import logging
 import os
+import re
 import signal
-from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+import tensord_server
 from tensord.addresses import DEFAULT_ADDRESS
+from tensord.credentials import read_tokens
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
 from tensord.sizes import format_size
+from tensord_server.cli.logs import LogFormat, LogLevel, start_logging
 
-log = logging.getLogger("tensord_server")
+log = logging.getLogger(__name__)
 
 
-class LogLevel(StrEnum):
-    debug = "debug"
-    info = "info"
-    warning = "warning"
-    error = "error"
+def _option(name: str, text: str, **more: Any) -> Any:
+    variable = "TENSORD_" + name.upper().replace("-", "_")
+    return Option(f"--{name}", envvar=variable, help=text, **more)
 
 
 def serve(
     listen: Annotated[
-        str, Option(envvar="TENSORD_LISTEN", metavar="HOST:PORT", help="Where gRPC listens.")
+        str, _option("listen", "Where gRPC listens.", metavar="HOST:PORT")
     ] = DEFAULT_ADDRESS,
     place: Annotated[
         list[str] | None,
-        Option(
-            envvar="TENSORD_PLACE",
+        _option(
+            "place",
+            "A place and its capacity, such as cpu=8GiB. Repeat it for more places.",
             metavar="PLACE=SIZE",
-            help="A place and its capacity, such as cpu=8GiB. Repeat it for more places.",
             show_default="cpu, with half of the memory",
         ),
     ] = None,
     socket: Annotated[
         Path | None,
-        Option(
-            envvar="TENSORD_SOCKET",
-            help="The Unix socket for clients on this host.",
-            show_default="a private path",
-        ),
+        _option("socket", "The Unix socket for local clients.", show_default="a private path"),
     ] = None,
-    max_tensors: Annotated[
-        int, Option(envvar="TENSORD_MAX_TENSORS", help="Refuse names past this many.")
-    ] = MAX_TENSORS,
+    socket_mode: Annotated[
+        str | None,
+        _option("socket-mode", "Who may use it, in octal.", show_default="600; with a group, 660"),
+    ] = None,
+    socket_group: Annotated[str | None, _option("socket-group", "Its group.")] = None,
+    max_tensors: Annotated[int, _option("max-tensors", "Refuse names past this.")] = MAX_TENSORS,
+    release_after: Annotated[
+        float | None,
+        _option("release-after", "Release pages that stay empty this long.", metavar="SECONDS"),
+    ] = None,
+    data_dir: Annotated[
+        Path | None, _option("data-dir", "The folder for snapshots and the disk place.")
+    ] = None,
+    snapshot_every: Annotated[
+        float | None, _option("snapshot-every", "Take snapshots this often.", metavar="SECONDS")
+    ] = None,
+    http: Annotated[
+        str | None, _option("http", "Serve metrics, health and a page here.", metavar="HOST:PORT")
+    ] = None,
+    read_token_file: Annotated[
+        Path | None, _option("read-token-file", "Tokens that may read, one a line.")
+    ] = None,
+    token_file: Annotated[Path | None, _option("token-file", "Tokens that may also write.")] = None,
+    admin_token_file: Annotated[
+        Path | None, _option("admin-token-file", "Tokens that may also release, compact, snapshot.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, _option("tls-cert", "Serve TLS with this certificate.")
+    ] = None,
+    tls_key: Annotated[Path | None, _option("tls-key", "That certificate's key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _option("tls-client-ca", "Admit only clients that this authority signed.")
+    ] = None,
+    insecure: Annotated[bool, _option("insecure", "Listen beyond loopback with no token.")] = False,
     log_level: Annotated[
-        LogLevel,
-        Option(
-            envvar="TENSORD_LOG_LEVEL",
-            case_sensitive=False,
-            help="At debug, every refused call is logged.",
-        ),
+        LogLevel, _option("log-level", "At debug, refused calls are logged.", case_sensitive=False)
     ] = LogLevel.info,
+    log_format: Annotated[
+        LogFormat, _option("log-format", "How the log is written.", case_sensitive=False)
+    ] = LogFormat.text,
 ) -> None:
     """Run a server until SIGINT or SIGTERM."""
-    from tensord_server.server import Server
-
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log.setLevel(log_level.upper())
-    places = _parse_places(place or [])
+    start_logging(log_level, log_format)
+    token_files = {"read": read_token_file, "write": token_file, "admin": admin_token_file}
     signals = _catch_signals()
-    with Server(places, listen=listen, socket=socket, max_tensors=max_tensors) as server:
+    with tensord_server.Server(
+        _parse_places(place or []),
+        listen=listen,
+        socket=socket,
+        socket_mode=None if socket_mode is None else _parse_mode(socket_mode),
+        socket_group=socket_group,
+        max_tensors=max_tensors,
+        release_after=release_after,
+        data_dir=data_dir,
+        snapshot_every=snapshot_every,
+        http=http,
+        tokens={role: read_tokens(path) for role, path in token_files.items() if path},
+        tls=_parse_tls(tls_cert, tls_key, tls_client_ca),
+        insecure=insecure,
+    ) as server:
         sizes = ", ".join(f"{name} {format_size(size)}" for name, size in server.capacities.items())
-        lane = f" and unix:{server.socket_path}" if server.socket_path else ""
-        print(f"tensord {version('tensord')} serving {sizes} on {server.address}{lane}", flush=True)
+        where = server.address
+        if server.socket_path:
+            where += f" and unix:{server.socket_path}"
+        if server.http_address:
+            where += f" with its page at http{'s' * bool(tls_cert)}://{server.http_address}"
+        print(f"tensord {version('tensord')} serving {sizes} on {where}", flush=True)
         log.info("stopping on %s", signal.Signals(os.read(signals, 1)[0]).name)
     log.info("stopped")
+
+
+def _parse_mode(text: str) -> int:
+    if not re.fullmatch(r"(0o?)?[0-7]{3}", text):
+        raise InvalidArgument(f"--socket-mode takes three octal digits, such as 660, not {text!r}")
+    return int(text, 8)
+
+
+def _parse_tls(
+    cert: Path | None, key: Path | None, client_ca: Path | None
+) -> "tensord_server.ServerTls | None":
+    if cert and key:
+        return tensord_server.ServerTls(cert, key, client_ca)
+    if cert or key or client_ca:
+        raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
+    return None
 
 
 def _parse_places(options: list[str]) -> dict[str, str]:

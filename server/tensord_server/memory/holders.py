@@ -171,6 +171,11 @@ class Ledger:
         with self._lock:
             return self._pin(holder.block, owner, label, holder if mutable else None)
 
+    def pin_all(self, holders: Iterable[tuple[Holder, str]], owner: Owner) -> list[Pin]:
+        """`pin` for many holders, each with its label."""
+        with self._lock:
+            return [self._pin(holder.block, owner, label, None) for holder, label in holders]
+
     def duplicate(self, pin: Pin, owner: Owner) -> Pin:
         with self._lock:
             return self._pin(pin.block, owner, pin.label, pin.mapped)

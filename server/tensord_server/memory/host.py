@@ -89,6 +89,7 @@ class SharedBacking(HostBacking):
             # A client that could shrink the file would bring SIGBUS on all the others.
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+            os.fchmod(fd, 0o400)  # Or any user could reopen a read-only descriptor to write.
             mapping = map_file(fd, 0, nbytes, "write")
         except BaseException:
             os.close(fd)

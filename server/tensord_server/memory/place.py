@@ -91,6 +91,7 @@ class Place:
             page_bytes=allocator.page_bytes,
             moved_bytes=self.moved_bytes,
             copied_bytes=self.copied_bytes,
+            spilled_bytes=self.spilled_bytes,
             **usage._asdict(),
         )
 

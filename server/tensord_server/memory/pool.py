@@ -111,8 +111,10 @@ class Scope:
         holder.place = copy.place
 
     def leave_readers(self, holder: Holder) -> None:
-        """Makes a holder that this scope has alone safe to write to."""
+        """Makes a holder that this scope has alone safe to write to, and to map."""
         # While a holder is mapped, fetches read copies, so all of its pins are mappings.
         if holder.block.pins and not holder.mappings:
             self.relocate(holder, holder.place)
             self.pool.place(holder.place).copied_bytes += holder.nbytes
+        elif holder.is_spilled:
+            self.relocate(holder, holder.place)

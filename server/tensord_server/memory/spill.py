@@ -6,6 +6,7 @@ Nothing is ever dropped. A spilled holder keeps its home place, and only its blo
 from collections.abc import Collection, Mapping
 from operator import attrgetter
 
+from tensord.errors import OutOfMemory
 from tensord_server.memory.allocator import Block
 from tensord_server.memory.holders import Claim, Holder, Ledger
 from tensord_server.memory.place import Place
@@ -44,14 +45,20 @@ class Spill:
         return place.spilled_bytes > before
 
     def bring_home(self, holders: Collection[Holder]) -> None:
-        """Returns spilled holders, which the caller keeps alive but has not claimed."""
+        """Returns as many spilled holders as fit. The caller keeps them alive, with no claim."""
+        room = {name: place.allocator.capacity_bytes for name, place in self._places.items()}
         for holder in holders:
+            room[holder.place] -= holder.nbytes
+            if room[holder.place] < 0:  # It would only push out those that have just returned.
+                continue
             claim = Claim((), holder)
             if not self._ledger.claim(claim):
                 self._ledger.wait(claim)
             try:
                 if holder.is_spilled:
                     self._move(holder, self._places[holder.place])
+            except OutOfMemory:
+                return
             finally:
                 self._ledger.unclaim((), (holder,))
 

@@ -1,9 +1,10 @@
 """Moves bytes into, out of and between blocks, whatever their places."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tensord.dtypes import Array
 from tensord_server.memory.allocator import Block
+from tensord_server.memory.holders import Holder
 
 
 def copy_block(target: Block, source: Block, nbytes: int) -> None:
@@ -11,12 +12,13 @@ def copy_block(target: Block, source: Block, nbytes: int) -> None:
     target.view(nbytes)[:] = source.view(nbytes)
 
 
-def inlets(block: Block, nbytes: int) -> Iterator[Array]:
-    """Flat uint8 arrays in host memory, to be filled in turn, that make up the leading bytes.
+def inlets(holders: Iterable[Holder]) -> Iterator[Array]:
+    """Flat uint8 arrays in host memory, to be filled in turn, that make up the holders' bytes.
 
-    Each is valid until the next is asked for, and the block has the bytes once the iterator ends.
+    Each is valid until the next is asked for, and the bytes have landed once the iterator ends.
     """
-    yield block.view(nbytes)
+    for holder in holders:
+        yield holder.view()
 
 
 def outlets(block: Block, nbytes: int) -> Iterator[Array]:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from tensord.sizes import format_size
 from tensord.v1 import admin_service_pb2 as pb
+from tensord_server.rpc.access import Role
 from tensord_server.rpc.calls import Caller, handles
 from tensord_server.rpc.decode import optional
 from tensord_server.store.store import Store
@@ -16,17 +17,17 @@ _PAGE_PINS = 2000
 log = logging.getLogger(__name__)
 
 
-@handles("Places", pb.PlacesRequest)
+@handles("Places", pb.PlacesRequest, Role.read)
 def places(store: Store, request: pb.PlacesRequest, caller: Caller) -> pb.PlacesResponse:
     return pb.PlacesResponse(places=[asdict(place.stats()) for place in store.pool.places.values()])
 
 
-@handles("Stats", pb.PlaceRequest)
+@handles("Stats", pb.PlaceRequest, Role.read)
 def stats(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PlaceStats:
     return pb.PlaceStats(**asdict(store.pool.place(request.place).stats()))
 
 
-@handles("Pins", pb.PinsRequest)
+@handles("Pins", pb.PinsRequest, Role.read)
 def pins(store: Store, request: pb.PinsRequest, caller: Caller) -> pb.PinsResponse:
     later = (pin for pin in store.pool.place(request.place).pins() if pin.id > request.page_token)
     page = list(itertools.islice(later, _PAGE_PINS))
@@ -44,12 +45,12 @@ def pins(store: Store, request: pb.PinsRequest, caller: Caller) -> pb.PinsRespon
     return response
 
 
-@handles("Map", pb.PlaceRequest)
+@handles("Map", pb.PlaceRequest, Role.read)
 def page_map(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PageMap:
     return pb.PageMap(**asdict(store.pool.place(request.place).page_map()))
 
 
-@handles("Release", pb.PlaceRequest)
+@handles("Release", pb.PlaceRequest, Role.admin)
 def release(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.ReleaseResponse:
     place = store.pool.place(request.place)
     released = place.release()
@@ -57,7 +58,7 @@ def release(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.Releas
     return pb.ReleaseResponse(released_bytes=released)
 
 
-@handles("Compact", pb.CompactRequest)
+@handles("Compact", pb.CompactRequest, Role.admin)
 def compact(store: Store, request: pb.CompactRequest, caller: Caller) -> pb.CompactResponse:
     place = store.pool.place(request.place)
     result = place.compact(optional(request, "max_bytes"))

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tensord.errors import InvalidArgument, TensordError
 from tensord_server.memory.holders import Holder, Owner
+from tensord_server.rpc.access import Role
 from tensord_server.store.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,6 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class Caller(Protocol):
+    lane: str
+    role: Role
+
     @property
     def owner(self) -> Owner:
         """Who pins are for."""
@@ -38,14 +42,15 @@ class Method:
 
     request: type[Message]
     handle: Callable[[Store, Any, Caller], Any]
+    role: Role  # The least that may call it.
 
 
 METHODS: dict[str, Method] = {}
 
 
-def handles(name: str, request: type[Message]) -> Callable[[F], F]:
+def handles(name: str, request: type[Message], role: Role) -> Callable[[F], F]:
     def register(handler: F) -> F:
-        METHODS[name] = Method(request, handler)
+        METHODS[name] = Method(request, handler, role)
         return handler
 
     return register

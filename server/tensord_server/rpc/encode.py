@@ -1,7 +1,7 @@
 """From the store's terms to messages."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ def info(status: Status, *, whole_lod: bool = False) -> tensor_pb2.TensorInfo:
     )
     if isinstance(tensor, Tensor):
         message.initialized = True
+        message.spilled = tensor.holder.is_spilled
         message.nbytes = tensor.nbytes
         message.capacity_bytes = tensor.holder.nbytes
         message.holder_id = tensor.holder.id
@@ -57,7 +58,9 @@ def info(status: Status, *, whole_lod: bool = False) -> tensor_pb2.TensorInfo:
 def listed_value(reading: Reading) -> tensor_pb2.Value:
     """The value with its elements as a plain list."""
     dtype, shape = reading.tensor.dtype, reading.tensor.shape
-    data = reading.array().tobytes() if reading.data is None else reading.data
+    data = reading.data
+    if data is None:
+        data = b"".join(array.tobytes() for array in reading.arrays())
     elements: list[Any]
     if dtype.is_string:
         payload = np.frombuffer(data, np.uint8)
@@ -70,10 +73,15 @@ def listed_value(reading: Reading) -> tensor_pb2.Value:
     return message
 
 
+def payloads(streamed: Iterable[Reading]) -> Iterator[Array]:
+    """The bytes that follow a download's items."""
+    return (array for reading in streamed for array in reading.arrays())
+
+
 def download(
-    readings: Readings, streamed: list[Array], locate: Locator | None = None
+    readings: Readings, streamed: list[Reading], locate: Locator | None = None
 ) -> Iterator[tensor_service_pb2.Download]:
-    """The messages that carry the items. The payloads that must follow are added to `streamed`."""
+    """The messages that carry the items. The values that must follow are added to `streamed`."""
     page = tensor_service_pb2.Download(item_count=len(readings.items))
     if readings.status is not None:
         page.info.CopyFrom(info(readings.status))
@@ -86,9 +94,9 @@ def download(
             yield page
             page, filled = tensor_service_pb2.Download(), 0
         tensor = reading.tensor
-        item = page.items.add(
-            key=reading.key, dtype=tensor.dtype.code, shape=tensor.shape, revision=reading.revision
-        )
+        item = page.items.add()  # Setting fields is faster than passing them as keywords.
+        item.key, item.dtype, item.revision = reading.key, tensor.dtype.code, reading.revision
+        item.shape.extend(tensor.shape)
         filled += _ITEM_BYTES + 4 * len(reading.key)
         if tensor.lod and readings.revision:
             item.lod.extend(lod_levels(tensor.lod))
@@ -102,5 +110,5 @@ def download(
             item.unchanged = True
         elif locate is None or not locate(reading, item):
             item.streamed_bytes = reading.nbytes
-            streamed.append(reading.array())
+            streamed.append(reading)
     yield page

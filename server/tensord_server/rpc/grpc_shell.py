@@ -16,14 +16,17 @@ from grpc_reflection.v1alpha import reflection
 
 from tensord import chunks
 from tensord.addresses import join_address, split_address
-from tensord.dtypes import Array
+from tensord.credentials import read_pem
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import admin_service_pb2, message_class, tensor_pb2, tensor_service_pb2
 from tensord_server.memory.holders import Holder, Owner
+from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import encode
+from tensord_server.rpc.access import ServerTls, bearer
 from tensord_server.rpc.calls import failure, parse
 from tensord_server.rpc.service import Service
+from tensord_server.store.reads import Reading
 from tensord_server.store.waits import MAX_WAITS
 
 MAX_STREAMS = 512
@@ -47,17 +50,21 @@ _OPTIONS = {
 
 
 class _Caller:
-    def __init__(self, context: grpc.ServicerContext, rest: Iterator[Any] | None = None) -> None:
+    lane = "grpc"
+
+    def __init__(self, service: Service, context: grpc.ServicerContext) -> None:
+        metadata: Any = context.invocation_metadata()
+        self.role = service.authenticate(bearer(dict(metadata).get("authorization", "")), self.lane)
+        self.rest: Iterator[Any] | None = None  # What follows an upload's header.
         self._context = context
-        self._rest = rest
 
     @property
     def owner(self) -> Owner:
         return Owner(0, unquote(self._context.peer()))
 
     def receive(self, holders: Sequence[Holder]) -> None:
-        if self._rest is not None:
-            chunks.pour(map(_chunk, self._rest), [holder.view() for holder in holders])
+        if self.rest is not None:
+            chunks.pour(map(_chunk, self.rest), inlets(holders), sum(h.nbytes for h in holders))
         elif holders:
             raise InvalidArgument("`streamed_bytes` needs the streaming form of this call")
 
@@ -73,7 +80,7 @@ def _chunk(message: Any) -> tensor_pb2.Chunk:
 
 
 class GrpcShell:
-    def __init__(self, service: Service, listen: str) -> None:
+    def __init__(self, service: Service, listen: str, tls: ServerTls | None) -> None:
         self._service = service
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
         self._threads = ThreadPoolExecutor(_THREADS, "tensord-grpc")
@@ -93,9 +100,14 @@ class GrpcShell:
             [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
         host, port = split_address(listen)
+        credentials = None if tls is None else _credentials(tls)
         try:
             _probe(host, port)
-            self.address = join_address(host, self._server.add_insecure_port(listen.strip()))
+            if credentials is None:
+                port = self._server.add_insecure_port(listen.strip())
+            else:
+                port = self._server.add_secure_port(listen.strip(), credentials)
+            self.address = join_address(host, port)
         except (OSError, RuntimeError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise Unavailable(f"cannot listen on {listen}: {cause}") from None
@@ -117,27 +129,26 @@ class GrpcShell:
 
         def unary(data: bytes, context: grpc.ServicerContext) -> Any:
             with _reporting(name, context):
-                return service.call(name, parse(kind, data), _Caller(context))
+                caller = _Caller(service, context)
+                return service.call(name, parse(kind, data), caller)
 
         def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> Any:
             with _reporting(name, context), self._stream():
-                messages = (parse(kind, data) for data in stream)
-                first = next(messages, None)
+                caller = _Caller(service, context)
+                caller.rest = (parse(kind, data) for data in stream)
+                first = next(caller.rest, None)
                 if first is None or not first.HasField("header"):
                     raise InvalidArgument("a stream must begin with its header")
-                caller = _Caller(context, messages)
                 return service.call(name.removesuffix("Stream"), first.header, caller)
 
         def download(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
-            with (
-                _reporting(name, context),
-                self._stream(),
-                service.call(name, parse(kind, data), _Caller(context)) as readings,
-            ):
-                streamed: list[Array] = []
-                yield from encode.download(readings, streamed)
-                for chunk in chunks.cut(streamed):
-                    yield tensor_service_pb2.Download(chunk=chunk)
+            with _reporting(name, context), self._stream():
+                caller = _Caller(service, context)
+                with service.call(name, parse(kind, data), caller) as readings:
+                    streamed: list[Reading] = []
+                    yield from encode.download(readings, streamed)
+                    for chunk in chunks.cut(encode.payloads(streamed)):
+                        yield tensor_service_pb2.Download(chunk=chunk)
 
         if method.output_type is tensor_service_pb2.Download.DESCRIPTOR:
             return grpc.unary_stream_rpc_method_handler(download, None, serialize)
@@ -166,6 +177,12 @@ def _reporting(method: str, context: grpc.ServicerContext) -> Iterator[None]:
         kind, text = failure(method, error)
     context.set_trailing_metadata(((REASON_METADATA, kind.reason),))
     context.abort(grpc.StatusCode[kind.status], text)
+
+
+def _credentials(tls: ServerTls) -> grpc.ServerCredentials:
+    tls.context()  # It names what is wrong with the files, where gRPC would only fail to bind.
+    pair: Any = read_pem(tls.key), read_pem(tls.cert)
+    return grpc.ssl_server_credentials([pair], read_pem(tls.client_ca), tls.client_ca is not None)
 
 
 def _probe(host: str, port: int) -> None:

@@ -1,16 +1,13 @@
 """Carries calls from a Unix socket to the handlers, one thread a connection. See local.proto."""
 
-import logging
 import os
 import select
 import socket
 import struct
-import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from tensord.dtypes import Array
 from tensord.errors import InvalidArgument, TensordError, Unavailable
 from tensord.frames import Connection
 from tensord.limits import MAX_MESSAGE_BYTES
@@ -18,7 +15,10 @@ from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Item
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.holders import Holder, Owner, Pin
+from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import encode
+from tensord_server.rpc.acceptor import Acceptor
+from tensord_server.rpc.access import Role
 from tensord_server.rpc.calls import failure, parse
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
@@ -26,10 +26,8 @@ from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.reads import Reading, Readings
 
 MAX_CONNECTIONS = 4096
-_ACCEPT_RETRY_S = 0.1
-_STOP_GRACE_S = 2.0
-
-log = logging.getLogger(__name__)
+LANE = "local"
+_JOIN_TIMEOUT_S = 30.0
 
 
 class _Broken(Exception):
@@ -37,95 +35,73 @@ class _Broken(Exception):
 
 
 class LocalShell:
-    def __init__(self, service: Service, path: str | os.PathLike[str] | None) -> None:
+    def __init__(self, service: Service, listener: UnixListener) -> None:
         self.service = service
         self.sessions = Sessions(service.store)
         allocators = (place.allocator for place in service.store.pool.places.values())
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
         self.regions: dict[Allocator, int] = {a: number for number, a in enumerate(mappable)}
-        self._listener = UnixListener(path)
-        self.path = str(self._listener.path)
-        self._open: dict[Connection, threading.Thread] = {}
-        self._stopping = threading.Event()
-        self._acceptor = threading.Thread(target=self._accept, name="tensord-accept", daemon=True)
+        self._acceptor = Acceptor(listener.socket, self._serve, LANE)
         self._acceptor.start()
 
     def stop(self) -> None:
         """Ends the connections but not their pins, since the clients still map the pages."""
-        self._stopping.set()
         self.sessions.freeze()
-        self._listener.socket.shutdown(socket.SHUT_RDWR)
-        self._acceptor.join()
-        self._listener.close()
-        remaining = self._open.copy()
-        for connection in remaining:
-            with suppress(OSError):
-                connection.socket.shutdown(socket.SHUT_RD)  # A call under way can still answer.
-        for connection, thread in remaining.items():
-            thread.join(_STOP_GRACE_S)
-            connection.interrupt()
-            thread.join()
-
-    def _accept(self) -> None:
-        while not self._stopping.is_set():
-            try:
-                connection = Connection(self._listener.socket.accept()[0])
-                thread = threading.Thread(
-                    target=self._serve, args=(connection,), name="tensord-local", daemon=True
-                )
-                self._open[connection] = thread
-                try:
-                    thread.start()
-                except RuntimeError:
-                    del self._open[connection]
-                    connection.close()
-                    raise
-            except (OSError, RuntimeError) as error:  # Out of descriptors, or of threads.
-                if not self._stopping.wait(_ACCEPT_RETRY_S):
-                    log.warning("cannot accept a local client: %s", error)
+        self._acceptor.stop()
 
     def _serve(self, connection: Connection) -> None:
+        connection.send(pb.Greeting(instance=self.service.hello.instance).SerializeToString())
         try:
-            connection.send(pb.Greeting(instance=self.service.hello.instance).SerializeToString())
-            try:
-                self._converse(connection)
-            except (TensordError, _Broken) as error:
-                cause = error.__cause__ if isinstance(error, _Broken) else error
-                if isinstance(cause, TensordError):
-                    _send_error(connection, "a frame", cause)
-        except OSError:
-            pass  # The client has gone.
-        finally:
-            connection.interrupt()
-            connection.close()
-            del self._open[connection]
+            self._converse(connection)
+        except (TensordError, _Broken) as error:
+            cause = error.__cause__ if isinstance(error, _Broken) else error
+            if isinstance(cause, TensordError):
+                _send_error(connection, "a frame", cause)
 
     def _converse(self, connection: Connection) -> None:
+        connection.socket.settimeout(_JOIN_TIMEOUT_S)
         join = parse(pb.Join, connection.receive())
-        if len(self._open) > MAX_CONNECTIONS:
+        connection.socket.settimeout(None)
+        if len(self._acceptor) > MAX_CONNECTIONS:
             raise Unavailable(f"the server has its limit of {MAX_CONNECTIONS} local connections")
-        session = self.sessions.join(join.session, join.inherit, _peer(connection.socket))
+        owner = _peer(connection.socket)
+        if join.session:
+            session = self.sessions.join(join.session, join.inherit, owner)
+        else:
+            session = self.sessions.start(owner, self.service.authenticate(join.token, LANE))
         try:
-            joined = pb.Joined(session=session.id)
-            descriptors = []
-            for allocator in () if join.session else self.regions:
-                joined.regions.add(place=allocator.place, nbytes=allocator.backing.span_bytes)
-                assert allocator.backing.fd is not None
-                descriptors.append(allocator.backing.fd)
-            reply = pb.LocalReply(body=joined.SerializeToString())
-            connection.send(reply.SerializeToString(), descriptors)
+            self._welcome(connection, session, () if join.session else self.regions)
             conversation = _Conversation(self, connection, session)
             while True:
                 conversation.answer(parse(pb.LocalRequest, connection.receive()))
         finally:
             self.sessions.leave(session)
 
+    def _welcome(
+        self, connection: Connection, session: Session, regions: Iterable[Allocator]
+    ) -> None:
+        joined = pb.Joined(session=session.id)
+        descriptors = []
+        with ExitStack() as opened:
+            for allocator in regions:
+                joined.regions.add(place=allocator.place, nbytes=allocator.backing.span_bytes)
+                fd = allocator.backing.fd
+                assert fd is not None
+                if session.role < Role.write:
+                    fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+                    opened.callback(os.close, fd)
+                descriptors.append(fd)
+            reply = pb.LocalReply(body=joined.SerializeToString())
+            connection.send(reply.SerializeToString(), descriptors)
+
 
 class _Conversation:
     """The calls of one connection. To the handlers it is the `Caller`."""
 
     def __init__(self, shell: LocalShell, connection: Connection, session: Session) -> None:
+        self.lane = LANE
         self.owner = session.owner
+        self.role = session.role
         self._shell = shell
         self._connection = connection
         self._session = session
@@ -159,8 +135,8 @@ class _Conversation:
                 unmapped.append(holder)
         try:
             self._connection.send(reply.SerializeToString())
-            for holder in unmapped:
-                self._connection.receive_bytes(holder.view())
+            for buffer in inlets(unmapped):
+                self._connection.receive_bytes(buffer)
             if self._connection.receive():
                 raise InvalidArgument("an upload must end with an empty frame")
         except (OSError, InvalidArgument) as error:
@@ -187,20 +163,21 @@ class _Conversation:
             mapped.append(pin)
             return True
 
-        streamed: list[Array] = []
+        streamed: list[Reading] = []
         with readings:
             pages = [
                 _bounded(page.SerializeToString())
                 for page in encode.download(readings, streamed, locate)
             ]
             if mapped:
-                readings.pins = list(set(readings.pins).difference(mapped))
+                everything = len(mapped) == len(readings.pins)
+                readings.pins = [] if everything else list(set(readings.pins).difference(mapped))
                 self._shell.sessions.keep(self._session, call, mapped)
             try:
                 for number, page in enumerate(pages, 1):
                     reply = pb.LocalReply(body=page, more=number < len(pages))
                     self._connection.send(reply.SerializeToString())
-                self._connection.send_bytes(streamed)
+                self._connection.send_bytes(encode.payloads(streamed))
             except OSError as error:
                 raise _Broken from error
 

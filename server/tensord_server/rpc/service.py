@@ -1,25 +1,39 @@
-"""What the shells serve: the handlers, bound to one store."""
+"""What the shells serve: the handlers, bound to one store, behind one check of the role."""
 
 import secrets
+import time
+from collections.abc import Callable
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from tensord.errors import InvalidArgument
-from tensord.v1 import tensor_service_pb2
+from tensord.errors import InvalidArgument, PermissionDenied, TensordError
+from tensord.results import SnapshotResult
+from tensord.v1 import admin_service_pb2, tensor_service_pb2
 from tensord_server.rpc import admin_handlers, tensor_handlers  # noqa: F401  They register.
+from tensord_server.rpc.access import Access, Role
 from tensord_server.rpc.calls import METHODS, Caller, Method
 from tensord_server.store.store import Store
 
+# Told of each call: its method, its lane, its handler's seconds, and the reason if it failed.
+Observer = Callable[[str, str, float, str], None]
+
 
 class Service:
-    def __init__(self, store: Store) -> None:
+    def __init__(
+        self, store: Store, access: Access, snapshot: Callable[[], SnapshotResult] | None
+    ) -> None:
         self.store = store
+        self.access = access
+        self.observer: Observer | None = None
         self.hello = tensor_service_pb2.HelloResponse(
             version=version("tensord"), instance=secrets.token_hex(16)
         )
+        self._snapshot = snapshot
         self._methods = {
             **METHODS,
-            "Hello": Method(tensor_service_pb2.HelloRequest, lambda *_: self.hello),
+            "Hello": Method(tensor_service_pb2.HelloRequest, lambda *_: self.hello, Role.read),
+            "Snapshot": Method(admin_service_pb2.SnapshotRequest, self._take_snapshot, Role.admin),
         }
 
     def method(self, name: str) -> Method:
@@ -27,6 +41,29 @@ class Service:
             raise InvalidArgument(f"there is no method {name!r:.80}")
         return self._methods[name]
 
+    def authenticate(self, token: str, lane: str) -> Role:
+        try:
+            return self.access.role_of(token)
+        except PermissionDenied as error:
+            if self.observer is not None:
+                self.observer("Authenticate", lane, 0.0, error.reason)
+            raise
+
     def call(self, name: str, request: Any, caller: Caller) -> Any:
         """Every call of every lane passes through here."""
-        return self.method(name).handle(self.store, request, caller)
+        method = self.method(name)
+        start, reason = time.perf_counter(), ""
+        try:
+            self.access.check(name, method.role, caller.role)
+            return method.handle(self.store, request, caller)
+        except Exception as error:
+            reason = error.reason if isinstance(error, TensordError) else TensordError.reason
+            raise
+        finally:
+            if self.observer is not None:
+                self.observer(name, caller.lane, time.perf_counter() - start, reason)
+
+    def _take_snapshot(self, *_: object) -> admin_service_pb2.SnapshotResponse:
+        if self._snapshot is None:
+            raise InvalidArgument("this server has no data folder; start it with --data-dir")
+        return admin_service_pb2.SnapshotResponse(**asdict(self._snapshot()))

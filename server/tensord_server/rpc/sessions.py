@@ -6,15 +6,17 @@ from collections.abc import Collection, Iterable
 
 from tensord.errors import Unavailable
 from tensord_server.memory.holders import Owner, Pin
+from tensord_server.rpc.access import Role
 from tensord_server.store.store import Store
 
 
 class Session:
-    __slots__ = ("abandoned", "connections", "id", "owner", "pins")
+    __slots__ = ("abandoned", "connections", "id", "owner", "pins", "role")
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, role: Role) -> None:
         self.id = secrets.token_bytes(16)
         self.owner = owner
+        self.role = role
         self.connections = 0
         self.pins: dict[int, tuple[Pin, int]] = {}  # By the client's number, with the call.
         self.abandoned: set[int] = set()
@@ -27,19 +29,23 @@ class Sessions:
         self._sessions: dict[bytes, Session] = {}
         self._frozen = False
 
-    def join(self, session_id: bytes, inherit: Collection[int], owner: Owner) -> Session:
+    def start(self, owner: Owner, role: Role) -> Session:
         with self._lock:
-            session = self._sessions.get(session_id) if session_id else Session(owner)
+            return self._enter(Session(owner, role))
+
+    def join(self, session_id: bytes, inherit: Collection[int], owner: Owner) -> Session:
+        """Knowing a session's id is proof enough of its role."""
+        with self._lock:
+            session = self._sessions.get(session_id)
             if session is None:
                 raise Unavailable("that session has ended")
             if inherit:
-                parent, session = session, Session(Owner(owner.pid, f"fork of {owner.process}"))
+                parent = session
+                session = Session(Owner(owner.pid, f"fork of {owner.process}"), parent.role)
                 for number in parent.pins.keys() & inherit:
                     copy = self._store.pool.ledger.duplicate(parent.pins[number][0], session.owner)
                     session.pins[number] = (copy, 0)
-            session.connections += 1
-            self._sessions[session.id] = session
-            return session
+            return self._enter(session)
 
     def leave(self, session: Session) -> None:
         with self._lock:
@@ -68,6 +74,11 @@ class Sessions:
         """From now on a closed connection is the server's doing, and its client still reads."""
         with self._lock:
             self._frozen = True
+
+    def _enter(self, session: Session) -> Session:
+        session.connections += 1
+        self._sessions[session.id] = session
+        return session
 
     def _drop(self, session: Session, numbers: Iterable[int]) -> None:
         held = session.pins

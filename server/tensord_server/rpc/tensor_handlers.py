@@ -10,6 +10,7 @@ from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1.tensor_pb2 import TensorInfo
 from tensord_server.ops.registry import write as write_operations
 from tensord_server.rpc import decode, encode
+from tensord_server.rpc.access import Role
 from tensord_server.rpc.calls import Caller, handles
 from tensord_server.rpc.decode import optional
 from tensord_server.store import edits, feeds, reads, writes
@@ -33,17 +34,17 @@ def _blank(store: Store, request: pb.CreateRequest, *, free: bool) -> Blank:
     )
 
 
-@handles("Create", pb.CreateRequest)
+@handles("Create", pb.CreateRequest, Role.write)
 def create(store: Store, request: pb.CreateRequest, caller: Caller) -> TensorInfo:
     return encode.info(feeds.create(store, request.name, _blank(store, request, free=False)))
 
 
-@handles("Declare", pb.CreateRequest)
+@handles("Declare", pb.CreateRequest, Role.write)
 def declare(store: Store, request: pb.CreateRequest, caller: Caller) -> TensorInfo:
     return encode.info(feeds.declare(store, request.name, _blank(store, request, free=True)))
 
 
-@handles("Feed", pb.FeedRequest)
+@handles("Feed", pb.FeedRequest, Role.write)
 def feed(store: Store, request: pb.FeedRequest, caller: Caller) -> TensorInfo:
     status = feeds.feed(
         store,
@@ -56,14 +57,14 @@ def feed(store: Store, request: pb.FeedRequest, caller: Caller) -> TensorInfo:
     return encode.info(status)
 
 
-@handles("FetchStream", pb.FetchRequest)
+@handles("FetchStream", pb.FetchRequest, Role.read)
 def fetch_stream(store: Store, request: pb.FetchRequest, caller: Caller) -> Readings:
     if request.HasField("expression"):
         return reads.evaluate(store, caller.owner, decode.program(request.expression))
     return reads.fetch(store, caller.owner, request.name, with_status=request.with_info)
 
 
-@handles("Fetch", pb.FetchRequest)
+@handles("Fetch", pb.FetchRequest, Role.read)
 def fetch(store: Store, request: pb.FetchRequest, caller: Caller) -> pb.FetchResponse:
     with fetch_stream(store, request, caller) as readings:
         nbytes = sum(reading.nbytes for reading in readings.items)
@@ -80,7 +81,7 @@ def fetch(store: Store, request: pb.FetchRequest, caller: Caller) -> pb.FetchRes
     )
 
 
-@handles("Stat", pb.StatRequest)
+@handles("Stat", pb.StatRequest, Role.read)
 def stat(store: Store, request: pb.StatRequest, caller: Caller) -> pb.TensorInfos:
     statuses = reads.stat(store, request.names)
     if request.whole_lod and len(statuses) > 1:
@@ -88,7 +89,7 @@ def stat(store: Store, request: pb.StatRequest, caller: Caller) -> pb.TensorInfo
     return pb.TensorInfos(tensors=[encode.info(s, whole_lod=request.whole_lod) for s in statuses])
 
 
-@handles("List", pb.ListRequest)
+@handles("List", pb.ListRequest, Role.read)
 def list_page(store: Store, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
     response = pb.ListResponse()
     filled = 0
@@ -101,7 +102,7 @@ def list_page(store: Store, request: pb.ListRequest, caller: Caller) -> pb.ListR
     return response
 
 
-@handles("Delete", pb.DeleteRequest)
+@handles("Delete", pb.DeleteRequest, Role.write)
 def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.DeleteResponse:
     if_revision = optional(request, "if_revision")
     if request.recursive:
@@ -110,13 +111,13 @@ def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.Delete
     return pb.DeleteResponse(deleted=1)
 
 
-@handles("Save", pb.SaveRequest)
+@handles("Save", pb.SaveRequest, Role.write)
 def save(store: Store, request: pb.SaveRequest, caller: Caller) -> TensorInfo:
     program = decode.program(request.expression)
     return encode.info(edits.save(store, request.name, program, optional(request, "if_revision")))
 
 
-@handles("Write", pb.WriteRequest)
+@handles("Write", pb.WriteRequest, Role.write)
 def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
     status = writes.write(
         store,
@@ -129,27 +130,27 @@ def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
     return encode.info(status)
 
 
-@handles("MutableData", local_pb2.MutableDataRequest)
+@handles("MutableData", local_pb2.MutableDataRequest, Role.write)
 def mutable_data(store: Store, request: local_pb2.MutableDataRequest, caller: Caller) -> Readings:
     return writes.map_mutable(store, caller.owner, request.name)
 
 
-@handles("Resize", pb.ResizeRequest)
+@handles("Resize", pb.ResizeRequest, Role.write)
 def resize(store: Store, request: pb.ResizeRequest, caller: Caller) -> TensorInfo:
     return encode.info(edits.resize(store, request.name, request.shape))
 
 
-@handles("Allocate", pb.AllocateRequest)
+@handles("Allocate", pb.AllocateRequest, Role.write)
 def allocate(store: Store, request: pb.AllocateRequest, caller: Caller) -> TensorInfo:
     return encode.info(edits.allocate(store, request.name, request.place))
 
 
-@handles("ShareData", pb.ShareDataRequest)
+@handles("ShareData", pb.ShareDataRequest, Role.write)
 def share_data(store: Store, request: pb.ShareDataRequest, caller: Caller) -> TensorInfo:
     return encode.info(edits.share_data(store, request.name, request.source))
 
 
-@handles("Split", pb.SplitRequest)
+@handles("Split", pb.SplitRequest, Role.write)
 def split(store: Store, request: pb.SplitRequest, caller: Caller) -> pb.TensorInfos:
     size, chunks = optional(request, "size"), optional(request, "chunks")
     if (size is not None) + (chunks is not None) + bool(request.sizes) != 1:
@@ -165,24 +166,24 @@ def split(store: Store, request: pb.SplitRequest, caller: Caller) -> pb.TensorIn
     return pb.TensorInfos(tensors=[encode.info(part) for part in parts])
 
 
-@handles("SetLod", pb.SetLodRequest)
+@handles("SetLod", pb.SetLodRequest, Role.write)
 def set_lod(store: Store, request: pb.SetLodRequest, caller: Caller) -> TensorInfo:
     return encode.info(edits.set_lod(store, request.name, decode.levels(request.lod)))
 
 
-@handles("Clear", pb.ClearRequest)
+@handles("Clear", pb.ClearRequest, Role.write)
 def clear(store: Store, request: pb.ClearRequest, caller: Caller) -> TensorInfo:
     return encode.info(edits.clear(store, request.name))
 
 
-@handles("Rename", pb.RenameRequest)
+@handles("Rename", pb.RenameRequest, Role.write)
 def rename(store: Store, request: pb.RenameRequest, caller: Caller) -> TensorInfo:
     return encode.info(
         edits.rename(store, request.name, request.new_name, overwrite=request.replace)
     )
 
 
-@handles("Publish", pb.PublishRequest)
+@handles("Publish", pb.PublishRequest, Role.write)
 def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.PublishResponse:
     prefix = check_prefix(request.prefix)
     revision = feeds.publish(
@@ -199,12 +200,12 @@ def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.Publ
     return pb.PublishResponse(revision=revision)
 
 
-@handles("FetchAll", pb.FetchAllRequest)
+@handles("FetchAll", pb.FetchAllRequest, Role.read)
 def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Readings:
     return reads.fetch_all(store, caller.owner, request.prefix, dict(request.known))
 
 
-@handles("Wait", pb.WaitRequest)
+@handles("Wait", pb.WaitRequest, Role.read)
 def wait(store: Store, request: pb.WaitRequest, caller: Caller) -> pb.WaitResponse:
     timeout_s = optional(request, "timeout_seconds")
     revision = store.waits.wait(request.name, request.after, timeout_s, caller.is_there)

@@ -33,7 +33,8 @@ class Entry:
     @property
     def revision(self) -> int:
         tensor = self.tensor
-        return max(self.bound, tensor.holder.revision) if isinstance(tensor, Tensor) else self.bound
+        written = tensor.holder.revision if isinstance(tensor, Tensor) else 0
+        return written if written > self.bound else self.bound
 
     def allocated(self, name: str) -> Tensor:
         if isinstance(self.tensor, Blank):
@@ -100,7 +101,7 @@ class Catalog:
         records = (self.sets.get(name) for name in (prefix, *self.sets_under(prefix)))
         latest = max((record.revision for record in records if record), default=0)
         latest = max(latest, self._losses.get(prefix, 0))
-        return max([latest, *(self.entries[name].revision for name in self.under(prefix))])
+        return max([latest, *[self.entries[name].revision for name in self.under(prefix)]])
 
     def name_revision(self, name: str) -> int:
         entry = self.entries.get(name)

@@ -1,7 +1,7 @@
 """The calls that read. A value leaves as a copy if it is small, and under a pin if it is not."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -15,7 +15,7 @@ from tensord_server.ops.workspace import Workspace
 from tensord_server.store.catalog import Entry, Status
 from tensord_server.store.names import check_prefix
 from tensord_server.store.store import Store
-from tensord_server.tensors.tensor import DenseTensor, Tensor
+from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor
 
 _INLINE_BUDGET_BYTES = 16 << 20  # Of one call. Past it, small values are pinned too.
 
@@ -32,12 +32,12 @@ class Reading:
     pin: Pin | None = None
     same_as: int | None = None
 
-    def array(self) -> Array:
-        """A pinned value's payload, with the tensor's own strides."""
+    def arrays(self) -> Iterator[Array]:
+        """Host arrays whose row-major bytes are a pinned payload, each valid until the next."""
         assert self.pin is not None
         block = self.pin.block
         dense = isinstance(self.tensor, DenseTensor)
-        return self.tensor.payload_on(block.view(block.size if dense else self.nbytes))
+        yield self.tensor.payload_on(block.view(block.size if dense else self.nbytes))
 
 
 @dataclass(slots=True)
@@ -51,7 +51,6 @@ class Readings:
     status: Status | None = None
     revision: int = 0
     attrs: Mapping[str, str] = field(default_factory=dict)
-    inline_bytes: int = 0
 
     def __enter__(self) -> Self:
         return self
@@ -61,31 +60,28 @@ class Readings:
             self.store.unpin(self.pins)
             self.pins = []
 
-    def add(
-        self, scope: Scope, tensor: Tensor, name: str, key: str = "", revision: int = 0
-    ) -> None:
-        """Reads a tensor whose holder the scope has claimed."""
-        try:
-            self.items.append(self._read(scope, Reading(tensor, key, revision), name))
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def _read(self, scope: Scope, reading: Reading, name: str) -> Reading:
-        tensor = reading.tensor
-        if not isinstance(tensor, DenseTensor) and not tensor.is_whole:
-            tensor = Workspace(scope, tensor.place).copy(tensor)
-        reading.nbytes = nbytes = tensor.nbytes
-        if nbytes < INLINE_BYTES and self.inline_bytes + nbytes <= _INLINE_BUDGET_BYTES:
-            self.inline_bytes += nbytes
-            reading.data = tensor.payload_on(tensor.holder.view()).tobytes()
-            return reading
-        if tensor.holder.mappings:
-            tensor = Workspace(scope, tensor.place).copy(tensor)
-        reading.tensor = tensor
-        reading.pin = self.store.pool.ledger.pin(tensor.holder, self.owner, name)
-        self.pins.append(reading.pin)
-        return reading
+    def read(self, scope: Scope, wanted: Iterable[tuple[Reading, str]]) -> None:
+        """Reads tensors, each with its name, whose holders the scope has claimed."""
+        large = []
+        budget = _INLINE_BUDGET_BYTES
+        for reading, name in wanted:
+            tensor = reading.tensor
+            if isinstance(tensor, StringTensor) and not tensor.is_whole:
+                tensor = Workspace(scope, tensor.place).copy(tensor)
+            reading.nbytes = nbytes = tensor.nbytes
+            if nbytes < INLINE_BYTES and nbytes <= budget:
+                budget -= nbytes
+                reading.data = tensor.payload_on(tensor.holder.view()).tobytes()
+                continue
+            if tensor.holder.mappings:
+                tensor = Workspace(scope, tensor.place).copy(tensor)
+            reading.tensor = tensor
+            large.append((reading, name))
+        if large:  # Last, so that no failure leaves a pin behind.
+            holders = [(reading.tensor.holder, name) for reading, name in large]
+            self.pins = self.store.pool.ledger.pin_all(holders, self.owner)
+            for (reading, _), pin in zip(large, self.pins, strict=True):
+                reading.pin = pin
 
 
 def fetch(store: Store, owner: Owner, name: str, *, with_status: bool = False) -> Readings:
@@ -94,7 +90,8 @@ def fetch(store: Store, owner: Owner, name: str, *, with_status: bool = False) -
         entry = store.claim_names(scope, (name,))[name]
         if with_status:
             readings.status = Status(name, entry, entry.revision)
-        readings.add(scope, entry.allocated(name), name)
+        readings.items.append(reading := Reading(entry.allocated(name)))
+        readings.read(scope, ((reading, name),))
     return readings
 
 
@@ -105,8 +102,8 @@ def evaluate(store: Store, owner: Owner, program: Program) -> Readings:
         evaluation = Evaluation(program, scope, stored)
         evaluation.run()
         names = {tensor.holder: name for name, tensor in stored.items()}
-        for result in evaluation.results():
-            readings.add(scope, result, names.get(result.holder, ""))
+        readings.items = [Reading(result) for result in evaluation.results()]
+        readings.read(scope, [(r, names.get(r.tensor.holder, "")) for r in readings.items])
     return readings
 
 
@@ -129,20 +126,25 @@ def fetch_all(store: Store, owner: Owner, prefix: str, known: Mapping[str, int])
 
     with Scope(store.pool) as scope:
         entries = store.claim(scope, members)
-        first_on: dict[Holder, tuple[int, Tensor]] = {}
-        for position, (name, tensor) in enumerate(operands(entries).items()):
-            key, revision = name[len(prefix) + 1 :], entries[name].revision
-            if known and known.get(key) == revision and not tensor.holder.mappings:
-                readings.items.append(Reading(tensor, key, revision))
+        first_on: dict[Holder, int] = {}
+        items, wanted, start = readings.items, [], len(prefix) + 1
+        for position, (name, entry) in enumerate(entries.items()):
+            tensor = entry.allocated(name)
+            reading = Reading(tensor, name[start:], entry.revision)
+            items.append(reading)
+            if known and known.get(reading.key) == reading.revision and not tensor.holder.mappings:
                 continue
-            earlier, twin = first_on.setdefault(tensor.holder, (position, tensor))
-            if earlier < position and (twin.dtype, twin.geometry) == (
-                tensor.dtype,
-                tensor.geometry,
+            earlier = first_on.setdefault(tensor.holder, position)
+            twin = items[earlier].tensor
+            if (
+                earlier < position
+                and twin.dtype is tensor.dtype
+                and twin.geometry == tensor.geometry
             ):
-                readings.items.append(Reading(tensor, key, revision, same_as=earlier))
+                reading.same_as = earlier
             else:
-                readings.add(scope, tensor, name, key, revision)
+                wanted.append((reading, name))
+        readings.read(scope, wanted)
     return readings
 
 

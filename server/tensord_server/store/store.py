@@ -1,6 +1,7 @@
 """The store: a catalog of names over a pool of memory, and how a call claims what it works on."""
 
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
 from tensord_server.memory.holders import Claim, Pin
 from tensord_server.memory.pool import Pool, Scope
@@ -10,20 +11,45 @@ from tensord_server.store.waits import Waits
 
 
 class Store:
-    def __init__(self, capacities: Mapping[str, int | str], max_tensors: int) -> None:
-        self.pool = Pool(capacities)
+    def __init__(
+        self, capacities: Mapping[str, int | str], max_tensors: int, disk_folder: Path | None = None
+    ) -> None:
+        self.pool = Pool(capacities, disk_folder)
         self.catalog = Catalog(self.pool.ledger, max_tensors)
         self.waits = Waits(self.catalog)
         self._reaper = Reaper(self.catalog)
 
     def claim(
-        self, scope: Scope, look_up: Callable[[], dict[str, Entry]], alone: str | None = None
+        self,
+        scope: Scope,
+        look_up: Callable[[], dict[str, Entry]],
+        alone: str | None = None,
+        *,
+        is_use: bool = True,
     ) -> dict[str, Entry]:
         """Claims the holders of some entries, to share or, for the name `alone`, to write.
 
         `look_up` runs under the catalog's lock. The entries returned were all current at one moment
         at which the claim was held, so the caller sees the store as it was then.
+
+        A use brings spilled holders home. Where they do not fit, they are used from the disk.
         """
+        entries = self._claim(scope, look_up, alone, is_use)
+        if self.pool.spill is not None and is_use:
+            holders = (entry.holder for entry in entries.values())
+            if spilled := {holder for holder in holders if holder and holder.is_spilled}:
+                self.pool.ledger.recount(spilled, ())
+                scope.unclaim()
+                try:
+                    self.pool.spill.bring_home(spilled)
+                finally:
+                    self.pool.ledger.recount((), spilled)
+                entries = self._claim(scope, look_up, alone, is_use)
+        return entries
+
+    def _claim(
+        self, scope: Scope, look_up: Callable[[], dict[str, Entry]], alone: str | None, is_use: bool
+    ) -> dict[str, Entry]:
         ledger = self.pool.ledger
         while True:
             with self.catalog.lock:
@@ -34,7 +60,7 @@ class Store:
                 if held is not None and held.exclusive is exclusive and held.shared == shared:
                     return entries
                 scope.unclaim()
-                scope.claim = claim = Claim(shared, exclusive)
+                scope.claim = claim = Claim(shared, exclusive, is_use)
                 if ledger.claim(claim):
                     return entries
             ledger.wait(claim)

@@ -8,7 +8,7 @@ Reading or writing a tensor's bytes takes a claim on its holder.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -50,14 +50,15 @@ class Tensor:
     holder: Holder
     layout: str = DEFAULT_LAYOUT
     lod: Lod = ()
+    # These follow from the geometry, but every read asks for them.
+    shape: Shape = field(init=False)
+    size: int = field(init=False)
+    is_row_major: bool = field(init=False)
 
-    @property
-    def shape(self) -> Shape:
-        return self.geometry.shape
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.geometry.shape)
+    def __post_init__(self) -> None:
+        self.shape = self.geometry.shape
+        self.size = math.prod(self.shape)
+        self.is_row_major = is_row_major(self.geometry, self.dtype.itemsize)
 
     @property
     def place(self) -> str:
@@ -71,10 +72,6 @@ class Tensor:
     def room(self) -> int:
         """The bytes of the holder that a geometry may address."""
         return self.holder.nbytes
-
-    @property
-    def is_row_major(self) -> bool:
-        return is_row_major(self.geometry, self.dtype.itemsize)
 
     @property
     def is_whole(self) -> bool:

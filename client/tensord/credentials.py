@@ -1,0 +1,77 @@
+"""What a client proves itself with, and what it trusts. No message here ever shows a secret."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensord.errors import InvalidArgument
+
+_TOKEN = re.compile(r"[!-~]{1,4096}")
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files. Without `ca` the system's authorities are trusted.
+
+    `cert` and `key` are for a server that asks for a client's certificate. `server_name` is the
+    name in the server's certificate, where that differs from the host in the address.
+    """
+
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise InvalidArgument("a client certificate needs both its cert and its key")
+
+
+def parse_tls(tls: "Tls | str | os.PathLike[str] | bool | None") -> Tls | None:
+    """From `connect`'s argument. None takes $TENSORD_TLS_CA, _CLIENT_CERT and _CLIENT_KEY."""
+    if tls is None:
+        paths = [
+            os.environ.get(f"TENSORD_TLS_{n}") or None for n in ("CA", "CLIENT_CERT", "CLIENT_KEY")
+        ]
+        return Tls(*paths) if any(paths) else None
+    if isinstance(tls, bool):
+        return Tls() if tls else None
+    if not isinstance(tls, Tls | str | os.PathLike):
+        raise InvalidArgument("tls must be True, the path of an authority's PEM file, or a Tls")
+    return tls if isinstance(tls, Tls) else Tls(tls)
+
+
+def check_token(token: str) -> str:
+    if not isinstance(token, str) or not _TOKEN.fullmatch(token):
+        raise InvalidArgument("a token must be 1 to 4,096 ASCII characters, with no space in it")
+    return token
+
+
+def read_tokens(path: str | os.PathLike[str]) -> list[str]:
+    """The tokens of a file, one a line."""
+    try:
+        lines = read_file(path).decode("utf-8-sig").splitlines()
+        tokens = [check_token(line.strip()) for line in lines if line.strip()]
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"the token file {path} is not UTF-8 text") from None
+    except InvalidArgument as error:
+        raise InvalidArgument(f"bad token file {path}: {error}") from None
+    if not tokens:
+        raise InvalidArgument(f"the token file {path} is empty")
+    return tokens
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
+    if path is None:
+        return None
+    if b"-----BEGIN " not in (data := read_file(path)):
+        raise InvalidArgument(f"{path} is not a PEM file")
+    return data

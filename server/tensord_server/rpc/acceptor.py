@@ -1,0 +1,75 @@
+"""Accepts connections on a listening socket, and serves each on a thread of its own."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from tensord.frames import Connection
+
+_RETRY_S = 0.1
+_STOP_GRACE_S = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Acceptor:
+    """`serve` may end with OSError, which means that the client has gone."""
+
+    def __init__(
+        self, listener: socket.socket, serve: Callable[[Connection], None], lane: str
+    ) -> None:
+        self._listener = listener
+        self._serve = serve
+        self._lane = lane
+        self._open: dict[Connection, threading.Thread] = {}
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._accept, name="tensord-accept", daemon=True)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        remaining = self._open.copy()
+        for connection in remaining:
+            with suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RD)  # A call under way can still answer.
+        for connection, thread in remaining.items():
+            thread.join(_STOP_GRACE_S)
+            connection.interrupt()
+            thread.join()
+
+    def _accept(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                connection = Connection(self._listener.accept()[0])
+                thread = threading.Thread(
+                    target=self._run, args=(connection,), name=f"tensord-{self._lane}", daemon=True
+                )
+                self._open[connection] = thread
+                try:
+                    thread.start()
+                except RuntimeError:
+                    del self._open[connection]
+                    connection.close()
+                    raise
+            except (OSError, RuntimeError) as error:  # Out of descriptors, or of threads.
+                if not self._stopping.wait(_RETRY_S):
+                    log.warning("cannot accept a client on the %s lane: %s", self._lane, error)
+
+    def _run(self, connection: Connection) -> None:
+        try:
+            with suppress(OSError):
+                self._serve(connection)
+        finally:
+            connection.interrupt()
+            connection.close()
+            del self._open[connection]
