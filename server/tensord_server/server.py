@@ -33,6 +33,7 @@ class Server:
         places: Mapping[str, int | str] | None = None,
         *,
         listen: str = "127.0.0.1:0",
+        direct_port: int = 0,
         socket: str | os.PathLike[str] | None = None,
         socket_mode: int | None = None,
         socket_group: str | int | None = None,
@@ -87,7 +88,7 @@ class Server:
                 self.socket_path = service.hello.socket_path = str(listener.path)
             elif socket is not None:
                 raise InvalidArgument("the local lane needs Linux; leave out the socket")
-            remote = GrpcShell(service, listen, tls)
+            remote = GrpcShell(service, listen, tls, direct_port)
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.waits.close)

@@ -18,13 +18,13 @@ class Cancellation:
     def __init__(self) -> None:
         self._lock = Lock()
         self._cancelled = False
-        self._interrupt: Callable[[], object] | None = None
+        self._interrupts: list[Callable[[], object]] = []
 
     def cancel(self) -> None:
         with self._lock:
             self._cancelled = True
-            if self._interrupt is not None:
-                self._interrupt()
+            for interrupt in self._interrupts:
+                interrupt()
 
     def check(self) -> None:
         if self._cancelled:
@@ -34,14 +34,14 @@ class Cancellation:
     def waiting(self, interrupt: Callable[[], object]) -> Iterator[None]:
         """Once this is left without an error, `interrupt` has not been called and will not be."""
         with self._lock:
-            self._interrupt = interrupt
+            self._interrupts.append(interrupt)
             if self._cancelled:
                 interrupt()
         try:
             yield
         finally:
             with self._lock:
-                self._interrupt = None
+                self._interrupts.pop()
                 self.check()
 
 

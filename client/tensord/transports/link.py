@@ -142,7 +142,9 @@ class Link:
                 return self._open_local(*self._lane)
             except Unavailable:
                 self._lane = None
-        remote = GrpcTransport(address.strip(), self.options.token, self.options.tls)
+        remote = GrpcTransport(
+            address.strip(), self.options.token, self.options.tls, use_direct=choice != "grpc"
+        )
         try:
             timeout_s = connect_timeout(self.options.timeout_s)
             try:
@@ -167,7 +169,7 @@ class Link:
     def _unreachable(self, detail: str) -> Unavailable:
         address = self.options.address
         # gRPC tells a refused connection from a failed handshake only in its text.
-        if not re.search(r"(?i)ssl|tls|handshak|peer name|socket closed|connection reset", detail):
+        if not re.search(r"(?i)ssl|tls|handshak|peer name|hostname verif|socket closed|connection reset", detail):
             return _no_server(address, detail.rpartition(": ")[2])
         hint = "if it serves TLS, pass tls=... or --tls-ca"
         if self.options.tls is not None:

@@ -1,14 +1,16 @@
-"""The gRPC transport."""
+"""The gRPC transport, which sends large payloads by the direct lane where it can."""
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from tensord import chunks
+from tensord import chunks, direct
+from tensord.addresses import split_address
 from tensord.credentials import Tls, read_pem
 from tensord.dtypes import Array
 from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unavailable, from_reason
@@ -16,6 +18,7 @@ from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.payloads import Payload
 from tensord.transports.base import RESPONSES, RPCS, Delivery, Lost, own_array, serialize
 from tensord.transports.cancel import cancellation, interruptible
+from tensord.transports.direct_lane import Blocked, DirectLane
 from tensord.transports.fork_gate import Displaced, guard_forks, no_fork
 from tensord.v1 import message_class
 from tensord.v1.tensor_service_pb2 import Download
@@ -24,6 +27,8 @@ from tensord.v1.tensor_service_pb2 import Download
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "1")
 
 import grpc
+
+T = TypeVar("T")
 
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -40,10 +45,13 @@ _PATHS = {name: f"/{rpc.containing_service.full_name}/{name}" for name, rpc in R
 
 
 class GrpcTransport:
-    name = "grpc"
-
-    def __init__(self, address: str, token: str | None, tls: Tls | None) -> None:
+    def __init__(
+        self, address: str, token: str | None, tls: Tls | None, *, use_direct: bool
+    ) -> None:
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        # The direct lane is not encrypted.
+        self._direct = DirectLane(split_address(address)[0]) if use_direct and not tls else None
+        self.name = "remote" if self._direct else "grpc"
         target, options = f"dns:///{address}", list[tuple[str, Any]](_OPTIONS.items())
         with no_fork():
             if tls is None:
@@ -59,30 +67,22 @@ class GrpcTransport:
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
     ) -> Any:
-        parse = RESPONSES[method].FromString
         with no_fork() as passage, _translated():
             if streamed or method == "Publish":
-                name = _UPLOADS[method]
-                kind: Any = message_class(RPCS[name].input_type)
-                pieces = chunks.cut(part for payload in streamed for part in payload.parts)
-                rest = (kind(chunk=chunk).SerializeToString() for chunk in pieces)
-                argument: Any = itertools.chain([serialize(kind(header=request))], rest)
-                stub: Any = self._channel.stream_unary(_PATHS[name], None, parse)
-            else:
-                argument = serialize(request)
-                stub = self._channel.unary_unary(_PATHS[method], None, parse)
+                small = sum(payload.nbytes for payload in streamed) < direct.DIRECT_BYTES
+                upload = partial(self._upload, _UPLOADS[method], request, timeout_s, streamed)
+                return upload(None) if small else self._directly(upload)
+            parse = RESPONSES[method].FromString
+            stub: Any = self._channel.unary_unary(_PATHS[method], None, parse)
             if cancellation.get() is None and method != "Wait":
-                return stub(argument, timeout_s, self._metadata)
-            future = stub.future(argument, timeout_s, self._metadata)
-            with interruptible(future.cancel):
+                return stub(serialize(request), timeout_s, self._metadata)
+            with _open_call(stub.future(serialize(request), timeout_s, self._metadata)) as future:
                 try:
                     if method == "Wait":
                         passage.give_way(future.cancel)
                     return future.result()
                 except grpc.FutureCancelledError:
                     raise Displaced from None
-                finally:
-                    future.cancel()  # After Ctrl-C, the server would keep a wait parked.
 
     def download(
         self, method: str, request: Message, timeout_s: float | None, access: str
@@ -93,26 +93,86 @@ class GrpcTransport:
                 "connect on the server's host, or write with t[index] = value"
             )
         with no_fork(), _translated():
-            stub: Any = self._channel.unary_stream(_PATHS[method], None, Download.FromString)
-            stream = stub(serialize(request), timeout_s, self._metadata)
-            try:
-                with interruptible(stream.cancel):
-                    first = next(stream)
-                    items = list(first.items)
-                    while len(items) < first.item_count:
-                        items += next(stream).items
-                    awaited: list[Array] = []
-                    arrays = [own_array(item, awaited) for item in items]
-                    chunks.pour(
-                        (message.chunk for message in stream), awaited, sum(map(len, awaited))
-                    )
-            finally:
-                stream.cancel()
-        return Delivery(first, items, arrays)
+            return self._directly(partial(self._download, method, request, timeout_s))
 
     def close(self) -> None:
+        if lane := self._direct:
+            lane.close()
         with no_fork():
             self._channel.close()
+
+    def _directly(self, transfer: Callable[[DirectLane | None], T]) -> T:
+        """Tries the direct lane, and does without it from the first time that it is blocked."""
+        try:
+            return transfer(self._direct)
+        except Blocked:
+            self._direct, self.name = None, "grpc"
+        return transfer(None)
+
+    def _metadata_for(self, lane: DirectLane | None) -> tuple[tuple[str, str], ...]:
+        return (*self._metadata, (direct.ASK_METADATA, "1")) if lane else self._metadata
+
+    def _upload(
+        self,
+        name: str,
+        request: Message,
+        timeout_s: float | None,
+        streamed: Sequence[Payload],
+        lane: DirectLane | None,
+    ) -> Any:
+        kind: Any = message_class(RPCS[name].input_type)
+        parts = (part for payload in streamed for part in payload.parts)
+        rest = (
+            kind(chunk=chunk).SerializeToString() for chunk in chunks.cut(() if lane else parts)
+        )
+        messages = itertools.chain([serialize(kind(header=request))], rest)
+        stub: Any = self._channel.stream_unary(_PATHS[name], None, RESPONSES[name].FromString)
+        with _open_call(stub.future(messages, timeout_s, self._metadata_for(lane))) as future:
+            if lane and (ticket := _ticket(future)):
+                with lane.transfer(ticket, timeout_s) as connection:
+                    with interruptible(connection.interrupt):
+                        connection.send_bytes(parts)
+                    # Until the reply, the server may still be reading from this connection.
+                    return future.result()
+            return future.result()
+
+    def _download(
+        self, method: str, request: Message, timeout_s: float | None, lane: DirectLane | None
+    ) -> Delivery:
+        stub: Any = self._channel.unary_stream(_PATHS[method], None, Download.FromString)
+        with _open_call(stub(serialize(request), timeout_s, self._metadata_for(lane))) as stream:
+            first = next(stream)
+            items = list(first.items)
+            while len(items) < first.item_count:
+                items += next(stream).items
+            awaited: list[Array] = []
+            arrays = [own_array(item, awaited) for item in items]
+            if lane and awaited and (ticket := _ticket(stream)):
+                with (
+                    lane.transfer(ticket, timeout_s) as connection,
+                    interruptible(connection.interrupt),
+                ):
+                    for buffer in awaited:
+                        connection.receive_bytes(buffer)
+                awaited = []
+            # Reading to the end also waits for the server to drop its pins.
+            chunks.pour((message.chunk for message in stream), awaited, sum(map(len, awaited)))
+        return Delivery(first, items, arrays)
+
+
+@contextmanager
+def _open_call(call: Any) -> Iterator[Any]:
+    """Ends a call however it is left. After Ctrl-C, the server would otherwise keep it open."""
+    try:
+        with interruptible(call.cancel):
+            yield call
+    finally:
+        call.cancel()
+
+
+def _ticket(call: Any) -> str | None:
+    ticket: str | None = dict(call.initial_metadata() or ()).get(direct.TICKET_METADATA)
+    return ticket
 
 
 @contextmanager

@@ -30,6 +30,9 @@ def serve(
     listen: Annotated[
         str, _option("listen", "Where gRPC listens.", metavar="HOST:PORT")
     ] = DEFAULT_ADDRESS,
+    direct_port: Annotated[
+        int, _option("direct-port", "The TCP port for large payloads.", show_default="any free one")
+    ] = 0,
     place: Annotated[
         list[str] | None,
         _option(
@@ -91,6 +94,7 @@ def serve(
     with tensord_server.Server(
         _parse_places(place or []),
         listen=listen,
+        direct_port=direct_port,
         socket=socket,
         socket_mode=None if socket_mode is None else _parse_mode(socket_mode),
         socket_group=socket_group,

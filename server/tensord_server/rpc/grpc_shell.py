@@ -3,30 +3,26 @@
 import errno
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tensord import chunks
 from tensord.addresses import join_address, split_address
 from tensord.credentials import read_pem
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
-from tensord.v1 import admin_service_pb2, message_class, tensor_pb2, tensor_service_pb2
-from tensord_server.memory.holders import Holder, Owner
-from tensord_server.memory.transfer import inlets
-from tensord_server.rpc import encode
-from tensord_server.rpc.access import ServerTls, bearer
+from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
+from tensord_server.rpc.access import ServerTls
 from tensord_server.rpc.calls import failure, parse
+from tensord_server.rpc.direct_lane import DirectLane
+from tensord_server.rpc.grpc_caller import GrpcCaller
 from tensord_server.rpc.service import Service
-from tensord_server.store.reads import Reading
 from tensord_server.store.waits import MAX_WAITS
 
 MAX_STREAMS = 512
@@ -49,38 +45,10 @@ _OPTIONS = {
 }
 
 
-class _Caller:
-    lane = "grpc"
-
-    def __init__(self, service: Service, context: grpc.ServicerContext) -> None:
-        metadata: Any = context.invocation_metadata()
-        self.role = service.authenticate(bearer(dict(metadata).get("authorization", "")), self.lane)
-        self.rest: Iterator[Any] | None = None  # What follows an upload's header.
-        self._context = context
-
-    @property
-    def owner(self) -> Owner:
-        return Owner(0, unquote(self._context.peer()))
-
-    def receive(self, holders: Sequence[Holder]) -> None:
-        if self.rest is not None:
-            chunks.pour(map(_chunk, self.rest), inlets(holders), sum(h.nbytes for h in holders))
-        elif holders:
-            raise InvalidArgument("`streamed_bytes` needs the streaming form of this call")
-
-    def is_there(self) -> bool:
-        return self._context.is_active()
-
-
-def _chunk(message: Any) -> tensor_pb2.Chunk:
-    if not message.HasField("chunk"):
-        raise InvalidArgument("after its header, a stream may have only chunks")
-    chunk: tensor_pb2.Chunk = message.chunk
-    return chunk
-
-
 class GrpcShell:
-    def __init__(self, service: Service, listen: str, tls: ServerTls | None) -> None:
+    def __init__(
+        self, service: Service, listen: str, tls: ServerTls | None, direct_port: int
+    ) -> None:
         self._service = service
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
         self._threads = ThreadPoolExecutor(_THREADS, "tensord-grpc")
@@ -101,14 +69,21 @@ class GrpcShell:
         )
         host, port = split_address(listen)
         credentials = None if tls is None else _credentials(tls)
+        self._direct: DirectLane | None = None
         try:
             _probe(host, port)
+            if tls is None:  # The lane's bytes are not encrypted.
+                self._direct = DirectLane(host, direct_port)
             if credentials is None:
                 port = self._server.add_insecure_port(listen.strip())
             else:
                 port = self._server.add_secure_port(listen.strip(), credentials)
             self.address = join_address(host, port)
+        except Unavailable:
+            raise
         except (OSError, RuntimeError) as error:
+            if self._direct is not None:
+                self._direct.stop()
             cause = error.strerror if isinstance(error, OSError) else error
             raise Unavailable(f"cannot listen on {listen}: {cause}") from None
 
@@ -118,6 +93,8 @@ class GrpcShell:
     def stop(self) -> None:
         self._health.enter_graceful_shutdown()
         self._server.stop(_STOP_GRACE_S).wait()
+        if self._direct is not None:
+            self._direct.stop()
         self._threads.shutdown()  # Handlers may still be running after `stop`.
 
     def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[bytes, Any]":
@@ -129,12 +106,12 @@ class GrpcShell:
 
         def unary(data: bytes, context: grpc.ServicerContext) -> Any:
             with _reporting(name, context):
-                caller = _Caller(service, context)
+                caller = GrpcCaller(service, context, self._direct)
                 return service.call(name, parse(kind, data), caller)
 
         def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> Any:
             with _reporting(name, context), self._stream():
-                caller = _Caller(service, context)
+                caller = GrpcCaller(service, context, self._direct)
                 caller.rest = (parse(kind, data) for data in stream)
                 first = next(caller.rest, None)
                 if first is None or not first.HasField("header"):
@@ -143,12 +120,9 @@ class GrpcShell:
 
         def download(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
             with _reporting(name, context), self._stream():
-                caller = _Caller(service, context)
+                caller = GrpcCaller(service, context, self._direct)
                 with service.call(name, parse(kind, data), caller) as readings:
-                    streamed: list[Reading] = []
-                    yield from encode.download(readings, streamed)
-                    for chunk in chunks.cut(encode.payloads(streamed)):
-                        yield tensor_service_pb2.Download(chunk=chunk)
+                    yield from caller.deliver(readings)
 
         if method.output_type is tensor_service_pb2.Download.DESCRIPTOR:
             return grpc.unary_stream_rpc_method_handler(download, None, serialize)

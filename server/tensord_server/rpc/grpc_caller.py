@@ -1,0 +1,83 @@
+"""One gRPC call as a handler sees it, and how its payloads travel: as chunks, or directly."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+
+from tensord import chunks, direct
+from tensord.errors import InvalidArgument, Unavailable
+from tensord.v1.tensor_pb2 import Chunk
+from tensord.v1.tensor_service_pb2 import Download
+from tensord_server.memory.holders import Holder, Owner
+from tensord_server.memory.transfer import inlets
+from tensord_server.rpc import encode
+from tensord_server.rpc.access import bearer
+from tensord_server.rpc.direct_lane import DirectLane
+from tensord_server.rpc.service import Service
+from tensord_server.store.reads import Reading, Readings
+
+
+class GrpcCaller:
+    lane = "grpc"
+
+    def __init__(
+        self, service: Service, context: grpc.ServicerContext, lane: DirectLane | None
+    ) -> None:
+        pairs: Any = context.invocation_metadata()
+        metadata = dict(pairs)
+        self.role = service.authenticate(bearer(metadata.get("authorization", "")), self.lane)
+        self.rest: Iterator[Any] | None = None  # What follows an upload's header.
+        self._context = context
+        self._direct = lane
+        self._asks_direct = direct.ASK_METADATA in metadata
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(0, unquote(self._context.peer()))
+
+    def is_there(self) -> bool:
+        return self._context.is_active()
+
+    def receive(self, holders: Sequence[Holder]) -> None:
+        if self.rest is None:
+            if holders:
+                raise InvalidArgument("`streamed_bytes` needs the streaming form of this call")
+        elif not self._asks_direct:
+            chunks.pour(map(_chunk, self.rest), inlets(holders), sum(h.nbytes for h in holders))
+        elif self._direct is None:
+            self._announce(direct.NO_TICKET)
+            raise Unavailable("this server has no direct lane; send chunks")
+        else:
+            chunks.pour(map(_chunk, self.rest), (), 0)
+            with self._direct.ticket() as ticket:
+                self._announce(ticket.text)
+                with ticket.transfer(self.is_there) as connection:
+                    for buffer in inlets(holders):
+                        connection.receive_bytes(buffer)
+
+    def deliver(self, readings: Readings) -> Iterator[Download]:
+        streamed: list[Reading] = []
+        pages = encode.download(readings, streamed)
+        pinned_bytes = sum(reading.nbytes for reading in readings.items if reading.pin)
+        if self._direct is None or not self._asks_direct or pinned_bytes < direct.DIRECT_BYTES:
+            yield from pages
+            for chunk in chunks.cut(encode.payloads(streamed)):
+                yield Download(chunk=chunk)
+            return
+        with self._direct.ticket() as ticket:
+            self._announce(ticket.text)
+            yield from pages
+            with ticket.transfer(self.is_there) as connection:
+                connection.send_bytes(encode.payloads(streamed))
+
+    def _announce(self, ticket: str) -> None:
+        self._context.send_initial_metadata(((direct.TICKET_METADATA, ticket),))
+
+
+def _chunk(message: Any) -> Chunk:
+    if not message.HasField("chunk"):
+        raise InvalidArgument("after its header, a stream may have only chunks")
+    chunk: Chunk = message.chunk
+    return chunk
