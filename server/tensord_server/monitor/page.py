@@ -1,0 +1,165 @@
+"""A survey as one self-contained HTML page.
+
+Names come from clients, so each passes through `_code`. The policy is a second guard: it allows
+this one style sheet, and no script, frame, form or request.
+"""
+
+import base64
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
+from datetime import timedelta
+from html import escape
+from importlib.resources import files
+
+from tensord.sizes import format_size
+from tensord_server.memory.holders import Pin
+from tensord_server.monitor.survey import SCAN_NAMES, Cell, PlaceView, Reader, Survey
+
+_REFRESH_S = 10
+_SHOWN_CHARACTERS = 200  # Of a name.
+_FULL = 0.97  # Compact promises no tighter packing, so a cell this full counts as live.
+_LEGEND = {"live": "live", "f1": "partly filled", "pinned": "pinned", "cached": "cached"}
+
+_STYLE = (files("tensord_server.monitor") / "page.css").read_text()
+_STYLE_DIGEST = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+POLICY = (
+    f"default-src 'none'; style-src 'sha256-{_STYLE_DIGEST}'; img-src data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+def render(survey: Survey, version: str) -> str:
+    summary = f"{version} · tensors: {survey.tensors:,} · parked waits: {survey.waits:,}"
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>tensord</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="refresh" content="{_REFRESH_S}"><link rel="icon" href="data:,">
+<style>{_STYLE}</style></head><body>
+<header><h1>tensord</h1><span class="dim">{escape(summary)}</span>
+<a href="metrics">metrics</a></header>
+{"".join(map(_place, survey.places))}
+<section id="largest"><h2>Largest tensors</h2>{_largest(survey)}</section>
+<section id="pins"><h2>Who pins what</h2>{_pins(survey)}</section>
+</body></html>
+"""
+
+
+def _place(view: PlaceView) -> str:
+    stats = view.stats
+    figures = {
+        "allocated": stats.allocated_bytes,
+        "reserved": stats.reserved_bytes,
+        "pinned": stats.pinned_bytes,
+        "releasable": stats.releasable_bytes,
+        "fragmented": stats.fragmented_bytes,
+        "peak reserved": stats.peak_reserved_bytes,
+        "moved so far": stats.moved_bytes,
+        "spilled so far": stats.spilled_bytes,
+    }
+    listed = "".join(
+        f"<div><dt>{k}</dt><dd>{format_size(n)}</dd></div>" for k, n in figures.items()
+    )
+    layers = {
+        "cached": stats.reserved_bytes,
+        "partly": stats.allocated_bytes + stats.fragmented_bytes,
+        "live": stats.allocated_bytes,
+    }
+    bar = "".join(
+        f'<rect class="{kind}" height="100%" width="{nbytes / stats.capacity_bytes:.2%}"/>'
+        for kind, nbytes in layers.items()
+    )
+    share = stats.allocated_bytes / stats.capacity_bytes
+    return (
+        f'<section><div class="title"><h2>{escape(stats.place)}</h2><span class="dim">'
+        f"{share:.0%} of {format_size(stats.capacity_bytes)} allocated</span></div>"
+        f'<svg class="bar" aria-hidden="true">{bar}</svg><dl>{listed}</dl>{_map(view)}</section>\n'
+    )
+
+
+def _map(view: PlaceView) -> str:
+    if not view.cells:
+        return "<p>No page is reserved.</p>"
+    cells = "".join(f'<i class="{_state(cell)}"></i>' for cell in view.cells)
+    legend = "".join(f'<span><i class="{k}"></i>{label}</span> ' for k, label in _LEGEND.items())
+    return (
+        f'<div class="map" role="img" aria-label="memory map">{cells}</div><p>{legend}'
+        f"Reserved pages in address order, {format_size(view.cell_bytes)} a cell.</p>"
+    )
+
+
+def _state(cell: Cell) -> str:
+    if cell.pinned:
+        return "pinned"
+    return "live" if cell.fill >= _FULL else f"f{int(cell.fill * 3)}" if cell.fill else "cached"
+
+
+def _largest(survey: Survey) -> str:
+    rows = [
+        (
+            _code(name),
+            escape(str(tensor.dtype)),
+            escape(str(list(tensor.shape))),
+            escape(tensor.place) + " <em>spilled</em>" * tensor.holder.is_spilled,
+            format_size(tensor.nbytes),
+        )
+        for name, tensor in survey.largest
+    ]
+    header = ("name", "dtype", "shape", "place", "size")
+    html = _table(header, rows, figures=[4]) if rows else "<p>No tensor has memory.</p>"
+    if survey.is_partial:
+        html += f"<p>The largest found so far: each refresh looks at {SCAN_NAMES:,} more names.</p>"
+    return html
+
+
+def _pins(survey: Survey) -> str:
+    if not survey.readers:
+        return "<p>Nothing is pinned.</p>"
+    rows = [
+        (
+            _code(reader.process),
+            str(reader.pid or "-"),
+            escape(reader.place),
+            _pinned_names(reader),
+            format_size(reader.nbytes),
+            format_size(reader.deleted_bytes),
+            str(timedelta(seconds=int(reader.oldest_s))),
+        )
+        for reader in survey.readers
+    ]
+    header = ("process", "pid", "place", "tensors", "pinned", "of that, deleted", "oldest pin")
+    html = _table(header, rows, figures=[4, 5, 6])
+    if more := survey.reader_count - len(rows):
+        html += f"<p>And {more:,} more, which <code>tensord pins</code> lists.</p>"
+    return html
+
+
+def _pinned_names(reader: Reader) -> str:
+    lines = [_pinned_name(pin) for pin in reader.largest]
+    if more := reader.blocks - len(lines):
+        lines.append(f'<span class="dim">and {more:,} more</span>')
+    return "<br>".join(lines)
+
+
+def _pinned_name(pin: Pin) -> str:
+    name = _code(pin.label) if pin.label else "(an expression)"
+    marks = {"mutable": pin.mapped is not None, "deleted": pin.block.holder is None}
+    return name + "".join(f" <em>{mark}</em>" for mark, applies in marks.items() if applies)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], figures: Collection[int]) -> str:
+    """The cells are HTML already."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        kinds = [' class="figure"' * (column in figures) for column in range(len(cells))]
+        return "".join(f"<{tag}{k}>{cell}</{tag}>" for k, cell in zip(kinds, cells, strict=True))
+
+    lines = [line("th", header), *(line("td", row) for row in rows)]
+    return "<table>" + "".join(f"<tr>{cells}</tr>\n" for cells in lines) + "</table>"
+
+
+def _code(text: str) -> str:
+    """A client's text, with markup escaped and whatever is invisible spelled out."""
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[:_SHOWN_CHARACTERS]}…"
+    visible = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return f"<code>{escape(visible)}</code>"
