@@ -42,12 +42,13 @@ class Client:
         Path | None, Option(envvar="TENSORD_TLS_CLIENT_KEY", help="That certificate's key.")
     ] = None
 
-    def connect(self) -> tensord.Store:
+    def connect(self, timeout: float | None = None) -> tensord.Store:
         files = self.tls_ca, self.tls_client_cert, self.tls_client_key
         return tensord.connect(
             self.address,
             token=read_tokens(self.token_file)[0] if self.token_file else None,
             tls=tensord.Tls(*files) if any(files) else self.tls,
+            timeout=timeout,
         )
 
     def report(self, data: object, lines: Iterable[str]) -> None:

@@ -29,7 +29,7 @@ def ls(
 
 def _listing(infos: list[TensorInfo]) -> Iterator[str]:
     if infos:
-        rows = [(i.name, str(i.dtype), str(list(i.shape)), i.place, _size(i)) for i in infos]
+        rows = [(i.name, str(i.dtype), str(list(i.shape)), _place(i), _size(i)) for i in infos]
         yield from columns([("NAME", "DTYPE", "SHAPE", "PLACE", "SIZE"), *rows], right=[4])
     nbytes = sum(info.nbytes for info in infos if info.initialized)
     yield f"{counted(len(infos), 'tensor')}, {format_size(nbytes)}"
@@ -45,7 +45,7 @@ def stat(client: Client, name: Annotated[str, Argument(metavar="NAME")]) -> None
         ("name", info.name),
         ("dtype", str(info.dtype)),
         ("shape", str(list(info.shape))),
-        ("place", info.place),
+        ("place", _place(info)),
         ("size", _size(info)),
         ("revision", str(info.revision)),
     ]
@@ -107,6 +107,10 @@ def find(store: Store, name: str, advice: str) -> Tensor:
 def _record(info: TensorInfo) -> dict[str, Any]:
     record = {field.name: getattr(info, field.name) for field in fields(info)}
     return record | {"dtype": str(info.dtype)}
+
+
+def _place(info: TensorInfo) -> str:
+    return f"{info.place} (spilled)" if info.spilled else info.place
 
 
 def _size(info: TensorInfo) -> str:

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from tensord.sizes import format_size
 from tensord_server.cli.client import Client
+from tensord_server.cli.output import counted
 
 
 def snapshot(client: Client) -> None:
@@ -11,7 +12,7 @@ def snapshot(client: Client) -> None:
     with client.connect() as store:
         result = store.snapshot()
     line = (
-        f"saved {result.tensors} tensors at revision {result.revision}, writing "
+        f"saved {counted(result.tensors, 'tensor')} at revision {result.revision}, writing "
         f"{format_size(result.written_bytes)} of {format_size(result.total_bytes)}"
     )
     client.report(asdict(result), [line])

@@ -1,0 +1,150 @@
+"""`tensord top`: each place's map and the processes that pin most, redrawn until Ctrl-C."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from tensord import InvalidArgument, PageMap, PinInfo, PlaceStats, Store, TensordError
+from tensord.sizes import format_size
+from tensord_server.cli.client import Client
+from tensord_server.cli.output import columns, counted, printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+_TIMEOUT_S = 5.0  # After this long, a silent server is reported as such.
+_MAX_INTERVAL_S = 86_400
+_MAX_MAPPED_PAGES = 1 << 16  # A map costs the server time for each page, at every frame.
+_MAP_ROWS = 8
+_LINES_A_PLACE = 5  # Besides its map.
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """One process's pins in one place."""
+
+    place: str
+    pid: int
+    process: str
+    pins: int
+    nbytes: int
+    oldest_seconds: float
+    largest: str
+
+
+@dataclass(frozen=True)
+class _Frame:
+    places: list[PlaceStats]
+    maps: dict[str, PageMap]
+    readers: list[_Reader]
+
+
+def top(
+    client: Client,
+    interval: Annotated[
+        float, Option(envvar="TENSORD_INTERVAL", metavar="SECONDS", help="Between two frames.")
+    ] = 1.0,
+) -> None:
+    """Watch memory and pins, live. Without a terminal, or with --json, print one frame."""
+    from rich.console import Console
+
+    if not 0.1 <= interval <= _MAX_INTERVAL_S:
+        raise InvalidArgument(f"--interval takes 0.1 to {_MAX_INTERVAL_S} seconds, not {interval}")
+    console = Console()
+    with client.connect(timeout=_TIMEOUT_S) as store:
+        frame = _look(store, with_maps=not client.as_json)
+        if client.as_json:
+            places = [asdict(stats) for stats in frame.places]
+            client.report({"places": places, "readers": [asdict(r) for r in frame.readers]}, [])
+        elif sys.stdout.isatty() and not console.is_dumb_terminal:
+            _watch(store, console, frame, interval)
+        else:
+            console.print(_draw(frame, console, math.inf), soft_wrap=True)
+
+
+def _watch(store: Store, console: "Console", frame: _Frame, interval_s: float) -> None:
+    """While the server is away the last frame stays, dimmed, under the reason."""
+    from rich.text import Text
+
+    trouble = ""
+    with console.screen() as screen:
+        while True:
+            view = Text(no_wrap=True, overflow="crop")
+            view.append(f"tensord at {printable(store.address)}", "bold")
+            view.append(f"  {time.strftime('%X')}  every {interval_s:g} s, Ctrl-C quits\n")
+            view.append(f"{trouble}\n", "red")
+            body = _draw(frame, console, console.height - 2)
+            if trouble:
+                body.stylize("dim")
+            screen.update(view.append(body))
+            time.sleep(interval_s)
+            try:
+                frame, trouble = _look(store, with_maps=True), ""
+            except TensordError as error:
+                trouble = f"retrying: {printable(str(error))}"
+
+
+def _look(store: Store, *, with_maps: bool) -> _Frame:
+    places = [store.stats(name) for name in store.places()]
+    maps = {
+        stats.place: store.page_map(stats.place)
+        for stats in places
+        if with_maps and stats.reserved_bytes <= _MAX_MAPPED_PAGES * stats.page_bytes
+    }
+    readers = [r for stats in places for r in _readers(stats.place, store.pins(stats.place))]
+    return _Frame(places, maps, sorted(readers, key=lambda reader: -reader.nbytes))
+
+
+def _readers(place: str, pins: list[PinInfo]) -> Iterator[_Reader]:
+    by_owner: dict[tuple[int, str], list[PinInfo]] = {}
+    for pin in pins:
+        by_owner.setdefault((pin.pid, pin.process), []).append(pin)
+    for (pid, process), held in by_owner.items():
+        nbytes, oldest_s = sum(pin.nbytes for pin in held), max(pin.age_seconds for pin in held)
+        largest = max(held, key=lambda pin: pin.nbytes).name
+        yield _Reader(place, pid, process, len(held), nbytes, oldest_s, largest)
+
+
+def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
+    from rich.text import Text
+
+    from tensord_server.cli.picture import draw_map
+
+    rows = int(min(_MAP_ROWS, (height - 4) / len(frame.places) - _LINES_A_PLACE))
+    text = Text()
+    for stats in frame.places:
+        pages = frame.maps.get(stats.place) or PageMap(stats, (), (), ())
+        text.append(draw_map(pages, console.width, rows, ascii_only=console.options.ascii_only))
+        text.append(
+            f"\n{counted(stats.blocks, 'block')}; so far {format_size(stats.moved_bytes)} moved, "
+            f"{format_size(stats.copied_bytes)} copied, "
+            f"{format_size(stats.spilled_bytes)} spilled\n\n"
+        )
+    room = int(max(1, min(len(frame.readers), height - text.plain.count("\n") - 2)))
+    return text.append("\n".join(_reader_lines(frame.readers, room)))
+
+
+def _reader_lines(readers: list[_Reader], room: int) -> Iterator[str]:
+    header = ("PLACE", "PID", "PROCESS", "PINS", "SIZE", "OLDEST", "LARGEST")
+    rows = [
+        (
+            reader.place,
+            str(reader.pid or "-"),
+            reader.process,
+            f"{reader.pins:,}",
+            format_size(reader.nbytes),
+            str(timedelta(seconds=int(reader.oldest_seconds))),
+            reader.largest or "(an expression)",
+        )
+        for reader in readers[:room]
+    ]
+    yield from columns([header, *rows], right=[1, 3, 4, 5]) if rows else ["no pins"]
+    if len(readers) > room:
+        yield f"and {len(readers) - room:,} more; see tensord pins"
