@@ -16,6 +16,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--soak-kills", type=int, default=8, help="The soak test runs until it has killed so many."
+    )
+
+
 @pytest.fixture(scope="session")
 def server():
     """One server process with 512 MiB, shared by the tests that use `store`."""

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,6 +66,33 @@ def proc_status(pid, field):
         rf"^{field}:\s+(\d+)( kB)?", Path(f"/proc/{pid}/status").read_text(), re.M
     ).groups()
     return int(number) * (KIB if unit else 1)
+
+
+class Footprint(NamedTuple):
+    descriptors: int
+    threads: int
+    heap_bytes: int
+
+    def within(self, baseline):
+        """The heap keeps some of what it has once used, which is no leak."""
+        return (
+            self.descriptors <= baseline.descriptors
+            and self.threads <= baseline.threads
+            and self.heap_bytes <= baseline.heap_bytes + 128 * MIB
+        )
+
+
+def footprint(pid):
+    descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+    return Footprint(descriptors, proc_status(pid, "Threads"), proc_status(pid, "RssAnon"))
+
+
+def settle(pid, baseline):
+    """Waits for a process to be back at its baseline."""
+    try:
+        until(lambda: footprint(pid).within(baseline), 45)
+    except AssertionError:
+        raise AssertionError(f"{footprint(pid)} is above {baseline}") from None
 
 
 def until(condition, timeout=30):

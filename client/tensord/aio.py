@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 from tensord import handles, store
 from tensord.expressions import Name, Node, Operations
-from tensord.transports import threads
+from tensord.threads import ElasticThreads
 from tensord.transports.cancel import Cancellation, cancellation
 from tensord.v1 import tensor_pb2
 
@@ -25,12 +26,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 B = TypeVar("B")
 
+_threads = ElasticThreads("tensord-aio")
+os.register_at_fork(after_in_child=_threads.forget)
+
 
 async def _run(call: Callable[[], R]) -> R:
     token, context = Cancellation(), Context()
     context.run(cancellation.set, token)
     try:
-        return await asyncio.wrap_future(threads.submit(lambda: context.run(call)))
+        return await asyncio.wrap_future(_threads.submit(context.run, call))
     except BaseException:
         token.cancel()
         raise

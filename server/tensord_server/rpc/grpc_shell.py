@@ -4,7 +4,6 @@ import errno
 import socket
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +16,7 @@ from tensord.addresses import join_address, split_address
 from tensord.credentials import read_pem
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
+from tensord.threads import ElasticThreads
 from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
 from tensord_server.rpc.access import ServerTls
 from tensord_server.rpc.calls import failure, parse
@@ -51,7 +51,7 @@ class GrpcShell:
     ) -> None:
         self._service = service
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
-        self._threads = ThreadPoolExecutor(_THREADS, "tensord-grpc")
+        self._threads: Any = ElasticThreads("tensord-grpc")
         self._server = grpc.server(
             self._threads, options=list(_OPTIONS.items()), maximum_concurrent_rpcs=_THREADS
         )

@@ -1,0 +1,78 @@
+"""An executor with a thread for each call, kept a moment for the next.
+
+A parked wait keeps its thread, so a pool of fixed size would let waits starve other calls. The
+standard pool would also keep its peak number of threads for good, and join them at exit.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_Inbox = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+
+_IDLE_S = 1.0
+
+
+class ElasticThreads(Executor):
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._threads: dict[_Inbox, threading.Thread] = {}
+        self._idle: list[_Inbox] = []  # Whoever takes an inbox off this list decides its fate.
+
+    def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        future: Future[R] = Future()
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            thread = threading.Thread(
+                target=self._serve, args=(inbox,), name=self._name, daemon=True
+            )
+            thread.start()
+            self._threads[inbox] = thread
+        inbox.put((future, partial(fn, *args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Ends the threads once their calls are done. Nothing may be submitted any more."""
+        threads = self._threads.copy()
+        for inbox in threads:
+            inbox.put(None)
+        for thread in threads.values() if wait else ():
+            thread.join()
+
+    def forget(self) -> None:
+        """For a forked child, which has none of the threads."""
+        self._threads.clear()
+        self._idle.clear()
+
+    def _serve(self, inbox: _Inbox) -> None:
+        while True:
+            try:
+                if not _run(inbox.get(timeout=_IDLE_S)):
+                    break
+                self._idle.append(inbox)
+            except queue.Empty:
+                with suppress(ValueError):  # If it has just been taken, a job is on its way.
+                    self._idle.remove(inbox)
+                    break
+        self._threads.pop(inbox, None)
+
+
+def _run(job: tuple[Future[R], Callable[[], R]] | None) -> bool:
+    if job is None:
+        return False
+    future, call = job
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+            del future, job  # The error's traceback has this frame, and a cycle would hold arrays.
+    return True
