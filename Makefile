@@ -24,6 +24,13 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS="grpcio==1.62.0 protobuf==4.21.6" \
 		ARGS="tests/client/test_dense.py tests/rpc"
 
+# Builds docker/Dockerfile with buildah, and uses a server started from it. Needs root.
+IMAGE_DIR ?= build/image
+.PHONY: test-image
+test-image: install
+	PYTHON=$(abspath $(BIN))/python scripts/build_image.sh $(IMAGE_DIR)
+	$(BIN)/python scripts/check_image.py $(IMAGE_DIR)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
