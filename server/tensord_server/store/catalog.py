@@ -6,7 +6,7 @@ Callers hold `lock` around each use, never for long and never while bytes are co
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sortedcontainers import SortedDict, SortedList
@@ -59,6 +59,26 @@ class Status(NamedTuple):
     revision: int
 
 
+@dataclass(slots=True)
+class Changes:
+    """What the catalog has come to hold since some moment. None, or a loss of 0, is a removal."""
+
+    entries: dict[str, Entry | None] = field(default_factory=dict)
+    sets: dict[str, SetRecord | None] = field(default_factory=dict)
+    losses: dict[str, int] = field(default_factory=dict)
+    touched: set[Holder] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class Contents:
+    """All that a catalog knows at one revision."""
+
+    revision: int
+    entries: dict[str, Entry]
+    sets: dict[str, SetRecord]
+    losses: dict[str, int]
+
+
 class Catalog:
     def __init__(self, ledger: Ledger, max_tensors: int) -> None:
         self.lock = threading.Lock()
@@ -69,8 +89,9 @@ class Catalog:
         self.deadline_added = threading.Condition(self.lock)
         # Events to set when a name under a prefix is bound, or when a holder is written to.
         self.watchers: dict[Hashable, set[threading.Event]] = {}
+        self.changes: Changes | None = None  # Kept while a snapshot follows the catalog.
         self._ledger = ledger
-        self._max_tensors = max_tensors
+        self.max_tensors = max_tensors
         self._order = SortedList()
         # For each prefix that still covers something, the revision of its last loss.
         self._losses: dict[str, int] = {}
@@ -108,10 +129,10 @@ class Catalog:
         return entry.revision if entry else 0
 
     def check_room(self, added: int) -> None:
-        if added > 0 and len(self.entries) + len(self.sets) + added > self._max_tensors:
+        if added > 0 and len(self.entries) + len(self.sets) + added > self.max_tensors:
             raise OutOfMemory(
                 f"the store holds {len(self.entries) + len(self.sets)} tensors and sets, and its "
-                f"limit is {self._max_tensors}; delete some or raise --max-tensors"
+                f"limit is {self.max_tensors}; delete some or raise --max-tensors"
             )
 
     def commit(
@@ -136,6 +157,9 @@ class Catalog:
             entry.bound = self.revision
             self.entries[name] = entry
             self._schedule(entry.expires, name, False)
+        if self.changes is not None:
+            self.changes.entries.update(dict.fromkeys(drop))
+            self.changes.entries.update(bind)
         if drop or sets:
             self._update_sets(drop, sets or {})
         self._ledger.recount(_holders(bind.values()), _holders(old))
@@ -150,7 +174,35 @@ class Catalog:
         """Records a write in place, which all the holder's aliases see."""
         self.revision += 1
         holder.revision = self.revision
+        if self.changes is not None:
+            self.changes.touched.add(holder)
         self._wake((holder,))
+
+    def contents(self) -> Contents:
+        """Shallow copies, which is enough: nothing changes once it is committed."""
+        sets = dict(dict.items(self.sets))  # In any order, which is several times faster.
+        return Contents(self.revision, self.entries.copy(), sets, self._losses.copy())
+
+    def restore(self, contents: Contents) -> None:
+        """Fills an empty catalog. Everything keeps its revision, and later changes are above it."""
+        assert not self.entries
+        assert not self.sets
+        self.revision = max(time.time_ns() // 1000, contents.revision) + 1
+        self.entries.update(contents.entries)
+        self._order.update(contents.entries)
+        self.sets.update(contents.sets)
+        self._losses.update(contents.losses)
+        for name, entry in contents.entries.items():
+            self._schedule(entry.expires, name, False)
+        for prefix, record in contents.sets.items():
+            self._schedule(record.expires, prefix, True)
+        self._ledger.recount(_holders(contents.entries.values()), ())
+
+    def expire(self, now: float) -> None:
+        """Removes what is due by this time on the monotonic clock, at one revision."""
+        if due := list(self.deadlines.irange(maximum=(now,))):
+            names = [name for _, name, is_set in due if not is_set]
+            self.commit({}, names, {name: None for _, name, is_set in due if is_set})
 
     def _unbind(self, name: str) -> Entry:
         entry = self.entries.pop(name)
@@ -180,6 +232,9 @@ class Catalog:
                 self._losses[prefix] = self.revision
             else:
                 self._losses.pop(prefix, None)
+        if self.changes is not None:
+            self.changes.sets.update(changes)
+            self.changes.losses.update({prefix: self._losses.get(prefix, 0) for prefix in losers})
 
     def _schedule(self, expires: float | None, name: str, is_set: bool) -> None:
         if expires is not None:

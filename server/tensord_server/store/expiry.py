@@ -39,8 +39,6 @@ class Reaper:
         with catalog.lock:
             while not self._stopped:
                 now = time.monotonic()
-                if due := list(catalog.deadlines.irange(maximum=(now,))):
-                    names = [name for _, name, is_set in due if not is_set]
-                    catalog.commit({}, names, {name: None for _, name, is_set in due if is_set})
+                catalog.expire(now)
                 soonest = catalog.deadlines[0][0] if catalog.deadlines else math.inf
                 catalog.deadline_added.wait(min(soonest - now, _MAX_SLEEP_S))

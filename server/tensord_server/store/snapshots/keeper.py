@@ -1,0 +1,163 @@
+"""Keeps a store's snapshot in a folder: restores it at boot, and replaces it with newer ones."""
+
+import logging
+import math
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from tensord.errors import InvalidArgument, TensordError, Unavailable
+from tensord.results import SnapshotResult
+from tensord.sizes import format_size
+from tensord_server.memory.holders import Holder
+from tensord_server.store.catalog import Contents
+from tensord_server.store.snapshots import manifest
+from tensord_server.store.snapshots.capture import Capture
+from tensord_server.store.snapshots.folder import Folder, is_full, remove, unreadable, unwritable
+from tensord_server.store.snapshots.packs import Extent, PackWriter, wasteful
+from tensord_server.store.snapshots.picture import Picture
+from tensord_server.store.snapshots.restore import restore
+from tensord_server.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class Snapshots:
+    """Locks the folder and restores its snapshot into the store, which must be empty."""
+
+    def __init__(self, store: Store, folder: Path, interval_s: float | None) -> None:
+        if interval_s is not None and not (
+            isinstance(interval_s, int | float) and 0 < interval_s < math.inf
+        ):
+            raise InvalidArgument(
+                f"--snapshot-every must be a positive number of seconds, not {interval_s!r}"
+            )
+        self._store = store
+        self._taking = threading.Lock()
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+        # The current snapshot, and the revision at which the store is known to equal it.
+        self._packs: dict[int, int] = {}
+        self._extents: dict[Holder, Extent] = {}
+        self._result = SnapshotResult(0, 0, 0, 0)
+        self._same_at: int | None = None
+        self._folder = Folder(folder)
+        try:
+            self._restore()
+            if interval_s is not None:
+                self._thread = threading.Thread(
+                    target=self._repeat, args=(interval_s,), name="tensord-snapshots", daemon=True
+                )
+                self._thread.start()
+        except BaseException:
+            self._folder.close()
+            raise
+
+    def take(self) -> SnapshotResult:
+        """Returns once the folder durably holds every change made before the call."""
+        with self._taking:
+            if self._closed.is_set():
+                raise Unavailable("the server has stopped")
+            folder, start = self._folder, time.monotonic()
+            lost = {n for n, nbytes in self._packs.items() if not folder.has_pack(n, nbytes)}
+            try:
+                if not folder.manifest.exists():
+                    self._begin()
+                if not lost and self._same_at == self._store.catalog.revision:
+                    return replace(self._result, revision=self._same_at, written_bytes=0)
+                for number in sorted(lost):
+                    log.warning("%s is missing or has changed size", folder.pack(number))
+                self._write(lost, reclaim=True)
+            except OSError as error:
+                raise unwritable(folder.path, error) from error
+            result = self._result
+            log.info(
+                "saved %d tensors at revision %d, writing %s of %s in %.2f s",
+                *(result.tensors, result.revision),
+                *(format_size(result.written_bytes), format_size(result.total_bytes)),
+                time.monotonic() - start,
+            )
+            return result
+
+    def close(self) -> None:
+        """Waits for a snapshot in progress, and unlocks the folder. It takes none itself."""
+        with self._taking:
+            if self._closed.is_set():
+                return
+            self._closed.set()
+            self._folder.close()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _restore(self) -> None:
+        folder = self._folder
+        if folder.manifest.exists():
+            found = manifest.read(folder.manifest)
+            self._extents, self._same_at = restore(self._store, folder, found)
+            self._packs = found.packs
+            self._result = self._describe(self._store.catalog.contents(), 0)
+            size = format_size(self._result.total_bytes)
+            log.info("restored %d tensors, %s, from %s", self._result.tensors, size, folder.path)
+        elif folder.packs():
+            raise unreadable(folder.manifest, "it is missing, though the folder has data files")
+        folder.sync()  # A killed server's rename must be durable before the older packs go.
+        folder.sweep(self._packs)
+
+    def _begin(self) -> None:
+        """Saves an empty store. So packs without a manifest are damage, and never leftovers."""
+        folder = self._folder
+        self._same_at = None
+        if not folder.packs():
+            try:
+                manifest.write(folder.draft, Contents(0, {}, {}, {}), {}, {})
+                folder.draft.replace(folder.manifest)
+            finally:
+                remove([folder.draft])
+            folder.sync()
+            folder.sync_parent()
+
+    def _write(self, lost: set[int], *, reclaim: bool) -> None:
+        folder = self._folder
+        writer = PackWriter(folder, max([0, *self._packs, *folder.packs()]))
+        sparse: set[int] = set()
+        try:
+            with Picture(self._store.catalog, self._extents) as picture:
+                if reclaim:
+                    kept = (e for h, e in picture.extents.items() if h not in picture.pending)
+                    sparse = wasteful(self._packs, kept)
+                picture.forget(lost | sparse)
+                Capture(self._store, picture, writer).run()
+            writer.finish()
+            used = {extent.pack for extent in picture.extents.values()}
+            packs = {n: size for n, size in (self._packs | writer.sizes).items() if n in used}
+            manifest.write(folder.draft, picture.contents, packs, picture.extents)
+            folder.sync()
+            folder.draft.replace(folder.manifest)
+        except Exception as error:  # An interrupt might come after the rename, so it is as a kill.
+            writer.discard()
+            remove([folder.draft])
+            if not (sparse and is_full(error)):
+                raise
+            self._write(lost, reclaim=False)  # Reclaiming takes room before it gives any.
+            return
+        self._packs, self._extents, self._same_at = packs, picture.extents, None
+        folder.sync()
+        folder.sweep(packs)
+        self._result = self._describe(picture.contents, sum(writer.sizes.values()))
+        if not any(extent.was_mapped for extent in self._extents.values()):
+            self._same_at = picture.contents.revision
+
+    def _describe(self, contents: Contents, written_bytes: int) -> SnapshotResult:
+        total_bytes = sum(extent.nbytes for extent in self._extents.values())
+        return SnapshotResult(contents.revision, len(contents.entries), written_bytes, total_bytes)
+
+    def _repeat(self, interval_s: float) -> None:
+        while not self._closed.wait(min(interval_s, threading.TIMEOUT_MAX)):
+            try:
+                self.take()
+            except TensordError as error:
+                if not self._closed.is_set():
+                    log.error("the periodic snapshot failed: %s", error)
+            except Exception:
+                log.exception("the periodic snapshot failed")

@@ -1,0 +1,180 @@
+"""The manifest: all of a snapshot but its holders' bytes. docs/snapshots.md specifies it.
+
+Rows are encoded a few hundred to a line, so that other threads get their turns in between.
+"""
+
+import base64
+import hashlib
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensord.dtypes import parse_dtype
+from tensord.errors import InvalidArgument
+from tensord_server.memory.holders import Holder
+from tensord_server.store.catalog import Contents, Entry, SetRecord
+from tensord_server.store.snapshots.folder import create, sync, unreadable
+from tensord_server.store.snapshots.packs import Extent
+from tensord_server.tensors.geometry import Geometry
+from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor
+
+VERSION = 1
+_HEADER = re.compile(rb"tensord snapshot ([0-9]{1,9})\n")
+_TRAILER_BYTES = len("sha256 \n") + 64
+_LINE_ROWS = 512
+
+
+class View(NamedTuple):
+    """How a tensor lies on the holder that has this position in the manifest."""
+
+    holder: int
+    strides: list[int]
+    offset: int
+    slots: int
+
+
+@dataclass(slots=True)
+class Manifest:
+    """A manifest as read. Each entry is a blank, and `views` says which ones have a holder."""
+
+    contents: Contents = field(default_factory=lambda: Contents(0, {}, {}, {}))
+    packs: dict[int, int] = field(default_factory=dict)  # Number to size.
+    extents: list[Extent] = field(default_factory=list)
+    views: dict[str, View] = field(default_factory=dict)
+
+
+def on_view(meta: Tensor | Blank, view: View, holder: Holder) -> Tensor:
+    geometry = Geometry(meta.shape, tuple(view.strides), view.offset)
+    if meta.dtype.is_string:
+        return StringTensor(meta.dtype, geometry, holder, meta.layout, meta.lod, view.slots)
+    return DenseTensor(meta.dtype, geometry, holder, meta.layout, meta.lod)
+
+
+def write(
+    path: Path, contents: Contents, packs: Mapping[int, int], extents: Mapping[Holder, Extent]
+) -> None:
+    """Writes and syncs the file."""
+    digest = hashlib.sha256()
+    with create(path) as file:
+        for line in _lines(contents, packs, extents):
+            data = f"{line}\n".encode()
+            digest.update(data)
+            file.write(data)
+        file.write(f"sha256 {digest.hexdigest()}\n".encode())
+        sync(file)
+
+
+def _lines(
+    contents: Contents, packs: Mapping[int, int], extents: Mapping[Holder, Extent]
+) -> Iterator[str]:
+    positions = {holder: position for position, holder in enumerate(extents)}
+    lead = time.time() - time.monotonic()
+
+    def tensors() -> Iterator[tuple[Any, ...]]:
+        for name, entry in contents.entries.items():
+            tensor, view = entry.tensor, None
+            if isinstance(tensor, Blank):
+                place = tensor.place
+            else:
+                place = extents[tensor.holder].place  # The holder may have moved since.
+                slots = tensor.slots if isinstance(tensor, StringTensor) else 0
+                view = (positions[tensor.holder], *tensor.geometry[1:], slots)
+            declared = entry.declared and _meta_row(entry.declared, entry.declared.place)
+            expires = _shifted(entry.expires, lead)
+            yield name, entry.bound, expires, _meta_row(tensor, place), view, declared
+
+    tables: dict[str, Iterable[Any]] = {
+        "revision": [contents.revision],
+        "packs": packs.items(),
+        "holders": (extent[:6] for extent in extents.values()),
+        "tensors": tensors(),
+        "sets": (
+            (prefix, record.revision, _shifted(record.expires, lead), dict(record.attrs))
+            for prefix, record in contents.sets.items()
+        ),
+        "losses": contents.losses.items(),
+    }
+    yield f"tensord snapshot {VERSION}"
+    for table, all_rows in tables.items():
+        remaining = iter(all_rows)
+        while rows := list(itertools.islice(remaining, _LINE_ROWS)):
+            yield json.dumps([table, rows], separators=(",", ":"))
+
+
+def _meta_row(meta: Tensor | Blank, place: str) -> tuple[Any, ...]:
+    lod = [base64.b64encode(level.astype("<i8").tobytes()).decode() for level in meta.lod]
+    return meta.dtype.name, meta.shape, place, meta.layout, lod
+
+
+def _shifted(expires: float | None, by: float) -> float | None:
+    """Takes a time between the monotonic clock and the wall clock."""
+    return None if expires is None else expires + by
+
+
+def read(path: Path) -> Manifest:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, str(error.strerror)) from None
+    if (header := _HEADER.match(data)) is None:
+        raise unreadable(path, "it is damaged: it does not begin as a manifest does")
+    if (version := int(header[1])) > VERSION:
+        raise InvalidArgument(
+            f"cannot restore {path}: its format, version {version}, is newer than this server's, "
+            f"version {VERSION}; upgrade tensord"
+        )
+    trailer = data[-_TRAILER_BYTES:]
+    if not trailer.startswith(b"sha256 "):
+        raise unreadable(path, "it is truncated or damaged: it does not end with a checksum")
+    digest = hashlib.sha256(memoryview(data)[:-_TRAILER_BYTES]).hexdigest()
+    if trailer != f"sha256 {digest}\n".encode():
+        raise unreadable(path, "it is damaged: it fails its checksum")
+    manifest = Manifest()
+    lag = time.monotonic() - time.time()
+    try:
+        for line in data.splitlines()[1:-1]:
+            table, rows = json.loads(line)
+            _read_rows(manifest, table, rows, lag)
+    except (ValueError, TypeError, LookupError) as error:
+        raise unreadable(path, f"it is malformed: {error}") from None
+    return manifest
+
+
+def _read_rows(manifest: Manifest, table: str, rows: list[Any], lag: float) -> None:
+    contents = manifest.contents
+    match table:
+        case "revision":
+            (contents.revision,) = rows
+        case "packs":
+            manifest.packs.update(rows)
+        case "holders":
+            manifest.extents += itertools.starmap(Extent, rows)
+        case "tensors":
+            for name, bound, expires, meta, view, declared in rows:
+                contents.entries[name] = Entry(
+                    _blank(meta), declared and _blank(declared), _shifted(expires, lag), bound
+                )
+                if view is not None:
+                    manifest.views[name] = view = View(*view)
+                    if not 0 <= view.holder < len(manifest.extents):
+                        raise ValueError(f"{name!r} lies on the unknown holder {view.holder}")
+        case "sets":
+            for prefix, revision, expires, attrs in rows:
+                contents.sets[prefix] = SetRecord(attrs, _shifted(expires, lag), revision)
+        case "losses":
+            contents.losses.update(rows)
+        case _:
+            raise ValueError(f"it has the unknown table {table!r}")
+
+
+def _blank(row: list[Any]) -> Blank:
+    dtype, shape, place, layout, levels = row
+    lod = tuple(np.frombuffer(base64.b64decode(level), "<i8") for level in levels)
+    return Blank(parse_dtype(dtype), tuple(shape), place, layout, lod)
