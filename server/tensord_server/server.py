@@ -74,13 +74,7 @@ class Server:
             if release_after is not None:
                 allocators = [place.allocator for place in store.pool.places.values()]
                 cleanup.callback(Janitor(allocators, release_after).stop)
-            service = Service(store, access, snapshots and snapshots.take)
-            if http is not None:
-                from tensord_server.monitor import Monitor
-
-                monitor = Monitor(service, http, tls)
-                cleanup.callback(monitor.stop)
-                self.http_address = monitor.address
+            service = Service(store, access, snapshots.take if snapshots else None)
             if hasattr(os, "memfd_create"):
                 listener = UnixListener(socket, socket_mode, socket_group)
                 cleanup.callback(listener.close)
@@ -92,6 +86,12 @@ class Server:
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.waits.close)
+            if http is not None:  # Last to start and first to stop, since it reports health.
+                from tensord_server.monitor import Monitor
+
+                monitor = Monitor(service, http, tls)
+                cleanup.callback(monitor.stop)
+                self.http_address = monitor.address
             if snapshots is not None:
                 after_last_call.callback(snapshots.take)
             self.address = remote.address

@@ -113,3 +113,19 @@ def test_a_tensor_on_disk_cannot_be_mapped(server):
         with pytest.raises(tensord.InvalidArgument, match="disk"):
             store.feed("x", np.zeros(100_000), place="disk").mutable_data()
         assert store.pins("disk") == []
+
+
+def test_a_failed_spill_still_leaves_compact_to_make_room(server, store, monkeypatch):
+    def refuse(offset, nbytes):
+        raise tensord.OutOfMemory("no space left")
+
+    monkeypatch.setattr(server._store.pool.place("disk").allocator.backing, "commit", refuse)
+    store.publish("t", {str(number): random_bytes(MIB, number) for number in range(58)})
+    for number in range(6):
+        store.feed(f"gap/{number}", random_bytes(MIB // 2))
+        store.feed(f"kept/{number}", random_bytes(MIB // 2))
+    store.delete_all("gap")
+    store.feed("x", random_bytes(2 * MIB))
+    with pytest.raises(tensord.OutOfMemory, match="A spill failed: no space left"):
+        store.feed("y", random_bytes(2 * MIB))
+    assert spilled(store) == []

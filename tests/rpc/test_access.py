@@ -5,6 +5,7 @@ import grp
 import mmap
 import os
 import pickle
+import queue
 import shutil
 import stat
 import subprocess
@@ -114,6 +115,18 @@ def test_every_rpc_is_guarded(guarded, token, allowed):
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert let_in == allowed
     assert health.status == health.SERVING
+
+
+def test_a_stranger_cannot_keep_a_stream_open(guarded):
+    silence = queue.SimpleQueue()
+    with grpc.insecure_channel(guarded.address) as channel:
+        for method in (
+            "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+            "/tensord.v1.TensorService/Stat",
+        ):
+            call = channel.stream_stream(method)(iter(silence.get, None))
+            assert call.code() is grpc.StatusCode.PERMISSION_DENIED
+            silence.put(None)
 
 
 def test_a_reader_gets_a_descriptor_that_cannot_write(guarded):

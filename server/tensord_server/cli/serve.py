@@ -17,6 +17,7 @@ from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
 from tensord.sizes import format_size
 from tensord_server.cli.logs import LogFormat, LogLevel, start_logging
+from tensord_server.cli.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,7 @@ def serve(
         tls=_parse_tls(tls_cert, tls_key, tls_client_ca),
         insecure=insecure,
     ) as server:
+        tune_process()
         sizes = ", ".join(f"{name} {format_size(size)}" for name, size in server.capacities.items())
         where = server.address
         if server.socket_path:

@@ -134,6 +134,17 @@ class Ledger:
             self._queue.append(claim)
             return False
 
+    def extend(self, claim: Claim, holders: Collection[Holder]) -> bool:
+        """Adds holders to share to a granted claim, out of turn, unless one is being written."""
+        with self._lock:
+            if any(holder.writing for holder in holders):
+                return False
+            for holder in holders:
+                holder.refs += 1
+                holder.readers += 1
+            claim.shared = {*claim.shared, *holders}
+            return True
+
     def wait(self, claim: Claim) -> None:
         assert claim.turn is not None
         claim.turn.acquire()
@@ -194,11 +205,10 @@ class Ledger:
                     pin.mapped.mappings -= 1
                     self._drop(pin.mapped)
 
-    def pins(self, allocator: Allocator) -> list[Pin]:
-        """Oldest first."""
+    def pins(self) -> list[Pin]:
+        """In the order of their ids."""
         with self._lock:
-            pins = list(self._pins.values())
-        return [pin for pin in pins if pin.block.allocator is allocator]
+            return list(self._pins.values())
 
     def _pin(self, block: Block, owner: Owner, label: str, mapped: Holder | None) -> Pin:
         if not block.pins:

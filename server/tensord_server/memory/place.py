@@ -4,10 +4,13 @@ Such a request triggers Release, then as much Compact as it needs, then spill if
 place, then a short wait for frees.
 """
 
+import bisect
+import itertools
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import TypeVar
 
 from tensord.errors import OutOfMemory
@@ -25,6 +28,27 @@ _RETRY_S = 0.05  # A block that becomes movable signals nothing, so a waiting re
 T = TypeVar("T")
 
 
+class Fragmented(OutOfMemory):
+    """The bytes are free, but blocks that cannot move are in the way."""
+
+    def __init__(self, message: str, place: "Place") -> None:
+        super().__init__(message)
+        self.place = place
+
+
+def packing_if_need_be(action: Callable[[], T]) -> T:
+    """Runs an action, and if it finds a place fragmented, once more after packing that place.
+
+    Compact cannot move what a request has claimed, so a request with many operands can be in its
+    own way. The action must hold nothing, and have changed nothing, when it fails.
+    """
+    try:
+        return action()
+    except Fragmented as error:
+        error.place.pack()
+    return action()
+
+
 class Place:
     def __init__(self, name: str, backing: Backing, capacity_bytes: int, ledger: Ledger) -> None:
         self.name = name
@@ -39,11 +63,11 @@ class Place:
         self._compacting = threading.Lock()
         self._starved = False  # A request is compacting: the pages that it frees are its own.
 
-    def allocate(self, nbytes: int) -> Holder:
+    def allocate(self, nbytes: int, *, wait: bool = True) -> Holder:
         """A holder of unwritten bytes, which the caller has alone."""
         allocator = self.allocator
         block = allocator.allocate(nbytes, grow=not self._starved) or self._make_room(
-            allocator.aligned(nbytes), allocator.allocate, allocator.block_shortfall
+            allocator.aligned(nbytes), allocator.allocate, allocator.block_shortfall, wait=wait
         )
         return self._ledger.adopt(block, nbytes)
 
@@ -75,8 +99,21 @@ class Place:
                 pinned_bytes=self._ledger.pinned_bytes[self.allocator],
             )
 
-    def pins(self) -> list[Pin]:
-        return self._ledger.pins(self.allocator)
+    def pack(self) -> None:
+        """Compacts until under a page is wasted, however much that moves."""
+        allocator = self.allocator
+
+        def waste() -> int:
+            return allocator.reserved_bytes - allocator.allocated_bytes - allocator.page_bytes + 1
+
+        self._compact_for(lambda: None, waste)
+
+    def pins(self, after: int = 0, count: int | None = None) -> list[Pin]:
+        """Oldest first: up to `count` of those whose id is above `after`."""
+        pins = self._ledger.pins()
+        later = itertools.islice(pins, bisect.bisect(pins, after, key=attrgetter("id")), None)
+        mine = (pin for pin in later if pin.block.allocator is self.allocator)
+        return list(itertools.islice(mine, count))
 
     def stats(self) -> PlaceStats:
         allocator = self.allocator
@@ -107,27 +144,36 @@ class Place:
         return PageMap(self.stats(), pages, live, held)
 
     def _make_room(
-        self, nbytes: int, attempt: Callable[[int], T | None], shortfall: Callable[[int], int]
+        self,
+        nbytes: int,
+        attempt: Callable[[int], T | None],
+        shortfall: Callable[[int], int],
+        *,
+        wait: bool = True,
     ) -> T:
         self.check_fits(nbytes)
         allocator = self.allocator
         deadline = None
+        spill_failure = "Nothing more can be spilled to disk" if self.evict else ""
         while True:
             while not self._starved:
                 if (result := attempt(nbytes)) is not None:
                     return result
                 if not allocator.release(shortfall(nbytes)):
                     break
-            if self._spill_for(nbytes):
-                continue
+            try:
+                if self._spill_for(nbytes):
+                    continue
+            except OutOfMemory as error:
+                spill_failure = f"A spill failed: {error}"
             if nbytes <= self.free_bytes:
                 result = self._compact_for(lambda: attempt(nbytes), lambda: shortfall(nbytes))
                 if result is not None:
                     return result
             # The clock starts after the first round, which may have moved a great deal.
             deadline = deadline or time.monotonic() + self.room_wait_s
-            if time.monotonic() >= deadline:
-                raise self._out_of_memory(nbytes)
+            if time.monotonic() >= deadline or not wait:
+                raise self._out_of_memory(nbytes, spill_failure)
             allocator.wait_for_free(_RETRY_S)
 
     def _compact_for(
@@ -159,7 +205,7 @@ class Place:
         allocator = self.allocator
         return allocator.capacity_bytes - allocator.allocated_bytes - allocator.lent_bytes
 
-    def _out_of_memory(self, nbytes: int) -> OutOfMemory:
+    def _out_of_memory(self, nbytes: int, spill_failure: str) -> OutOfMemory:
         free = max(0, self.free_bytes)
         message = (
             f"{self.name} needs {format_size(nbytes)} but {format_size(free)} of "
@@ -176,9 +222,10 @@ class Place:
             if pins:
                 message += f". {_describe(pins, 'pinned')}"
                 remedy = "drop those arrays"
-        if self.evict is not None:
-            message += ". Nothing more can be spilled to disk"
-        return OutOfMemory(f"{message}; {remedy} or raise --place {self.name}=...")
+        if spill_failure:
+            message += f". {spill_failure}"
+        message += f"; {remedy} or raise --place {self.name}=..."
+        return Fragmented(message, self) if nbytes <= free else OutOfMemory(message)
 
 
 def _describe(pins: list[Pin], state: str) -> str:

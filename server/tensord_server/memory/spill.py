@@ -63,7 +63,7 @@ class Spill:
                 self._ledger.unclaim((), (holder,))
 
     def _move(self, holder: Holder, place: Place) -> None:
-        copy = place.allocate(holder.nbytes)
+        copy = place.allocate(holder.nbytes, wait=False)
         try:
             copy_block(copy.block, holder.block, holder.nbytes)
             self._ledger.swap(holder, copy)

@@ -1,6 +1,5 @@
 """AdminService: figures, pins, Release and Compact, one place at a time."""
 
-import itertools
 import logging
 import time
 from dataclasses import asdict
@@ -29,9 +28,9 @@ def stats(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PlaceSta
 
 @handles("Pins", pb.PinsRequest, Role.read)
 def pins(store: Store, request: pb.PinsRequest, caller: Caller) -> pb.PinsResponse:
-    later = (pin for pin in store.pool.place(request.place).pins() if pin.id > request.page_token)
-    page = list(itertools.islice(later, _PAGE_PINS))
-    response = pb.PinsResponse(next_page_token=page[-1].id if next(later, None) else 0)
+    found = store.pool.place(request.place).pins(request.page_token, _PAGE_PINS + 1)
+    page = found[:_PAGE_PINS]
+    response = pb.PinsResponse(next_page_token=page[-1].id if len(found) > len(page) else 0)
     for pin in page:
         response.pins.add(
             pid=pin.owner.pid,

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,11 +15,11 @@ from grpc_reflection.v1alpha import reflection
 
 from tensord.addresses import join_address, split_address
 from tensord.credentials import read_pem
-from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
+from tensord.errors import REASON_METADATA, InvalidArgument, PermissionDenied, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.threads import ElasticThreads
 from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
-from tensord_server.rpc.access import ServerTls
+from tensord_server.rpc.access import ServerTls, bearer
 from tensord_server.rpc.calls import failure, parse
 from tensord_server.rpc.direct_lane import DirectLane
 from tensord_server.rpc.grpc_caller import GrpcCaller
@@ -45,15 +46,39 @@ _OPTIONS = {
 }
 
 
+class _Doorman(grpc.ServerInterceptor):
+    """Turns away a caller with no good token before it can send a message or keep a thread."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            token = bearer(dict(handler_call_details.invocation_metadata).get("authorization", ""))
+            try:
+                self._service.authenticate(token, GrpcCaller.lane)
+            except PermissionDenied as error:
+                return grpc.stream_stream_rpc_method_handler(partial(_refuse, str(error)))
+        return continuation(handler_call_details)
+
+
+def _refuse(text: str, _: object, context: grpc.ServicerContext) -> Any:
+    with _reporting("a call", context):
+        raise PermissionDenied(text)
+
+
 class GrpcShell:
     def __init__(
         self, service: Service, listen: str, tls: ServerTls | None, direct_port: int
     ) -> None:
         self._service = service
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
-        self._threads: Any = ElasticThreads("tensord-grpc")
+        self._threads = ElasticThreads("tensord-grpc")
         self._server = grpc.server(
-            self._threads, options=list(_OPTIONS.items()), maximum_concurrent_rpcs=_THREADS
+            self._threads,  # type: ignore[arg-type]  # It only ever calls `submit`.
+            interceptors=[] if service.access.is_open else [_Doorman(service)],
+            options=list(_OPTIONS.items()),
+            maximum_concurrent_rpcs=_THREADS,
         )
         for described in _SERVICES:
             handlers = {method.name: self._handler(method) for method in described.methods}

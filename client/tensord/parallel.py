@@ -1,0 +1,87 @@
+"""Spreads large copies over a few threads, since one core does not fill the memory bus."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from tensord.dtypes import Array
+from tensord.threads import ElasticThreads
+
+_MAX_THREADS = 4
+_THREAD_BYTES = 4 << 20  # A thread must have this much to do to be worth waking.
+
+_threads = ElasticThreads("tensord-copy")
+os.register_at_fork(after_in_child=_threads.forget)
+
+
+def threads_for(nbytes: int) -> int:
+    if nbytes < 2 * _THREAD_BYTES:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(_MAX_THREADS, cores or 1, nbytes // _THREAD_BYTES)
+
+
+def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
+    """Copies each pair's second array to its first, which has the same shape."""
+    count = threads_for(sum(target.nbytes for target, _ in pairs))
+    jobs = []
+    for target, source in pairs:
+        # Parts are as large as can be: libc streams only a large copy past the cache.
+        parts = min(threads_for(target.nbytes), len(target)) if target.ndim and count > 1 else 1
+        if parts < 2:
+            jobs.append(partial(np.copyto, target, source))
+        else:
+            halves = zip(np.array_split(target, parts), np.array_split(source, parts), strict=True)
+            jobs += (partial(np.copyto, *half) for half in halves)
+    run_all(jobs, count)
+
+
+def run_all(jobs: Sequence[Callable[[], object]], threads: int) -> None:
+    """Runs the jobs on so many threads, this one among them.
+
+    However it ends, Ctrl-C included, no job runs afterwards: its memory may be freed next.
+    """
+    if threads < 2:
+        for job in jobs:
+            job()
+        return
+    waiting = list(reversed(jobs))
+    busy = [threading.Lock() for _ in range(threads - 1)]
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        for job in _drain(waiting):
+            job()
+
+    def help_out(lock: threading.Lock) -> None:
+        with lock:
+            try:
+                work()
+            except BaseException as error:
+                errors.append(error)
+
+    try:
+        for lock in busy:
+            _threads.submit(help_out, lock)
+        work()
+    finally:
+        while busy:
+            try:
+                waiting.clear()  # A helper that has yet to start will find nothing to do.
+                with busy[-1]:
+                    busy.pop()
+            except BaseException as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _drain(waiting: list[Callable[[], object]]) -> Iterator[Callable[[], object]]:
+    while True:
+        try:
+            yield waiting.pop()
+        except IndexError:
+            return
