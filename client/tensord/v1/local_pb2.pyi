@@ -23,12 +23,34 @@ class Join(_message.Message):
     def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Joined(_message.Message):
-    __slots__ = ("session", "regions")
+    __slots__ = ("session", "regions", "cards")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
+    CARDS_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     regions: _containers.RepeatedCompositeFieldContainer[Region]
-    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
+    cards: _containers.RepeatedCompositeFieldContainer[CardRegion]
+    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ...) -> None: ...
+
+class CardRegion(_message.Message):
+    __slots__ = ("place", "uuid", "nbytes", "page_bytes")
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    UUID_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    place: str
+    uuid: bytes
+    nbytes: int
+    page_bytes: int
+    def __init__(self, place: _Optional[str] = ..., uuid: _Optional[bytes] = ..., nbytes: _Optional[int] = ..., page_bytes: _Optional[int] = ...) -> None: ...
+
+class ExportPagesRequest(_message.Message):
+    __slots__ = ("card", "pages")
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    card: int
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, card: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("place", "nbytes")
@@ -39,18 +61,20 @@ class Region(_message.Message):
     def __init__(self, place: _Optional[str] = ..., nbytes: _Optional[int] = ...) -> None: ...
 
 class LocalRequest(_message.Message):
-    __slots__ = ("method", "body", "call", "unpin", "abandon")
+    __slots__ = ("method", "body", "call", "unpin", "abandon", "cards")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     UNPIN_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
+    CARDS_FIELD_NUMBER: _ClassVar[int]
     method: str
     body: bytes
     call: int
     unpin: _containers.RepeatedScalarFieldContainer[int]
     abandon: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., call: _Optional[int] = ..., unpin: _Optional[_Iterable[int]] = ..., abandon: _Optional[_Iterable[int]] = ...) -> None: ...
+    cards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., call: _Optional[int] = ..., unpin: _Optional[_Iterable[int]] = ..., abandon: _Optional[_Iterable[int]] = ..., cards: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LocalReply(_message.Message):
     __slots__ = ("body", "error", "reservation", "more")
@@ -79,12 +103,14 @@ class Reservation(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ...) -> None: ...
 
 class Slot(_message.Message):
-    __slots__ = ("region", "offset")
+    __slots__ = ("region", "offset", "card")
     REGION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
     region: int
     offset: int
-    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    card: int
+    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ..., card: _Optional[int] = ...) -> None: ...
 
 class MutableDataRequest(_message.Message):
     __slots__ = ("name",)

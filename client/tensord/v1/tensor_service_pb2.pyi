@@ -103,7 +103,7 @@ class Download(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod")
+    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card")
     KEY_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +118,7 @@ class Item(_message.Message):
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     STRIDES_FIELD_NUMBER: _ClassVar[int]
     LOD_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
     key: str
     dtype: _tensor_pb2.DType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -132,7 +133,8 @@ class Item(_message.Message):
     nbytes: int
     strides: _containers.RepeatedScalarFieldContainer[int]
     lod: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.LodLevel]
-    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ...) -> None: ...
+    card: int
+    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ...) -> None: ...
 
 class StatRequest(_message.Message):
     __slots__ = ("names", "whole_lod")

@@ -28,6 +28,9 @@ class TensorServiceStub(object):
 
     client:  request
     server:           items  items  ...  chunk  chunk  ...  end
+
+    Large payloads can take the direct lane, a plain TCP connection, in place of chunks. A call asks
+    for it in its metadata; docs/grpc.md has the steps.
     """
 
     def __init__(self, channel):
@@ -175,6 +178,9 @@ class TensorServiceServicer(object):
 
     client:  request
     server:           items  items  ...  chunk  chunk  ...  end
+
+    Large payloads can take the direct lane, a plain TCP connection, in place of chunks. A call asks
+    for it in its metadata; docs/grpc.md has the steps.
     """
 
     def Hello(self, request, context):
@@ -486,6 +492,9 @@ class TensorService(object):
 
     client:  request
     server:           items  items  ...  chunk  chunk  ...  end
+
+    Large payloads can take the direct lane, a plain TCP connection, in place of chunks. A call asks
+    for it in its metadata; docs/grpc.md has the steps.
     """
 
     @staticmethod
