@@ -24,18 +24,23 @@ class ElasticThreads(Executor):
         self._name = name
         self._threads: dict[_Inbox, threading.Thread] = {}
         self._idle: list[_Inbox] = []  # Whoever takes an inbox off this list decides its fate.
+        self._reserve: _Inbox | None = None
+
+    def keep_reserve(self) -> None:
+        """From now on `submit` never fails: when no thread can start, one kept for that serves."""
+        self._reserve = self._start(_serve_for_good)
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         future: Future[R] = Future()
         try:
             inbox = self._idle.pop()
         except IndexError:
-            inbox = queue.SimpleQueue()
-            thread = threading.Thread(
-                target=self._serve, args=(inbox,), name=self._name, daemon=True
-            )
-            thread.start()
-            self._threads[inbox] = thread
+            try:
+                inbox = self._start(self._serve)
+            except RuntimeError:
+                if self._reserve is None:
+                    raise
+                inbox = self._reserve
         inbox.put((future, partial(fn, *args, **kwargs)))
         return future
 
@@ -52,6 +57,13 @@ class ElasticThreads(Executor):
         self._threads.clear()
         self._idle.clear()
 
+    def _start(self, serve: Callable[[_Inbox], None]) -> _Inbox:
+        inbox: _Inbox = queue.SimpleQueue()
+        thread = threading.Thread(target=serve, args=(inbox,), name=self._name, daemon=True)
+        thread.start()
+        self._threads[inbox] = thread
+        return inbox
+
     def _serve(self, inbox: _Inbox) -> None:
         while True:
             try:
@@ -63,6 +75,11 @@ class ElasticThreads(Executor):
                     self._idle.remove(inbox)
                     break
         self._threads.pop(inbox, None)
+
+
+def _serve_for_good(inbox: _Inbox) -> None:
+    while _run(inbox.get()):
+        pass
 
 
 def _run(job: tuple[Future[R], Callable[[], R]] | None) -> bool:

@@ -5,6 +5,7 @@ import pytest
 
 from harness import MIB, assert_same, random_bytes
 from tensord import parallel
+from tensord.threads import ElasticThreads
 
 
 def test_copies_of_any_shape_arrive():
@@ -39,3 +40,13 @@ def test_no_job_outlasts_a_failure(failing):
     with pytest.raises(KeyboardInterrupt):
         parallel.run_all([job, job], 2)
     assert len(finished) == 1
+
+
+def test_the_reserve_thread_serves_when_no_other_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with ElasticThreads("test") as threads:
+        threads.keep_reserve()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert threads.submit(sum, [1, 2]).result() == 3

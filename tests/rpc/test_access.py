@@ -16,11 +16,12 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensord
-from harness import MIB, TENSORD, ServerProcess, assert_same, random_bytes
+from harness import MIB, TENSORD, ServerProcess, assert_same, random_bytes, until
 from tensord.transports.base import RPCS
 from tensord.v1 import message_class
 from tensord_server import Server, ServerTls
 from tensord_server.rpc.access import Access
+from tensord_server.rpc.doorman import MAX_ANONYMOUS_CHECKS
 
 TOKENS = {"read": "secret-r", "write": ["secret-w", "secret-w2"], "admin": "secret-a"}
 READS = {"Hello", "Fetch", "FetchStream", "FetchAll", "Stat", "List", "Wait"}
@@ -126,6 +127,17 @@ def test_a_stranger_cannot_keep_a_stream_open(guarded):
         ):
             call = channel.stream_stream(method)(iter(silence.get, None))
             assert call.code() is grpc.StatusCode.PERMISSION_DENIED
+            silence.put(None)
+
+
+def test_silent_health_checks_are_capped(guarded):
+    silence = queue.SimpleQueue()
+    with grpc.insecure_channel(guarded.address) as channel:
+        check = channel.stream_stream("/grpc.health.v1.Health/Check")
+        calls = [check(iter(silence.get, None)) for _ in range(MAX_ANONYMOUS_CHECKS + 3)]
+        until(lambda: sum(call.done() for call in calls) == 3)
+        assert {call.code() for call in calls if call.done()} == {grpc.StatusCode.PERMISSION_DENIED}
+        for _ in calls:
             silence.put(None)
 
 

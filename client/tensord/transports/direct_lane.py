@@ -11,7 +11,7 @@ from tensord import direct
 from tensord.frames import Connection
 from tensord.transports.base import Lost
 
-CONNECT_S = 1.0  # What a blocked port costs, once.
+CONNECT_S = 1.0  # What a blocked port costs.
 _STALL_S = 30.0
 _MAX_IDLE_CONNECTIONS = 4
 

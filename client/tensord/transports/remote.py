@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -30,6 +31,7 @@ import grpc
 
 T = TypeVar("T")
 
+_BLOCKED_S = 600.0  # Then the direct lane gets another try: the server may only have been busy.
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A new channel must not inherit an old one's back-off.
@@ -51,7 +53,7 @@ class GrpcTransport:
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         # The direct lane is not encrypted.
         self._direct = DirectLane(split_address(address)[0]) if use_direct and not tls else None
-        self.name = "remote" if self._direct else "grpc"
+        self._blocked_until = 0.0
         target, options = f"dns:///{address}", list[tuple[str, Any]](_OPTIONS.items())
         with no_fork():
             if tls is None:
@@ -63,6 +65,10 @@ class GrpcTransport:
                 credentials = grpc.ssl_channel_credentials(*pems)
                 self._channel = grpc.secure_channel(target, credentials, options)
         guard_forks()
+
+    @property
+    def name(self) -> str:
+        return "remote" if self._open_lane() else "grpc"
 
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
@@ -102,12 +108,14 @@ class GrpcTransport:
             self._channel.close()
 
     def _directly(self, transfer: Callable[[DirectLane | None], T]) -> T:
-        """Tries the direct lane, and does without it from the first time that it is blocked."""
         try:
-            return transfer(self._direct)
+            return transfer(self._open_lane())
         except Blocked:
-            self._direct, self.name = None, "grpc"
+            self._blocked_until = time.monotonic() + _BLOCKED_S
         return transfer(None)
+
+    def _open_lane(self) -> DirectLane | None:
+        return self._direct if time.monotonic() >= self._blocked_until else None
 
     def _metadata_for(self, lane: DirectLane | None) -> tuple[tuple[str, str], ...]:
         return (*self._metadata, (direct.ASK_METADATA, "1")) if lane else self._metadata

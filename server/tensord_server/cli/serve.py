@@ -16,8 +16,8 @@ from tensord.credentials import read_tokens
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
 from tensord.sizes import format_size
+from tensord_server.cli import tuning
 from tensord_server.cli.logs import LogFormat, LogLevel, start_logging
-from tensord_server.cli.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +92,7 @@ def serve(
     start_logging(log_level, log_format)
     token_files = {"read": read_token_file, "write": token_file, "admin": admin_token_file}
     signals = _catch_signals()
+    tuning.before_boot()
     with tensord_server.Server(
         _parse_places(place or []),
         listen=listen,
@@ -108,7 +109,7 @@ def serve(
         tls=_parse_tls(tls_cert, tls_key, tls_client_ca),
         insecure=insecure,
     ) as server:
-        tune_process()
+        tuning.after_boot()
         sizes = ", ".join(f"{name} {format_size(size)}" for name, size in server.capacities.items())
         where = server.address
         if server.socket_path:

@@ -7,10 +7,14 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
-def tune_process() -> None:
-    """Call it once the server is up."""
+def before_boot() -> None:
     # By default glibc maps and unmaps each 2 MiB chunk's buffers, and they fault in every time.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
-    gc.freeze()  # The modules live for good, so the collector need not walk them.
+    gc.disable()  # A restore makes millions of objects and no garbage.
+
+
+def after_boot() -> None:
+    gc.freeze()  # Later collections pass over what exists now. A holder is freed by its count.
+    gc.enable()

@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -33,7 +34,7 @@ class Acceptor:
     def start(self) -> None:
         self._thread.start()
 
-    def stop(self) -> None:
+    def stop(self, grace_s: float = _STOP_GRACE_S) -> None:
         self._stopping.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
@@ -42,9 +43,12 @@ class Acceptor:
         for connection in remaining:
             with suppress(OSError):
                 connection.socket.shutdown(socket.SHUT_RD)  # A call under way can still answer.
-        for connection, thread in remaining.items():
-            thread.join(_STOP_GRACE_S)
+        deadline = time.monotonic() + grace_s
+        for thread in remaining.values():
+            thread.join(deadline - time.monotonic())
+        for connection in remaining:
             connection.interrupt()
+        for thread in remaining.values():
             thread.join()
 
     def _accept(self) -> None:

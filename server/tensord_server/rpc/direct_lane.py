@@ -70,7 +70,7 @@ class DirectLane:
         self._acceptor.start()
 
     def stop(self) -> None:
-        self._acceptor.stop()
+        self._acceptor.stop(0)  # gRPC has cancelled the calls by now.
         self._listener.close()
 
     @contextmanager

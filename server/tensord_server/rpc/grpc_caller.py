@@ -1,19 +1,21 @@
 """One gRPC call as a handler sees it, and how its payloads travel: as chunks, or directly."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
 import grpc
 
 from tensord import chunks, direct
-from tensord.errors import InvalidArgument, Unavailable
+from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord.v1.tensor_pb2 import Chunk
 from tensord.v1.tensor_service_pb2 import Download
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import encode
 from tensord_server.rpc.access import bearer
+from tensord_server.rpc.calls import failure
 from tensord_server.rpc.direct_lane import DirectLane
 from tensord_server.rpc.service import Service
 from tensord_server.store.reads import Reading, Readings
@@ -81,3 +83,17 @@ def _chunk(message: Any) -> Chunk:
         raise InvalidArgument("after its header, a stream may have only chunks")
     chunk: Chunk = message.chunk
     return chunk
+
+
+@contextmanager
+def reporting(method: str, context: grpc.ServicerContext) -> Iterator[None]:
+    """Ends the call with the status and the reason of whatever is raised."""
+    try:
+        yield
+        return
+    except grpc.RpcError:
+        kind, text = failure(method, Unavailable("the caller has gone"))
+    except Exception as error:
+        kind, text = failure(method, error)
+    context.set_trailing_metadata(((REASON_METADATA, kind.reason),))
+    context.abort(grpc.StatusCode[kind.status], text)

@@ -5,7 +5,6 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import grpc
@@ -15,14 +14,15 @@ from grpc_reflection.v1alpha import reflection
 
 from tensord.addresses import join_address, split_address
 from tensord.credentials import read_pem
-from tensord.errors import REASON_METADATA, InvalidArgument, PermissionDenied, Unavailable
+from tensord.errors import InvalidArgument, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.threads import ElasticThreads
 from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
-from tensord_server.rpc.access import ServerTls, bearer
-from tensord_server.rpc.calls import failure, parse
+from tensord_server.rpc.access import ServerTls
+from tensord_server.rpc.calls import parse
 from tensord_server.rpc.direct_lane import DirectLane
-from tensord_server.rpc.grpc_caller import GrpcCaller
+from tensord_server.rpc.doorman import Doorman
+from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
 from tensord_server.rpc.service import Service
 from tensord_server.store.waits import MAX_WAITS
 
@@ -46,37 +46,17 @@ _OPTIONS = {
 }
 
 
-class _Doorman(grpc.ServerInterceptor):
-    """Turns away a caller with no good token before it can send a message or keep a thread."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
-            token = bearer(dict(handler_call_details.invocation_metadata).get("authorization", ""))
-            try:
-                self._service.authenticate(token, GrpcCaller.lane)
-            except PermissionDenied as error:
-                return grpc.stream_stream_rpc_method_handler(partial(_refuse, str(error)))
-        return continuation(handler_call_details)
-
-
-def _refuse(text: str, _: object, context: grpc.ServicerContext) -> Any:
-    with _reporting("a call", context):
-        raise PermissionDenied(text)
-
-
 class GrpcShell:
     def __init__(
         self, service: Service, listen: str, tls: ServerTls | None, direct_port: int
     ) -> None:
         self._service = service
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
+        self._health = health.HealthServicer()
         self._threads = ElasticThreads("tensord-grpc")
         self._server = grpc.server(
             self._threads,  # type: ignore[arg-type]  # It only ever calls `submit`.
-            interceptors=[] if service.access.is_open else [_Doorman(service)],
+            interceptors=[] if service.access.is_open else [Doorman(service, self._health)],
             options=list(_OPTIONS.items()),
             maximum_concurrent_rpcs=_THREADS,
         )
@@ -85,7 +65,6 @@ class GrpcShell:
             generic = grpc.method_handlers_generic_handler(described.full_name, handlers)
             self._server.add_generic_rpc_handlers([generic])
         names = [described.full_name for described in _SERVICES]
-        self._health = health.HealthServicer()
         for name in names:
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -113,6 +92,7 @@ class GrpcShell:
             raise Unavailable(f"cannot listen on {listen}: {cause}") from None
 
     def start(self) -> None:
+        self._threads.keep_reserve()  # An error from `submit` would end gRPC's only serving thread.
         self._server.start()
 
     def stop(self) -> None:
@@ -130,12 +110,12 @@ class GrpcShell:
         service = self._service
 
         def unary(data: bytes, context: grpc.ServicerContext) -> Any:
-            with _reporting(name, context):
+            with reporting(name, context):
                 caller = GrpcCaller(service, context, self._direct)
                 return service.call(name, parse(kind, data), caller)
 
         def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> Any:
-            with _reporting(name, context), self._stream():
+            with reporting(name, context), self._stream():
                 caller = GrpcCaller(service, context, self._direct)
                 caller.rest = (parse(kind, data) for data in stream)
                 first = next(caller.rest, None)
@@ -144,7 +124,7 @@ class GrpcShell:
                 return service.call(name.removesuffix("Stream"), first.header, caller)
 
         def download(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
-            with _reporting(name, context), self._stream():
+            with reporting(name, context), self._stream():
                 caller = GrpcCaller(service, context, self._direct)
                 with service.call(name, parse(kind, data), caller) as readings:
                     yield from caller.deliver(readings)
@@ -163,19 +143,6 @@ class GrpcShell:
             yield
         finally:
             self._streams.release()
-
-
-@contextmanager
-def _reporting(method: str, context: grpc.ServicerContext) -> Iterator[None]:
-    try:
-        yield
-        return
-    except grpc.RpcError:
-        kind, text = failure(method, Unavailable("the caller has gone"))
-    except Exception as error:
-        kind, text = failure(method, error)
-    context.set_trailing_metadata(((REASON_METADATA, kind.reason),))
-    context.abort(grpc.StatusCode[kind.status], text)
 
 
 def _credentials(tls: ServerTls) -> grpc.ServerCredentials:

@@ -26,13 +26,15 @@ class _Watch:
         self._revision = 0
         self._keys: set[Hashable] = set()
 
-    def revision(self) -> int:
-        """The name's revision. `changed` is set by the next change after this call."""
+    def revision(self, after: int) -> int:
+        """The name's revision. Unless it is above `after`, the next change sets `changed`."""
         if self.changed.is_set():
-            self.stop()
             catalog, name = self._catalog, self._name
-            self.changed = threading.Event()
             self._revision = max(catalog.name_revision(name), catalog.set_revision(name))
+            if self._revision > after and self.waits == 1:
+                return self._revision
+            self.stop()
+            self.changed = threading.Event()
             entries = (catalog.entries.get(member) for member in (name, *catalog.under(name)))
             self._keys = {name, *(entry.holder for entry in entries if entry)}
             for key in self._keys:
@@ -67,7 +69,7 @@ class Waits:
         with self._watching(name) as watch:
             while True:
                 with self._catalog.lock:
-                    revision, changed = watch.revision(), watch.changed
+                    revision, changed = watch.revision(after), watch.changed
                     if revision > after:
                         return revision
                     if self._closed:

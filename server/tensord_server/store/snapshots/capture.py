@@ -38,14 +38,20 @@ class Capture:
             for _ in range(_MAX_PASSES):
                 if self._can_pin_all():
                     break
+                before = self._pending_bytes()
                 for batch in _batches(list(self._picture.pending)):
                     self._write_ahead(batch)
                 self._picture.draw_near()
+                if self._pending_bytes() > before / 2:  # The writers are as fast as the disk.
+                    break
             while not self._pin_one_revision():
                 self._unpin_all()
             self._write_pinned()
         finally:
             self._unpin_all()
+
+    def _pending_bytes(self) -> int:
+        return sum(holder.nbytes for holder in self._picture.pending)
 
     def _can_pin_all(self) -> bool:
         """Whether it is quick, and leaves each place the room to replace all that is pinned."""
@@ -105,24 +111,27 @@ class Capture:
     def _pin(self, scope: Scope, revisions: Mapping[Holder, int]) -> None:
         """Pins those of the scope's holders that are in `revisions`.
 
-        A pin does not hold back the writes to a mapped holder. So those stay claimed while they
-        are copied to the pack, and the others are let go first.
+        A pin does not hold back the writes to a mapped holder, and it fails the writes to one with
+        no room for a copy. So those stay claimed while they are copied to the pack, which makes
+        their writers wait, and the others are let go first.
         """
         claim = scope.claim
         assert claim is not None
         wanted = [holder for holder in claim.shared if holder in revisions]
-        mapped = {holder for holder in wanted if holder.mappings}
+        places = self._store.pool.places
+        held = {h for h in wanted if h.mappings or h.nbytes > places[h.place].free_bytes}
         # Blocks in memory first, since requests may be waiting for their room.
-        steady = sorted((h for h in wanted if h not in mapped), key=lambda h: (h.is_spilled, h.id))
+        steady = sorted((h for h in wanted if h not in held), key=lambda h: (h.is_spilled, h.id))
         names = self._picture.pending
         pins = self._ledger.pin_all([(holder, names[holder]) for holder in steady], _OWNER)
         for holder, pin in zip(steady, pins, strict=True):
             state = Extent(0, 0, holder.nbytes, 0, holder.place, revisions[holder])
             self._pinned.append((holder, pin, state))
-        others, claim.shared = [h for h in claim.shared if h not in mapped], mapped
+        others, claim.shared = [h for h in claim.shared if h not in held], held
         self._ledger.unclaim(others, ())
-        for holder in mapped:
-            state = Extent(0, 0, holder.nbytes, 0, holder.place, revisions[holder], was_mapped=True)
+        for holder in held:
+            mapped = bool(holder.mappings)
+            state = Extent(0, 0, holder.nbytes, 0, holder.place, revisions[holder], mapped)
             self._write(holder, holder.block, state)
 
     def _write_pinned(self) -> None:

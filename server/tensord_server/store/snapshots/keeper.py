@@ -42,6 +42,7 @@ class Snapshots:
         self._extents: dict[Holder, Extent] = {}
         self._result = SnapshotResult(0, 0, 0, 0)
         self._same_at: int | None = None
+        self._manifest_bytes = 0
         self._folder = Folder(folder)
         try:
             self._restore()
@@ -64,6 +65,8 @@ class Snapshots:
             try:
                 if not folder.manifest.exists():
                     self._begin()
+                elif folder.manifest.stat().st_size != self._manifest_bytes:
+                    self._same_at = None
                 if not lost and self._same_at == self._store.catalog.revision:
                     return replace(self._result, revision=self._same_at, written_bytes=0)
                 for number in sorted(lost):
@@ -95,7 +98,7 @@ class Snapshots:
         if folder.manifest.exists():
             found = manifest.read(folder.manifest)
             self._extents, self._same_at = restore(self._store, folder, found)
-            self._packs = found.packs
+            self._packs, self._manifest_bytes = found.packs, folder.manifest.stat().st_size
             self._result = self._describe(self._store.catalog.contents(), 0)
             size = format_size(self._result.total_bytes)
             log.info("restored %d tensors, %s, from %s", self._result.tensors, size, folder.path)
@@ -142,6 +145,7 @@ class Snapshots:
             self._write(lost, reclaim=False)  # Reclaiming takes room before it gives any.
             return
         self._packs, self._extents, self._same_at = packs, picture.extents, None
+        self._manifest_bytes = folder.manifest.stat().st_size
         folder.sync()
         folder.sweep(packs)
         self._result = self._describe(picture.contents, sum(writer.sizes.values()))

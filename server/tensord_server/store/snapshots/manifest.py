@@ -48,6 +48,7 @@ class Manifest:
     packs: dict[int, int] = field(default_factory=dict)  # Number to size.
     extents: list[Extent] = field(default_factory=list)
     views: dict[str, View] = field(default_factory=dict)
+    spilled: set[int] = field(default_factory=set)  # Positions in `extents`.
 
 
 def on_view(meta: Tensor | Blank, view: View, holder: Holder) -> Tensor:
@@ -94,6 +95,7 @@ def _lines(
         "revision": [contents.revision],
         "packs": packs.items(),
         "holders": (extent[:6] for extent in extents.values()),
+        "spilled": (position for holder, position in positions.items() if holder.is_spilled),
         "tensors": tensors(),
         "sets": (
             (prefix, record.revision, _shifted(record.expires, lead), dict(record.attrs))
@@ -156,6 +158,8 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any], lag: float) -> N
             manifest.packs.update(rows)
         case "holders":
             manifest.extents += itertools.starmap(Extent, rows)
+        case "spilled":
+            manifest.spilled.update(rows)
         case "tensors":
             for name, bound, expires, meta, view, declared in rows:
                 contents.entries[name] = Entry(

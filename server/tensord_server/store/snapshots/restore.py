@@ -75,14 +75,17 @@ def _load(
     def turn(position: int) -> tuple[bool, int, int, int]:
         """Those with the least choice of room go first, and small ones in the files' order."""
         pack, offset, nbytes, _, place, *_ = wanted[position]
-        return place != "disk", -nbytes if nbytes >= _LARGE_BYTES else 0, pack, offset
+        on_disk = place == "disk" or position in manifest.spilled
+        return not on_disk, -nbytes if nbytes >= _LARGE_BYTES else 0, pack, offset
 
     with closing(PackReader(folder)) as reader:
         reader.check_sizes(manifest.packs)
         for position in sorted(wanted, key=turn):
             extent = wanted[position]
             try:
-                holder = _landing(pool, extent).allocate(extent.nbytes)
+                holder = _landing(pool, extent, position in manifest.spilled).allocate(
+                    extent.nbytes
+                )
             except OutOfMemory as error:
                 total = sum(e.nbytes for e in wanted.values() if e.place == extent.place)
                 raise OutOfMemory(
@@ -98,11 +101,11 @@ def _load(
                 pool.ledger.unclaim((), (holder,))
 
 
-def _landing(pool: Pool, extent: Extent) -> Place:
-    """Its home; or the disk, as if spilled, rather than push out what has just been read."""
+def _landing(pool: Pool, extent: Extent, was_spilled: bool) -> Place:
+    """Where it was, so the same capacities always suffice; but the disk rather than a full home."""
     home, disk = pool.places[extent.place], pool.places.get("disk")
     if disk is None or not 0 < disk.allocator.aligned(extent.nbytes) <= disk.free_bytes:
         return home
     allocator = home.allocator
     limit = _SURE_FILL * allocator.capacity_bytes - 2 * allocator.page_bytes
-    return home if allocator.allocated_bytes + extent.nbytes <= limit else disk
+    return disk if was_spilled or allocator.allocated_bytes + extent.nbytes > limit else home
