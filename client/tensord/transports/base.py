@@ -13,6 +13,7 @@ from tensord.errors import InvalidArgument
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.payloads import Payload
 from tensord.sizes import format_size
+from tensord.transports.cards import Lease
 from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
 from tensord.v1.tensor_service_pb2 import Download, Item
 
@@ -39,17 +40,20 @@ class Lost(Exception):
 
 @dataclass(slots=True)
 class Delivery:
-    """A whole download. Each item has an array, unless it is tied or unchanged."""
+    """A whole download. Each item has an array, unless it is tied, unchanged or on a card."""
 
     first: Download
     items: Sequence[Item]
     arrays: list[Array | None]
+    # By position, the items that belong on a card: its ordinal here, and their bytes if mapped.
+    on_cards: dict[int, tuple[int, Lease | None]] | None = None
 
 
 class Transport(Protocol):
     """Thread-safe. A call raises the server's error, TimeoutError or `Lost`."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
@@ -59,7 +63,11 @@ class Transport(Protocol):
     def download(
         self, method: str, request: Message, timeout_s: float | None, access: str
     ) -> Delivery:
-        """`access` says how to map what lies in shared memory: read, write or private."""
+        """`access` says how to map what lies in shared memory: read, write or private.
+
+        "clone" is "read" for a caller that copies at once. It and "private" are for torch, and so
+        take what lies on a card too.
+        """
 
     def close(self) -> None: ...
 

@@ -1,0 +1,61 @@
+"""What the GPU tests run on: the doubles, or a real card."""
+
+import gc
+import importlib.util
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+import tensord
+from tensord.cuda import Driver
+
+
+@contextmanager
+def doubled(**options):
+    """Installs the doubles. Afterwards no rule may be broken, and nothing left on the cards."""
+    pytest.importorskip("cuda.bindings.driver", reason="the double stands behind cuda-bindings")
+    from gpu.cupy_double import make_cupy
+    from gpu.driver_double import DriverDouble
+
+    with DriverDouble(**options).installed() as driver, pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", make_cupy(driver))
+        yield driver
+        gc.collect()
+    assert driver.broken == []
+    assert [driver.handles, driver.mappings, driver.ranges, driver.registered] == [{}] * 4
+    assert not any(driver.contexts)
+
+
+def need_a_card():
+    try:
+        Driver().card(0)
+    except tensord.InvalidArgument as error:
+        pytest.skip(f"no real card: {str(error).partition(':')[0]}")
+    if not importlib.util.find_spec("cupy"):
+        pytest.skip("a real card needs the extra `gpu`")
+
+
+def free_bytes():
+    """Of card 0, by the driver's own count."""
+    card = Driver().card(0)
+    try:
+        return card.memory()[0]
+    finally:
+        card.close()
+
+
+class OnCard(tensord.Store):
+    """A client whose default place is gpu:0, so that the tests written for `cpu` run there."""
+
+    def feed(self, name, value, place="gpu:0", **options):
+        return super().feed(name, value, place, **options)
+
+    def create(self, name, shape, dtype, place="gpu:0", **options):
+        return super().create(name, shape, dtype, place, **options)
+
+    def declare(self, name, shape, dtype, place="gpu:0", **options):
+        return super().declare(name, shape, dtype, place, **options)
+
+    def stats(self, place="gpu:0"):
+        return super().stats(place)

@@ -1,0 +1,110 @@
+"""A card that cannot be had is named as the cause, and the other places go on working."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tensord
+from gpu.cards import doubled
+from harness import MIB, TENSORD, assert_same, random_bytes
+from tensord.cuda import Driver
+from tensord_server import Server
+
+
+def test_serve_says_that_there_is_no_driver():
+    pytest.importorskip("cuda.bindings.driver")
+    from gpu.driver_double import has_real_driver
+
+    if has_real_driver():
+        pytest.skip("this machine has a driver")
+    command = [TENSORD, "serve", "--listen", "127.0.0.1:0", "--place", "gpu:0=64MiB"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0
+    assert "cannot serve gpu:0: there is no NVIDIA driver" in result.stderr
+    assert "Traceback" not in result.stderr
+    with pytest.raises(tensord.InvalidArgument, match="gpu_pinned: there is no NVIDIA driver"):
+        Server({"gpu_pinned": "8MiB"})
+
+
+@pytest.mark.parametrize("module", ["cupy", "cuda.bindings"])
+def test_a_missing_extra(module):
+    with doubled(), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, module, None)
+        with pytest.raises(tensord.InvalidArgument, match=r"gpu:0.*tensord\[gpu\]"):
+            Server({"cpu": "8MiB", "gpu:0": "8MiB"})
+
+
+@pytest.mark.parametrize(
+    ("uuids", "places", "cause"),
+    [
+        ("", {"gpu:0": "8MiB"}, "gpu:0: CUDA has no card.*NO_DEVICE"),
+        ("ab", {"gpu:0": "8MiB", "gpu:2": "8MiB"}, "gpu:2: there is no card 2.* sees 2"),
+        ("a", {"gpu:0": "2GiB"}, "gpu:0: the card has 1.0 GiB in all"),
+        ("a", {"gpu:0": "4MiB"}, "gpu:0 needs a capacity of at least"),
+    ],
+)
+def test_a_card_that_is_not_there(uuids, places, cause):
+    with doubled(uuids=uuids), pytest.raises(tensord.InvalidArgument, match=cause):
+        Server(places)
+
+
+def test_a_card_without_virtual_memory():
+    with doubled() as driver:
+        driver.can_share = False
+        with pytest.raises(tensord.InvalidArgument, match=r"card 0 lacks .*VIRTUAL_MEMORY"):
+            Server({"gpu:0": "8MiB"})
+
+
+def test_a_card_that_another_program_has_filled():
+    value = random_bytes(9 * MIB)
+    with doubled(card_bytes=64 * MIB) as driver:
+        driver.taken_by_others = 64 * MIB
+        with pytest.raises(tensord.OutOfMemory, match=r"cannot serve gpu:0.*other programs"):
+            Server({"gpu:0": "32MiB"})
+        driver.taken_by_others = 56 * MIB
+        with Server({"gpu:0": "32MiB"}) as server, tensord.connect(server.address) as store:
+            with pytest.raises(tensord.OutOfMemory, match=r"only 6\.0 MiB.*other programs"):
+                store.feed("x", value, "gpu:0")
+            assert (store.stats("gpu:0").reserved_bytes, driver.free_bytes(0)) == (0, 6 * MIB)
+            assert_same(store.feed("x", value, "cpu").fetch(), value)
+            driver.taken_by_others = 0
+            assert_same(store["x"].to("gpu:0").fetch(), value)
+
+
+def test_pinned_memory_makes_no_context_on_a_card_that_is_not_served():
+    with doubled() as driver, Server({"gpu_pinned": "8MiB", "gpu:1": "8MiB"}):
+        assert driver.contexts[0] == 0
+
+
+MISTAKES = {
+    "overlap": lambda card, at: card.copy(at + 8, at, 16),
+    "not mapped": lambda card, at: card.zero(at + 2 * MIB - 1, 2),
+    "whole mapping": lambda card, at: card.unmap(at, MIB),
+    "queued work": lambda card, at: (card.zero(at, 8), card.unmap(at, 2 * MIB)),
+    "size": lambda card, at: card.create(MIB),
+    "still mapped": lambda card, at: card.unreserve(at, 4 * MIB),
+    "no context": lambda card, at: card._driver.call("cuMemsetD8", at, 0, 8),
+}
+
+
+@pytest.mark.parametrize("rule", MISTAKES)
+def test_the_double_is_strict(rule):
+    with doubled() as driver:
+        from gpu.driver_double import BIAS, JUNK, host_bytes
+
+        card = Driver().card(0)
+        at, handle = card.reserve(4 * MIB, 0), card.create(2 * MIB)
+        card.map(at, 2 * MIB, handle, writable=True)
+        card.zero(at + MIB, 1)
+        assert np.all(host_bytes(at - BIAS, 2 * MIB) == JUNK)
+        with pytest.raises(tensord.TensordError):
+            MISTAKES[rule](card, at)
+        assert rule in driver.broken.pop()
+        card.synchronize()
+        assert host_bytes(at + MIB - BIAS, 2).tolist() == [0, JUNK]
+        card.unmap(at, 2 * MIB)
+        card.release(handle)
+        card.unreserve(at, 4 * MIB)
+        card.close()

@@ -1,0 +1,20 @@
+"""The suites that `cpu` passes, on a card."""
+
+import pytest
+
+from machine import CAPACITY, run_machine
+from model.test_like_numpy import *  # noqa: F403
+from model.test_strings import *  # noqa: F403
+from tensord_server import Server
+
+# Strings leave a card as a copy.
+del test_arrow_on_the_local_lane_is_the_servers_memory  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("place", "transport", "examples"),
+    [("gpu:0", "local", 7), ("gpu:0", "grpc", 2), ("gpu_pinned", "local", 2)],
+)
+def test_the_store_behaves_as_a_dict_of_arrays(double, place, transport, examples):
+    with Server({place: CAPACITY, "cpu": "64MiB"}) as server:
+        run_machine(server, transport, place, examples)
