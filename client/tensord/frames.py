@@ -13,7 +13,7 @@ from tensord.limits import MAX_MESSAGE_BYTES
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
 _MAX_READ_BYTES = 1 << 20  # Memory is taken as bytes arrive, never on a frame's word alone.
-_MAX_DESCRIPTORS = 253  # The most that one message can carry.
+MAX_DESCRIPTORS = 253  # The most that one message can carry.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # A program may have restored SIGPIPE.
 
 
@@ -50,7 +50,7 @@ class Connection:
 
     def receive_descriptors(self) -> list[int]:
         """The descriptors that come with the next frame, which is left for `receive`."""
-        size = socket.CMSG_SPACE(_MAX_DESCRIPTORS * 4)
+        size = socket.CMSG_SPACE(MAX_DESCRIPTORS * 4)
         data, ancillary, _, _ = self.socket.recvmsg(_READ_BYTES, size, socket.MSG_CMSG_CLOEXEC)
         self._buffer += data
         return [fd for _, _, packed in ancillary for (fd,) in struct.iter_unpack("i", packed)]

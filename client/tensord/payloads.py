@@ -9,6 +9,7 @@ import numpy as np
 
 from tensord import dtypes
 from tensord.chunks import pieces
+from tensord.cuda import Card
 from tensord.dtypes import Array, DType, Shape
 from tensord.errors import InvalidArgument
 from tensord.limits import INLINE_BYTES, MAX_RANK
@@ -48,6 +49,16 @@ class Payload:
             np.copyto(np.ndarray(part.shape, part.dtype.newbyteorder("="), target), part)
             target = target[part.nbytes :]
 
+    def copy_to_card(self, card: Card, address: int) -> None:
+        """Fills the payload's length of a card's memory."""
+        for part in self.parts:
+            whole = part.flags.c_contiguous and part.dtype.isnative
+            for piece in (part,) if whole else pieces(part):
+                if piece.nbytes:
+                    with card.finishing():
+                        card.upload(address, piece.ctypes.data, piece.nbytes)
+                    address += piece.nbytes
+
 
 class Upload:
     """Writes payloads into one request: the small ones whole, the others as announcements."""
@@ -82,6 +93,10 @@ def to_payload(value: Any) -> Payload:
         if torch and isinstance(value, torch.Tensor):
             from tensord import torch_arrays
 
+            if value.is_cuda and value.layout == torch.strided and not value.is_nested:
+                from tensord.torch_cuda import CudaPayload
+
+                return CudaPayload(value)
             value = torch_arrays.to_numpy(value)
         elif arrow and isinstance(value, arrow.Array | arrow.ChunkedArray):
             from tensord import strings
@@ -103,6 +118,8 @@ def _to_array(value: Any) -> Array:
     try:
         if isinstance(leaf, str | bytes):  # NumPy's own string dtypes would drop trailing NULs.
             return np.array(value, dtype=object)
+        if hasattr(value, "__dlpack__") and hasattr(value, "__cuda_array_interface__"):
+            return np.from_dlpack(value, device="cpu")
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):

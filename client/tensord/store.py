@@ -48,8 +48,9 @@ def connect(
     """Connects to "HOST:PORT" or "unix:PATH"; by default $TENSORD_ADDRESS, else 127.0.0.1:7465.
 
     `transport` "auto" uses shared memory where it can and the network where not. "local" insists on
-    shared memory, "remote" never uses it, and "grpc" uses gRPC alone. `timeout` is how many seconds
-    a call other than `wait` may wait for the server; by default, as long as the server is alive.
+    shared memory, "remote" is gRPC with the direct lane for large payloads, and "grpc" uses gRPC
+    alone. `timeout` is how many seconds a call other than `wait` may wait for the server; by
+    default, as long as the server is alive.
     `token` defaults to $TENSORD_TOKEN. `tls` is True to trust the system's authorities, the path of
     another one's PEM file, or a `Tls`.
     """
@@ -166,7 +167,8 @@ class Store:
         """The value as it is now, which never changes afterwards. No copy on the same host.
 
         It is read-only, unless `copy` asks for an array of one's own. `framework` "torch" gives a
-        tensor that is safe to write to, and "arrow" a flat Arrow array.
+        tensor that is safe to write to, and "arrow" a flat Arrow array. From a card that this
+        process sees too, "torch" gives a CUDA tensor, which must not be written to unless `copy`.
         """
         request = build(pb.FetchRequest, name=name)
         delivery = self._link.download("FetchStream", request, values.access_for(framework, copy))

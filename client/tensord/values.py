@@ -9,6 +9,7 @@ from tensord import dtypes
 from tensord.dtypes import Array
 from tensord.errors import InvalidArgument
 from tensord.transports.base import Delivery
+from tensord.transports.cards import Lease
 from tensord.v1.tensor_service_pb2 import Item
 
 FRAMEWORKS = ("numpy", "torch", "arrow")
@@ -19,7 +20,7 @@ def access_for(framework: str, copy: bool) -> str:
     if framework not in FRAMEWORKS:
         raise InvalidArgument(f"{framework!r} is not a framework; use {', '.join(FRAMEWORKS)}")
     # Torch has no read-only tensors, so it gets a mapping whose writes stay in this process.
-    return "private" if framework == "torch" and not copy else "read"
+    return "read" if framework != "torch" else "clone" if copy else "private"
 
 
 def convert(item: Item, array: Array, framework: str, copy: bool) -> Any:
@@ -43,12 +44,24 @@ def convert(item: Item, array: Array, framework: str, copy: bool) -> Any:
 def convert_all(delivery: Delivery, framework: str, copy: bool) -> list[Any]:
     """One value for each item: the same object for tied ones, and None for unchanged ones."""
     values: list[Any] = []
+    on_cards = delivery.on_cards
     for item, array in zip(delivery.items, delivery.arrays, strict=True):
-        if array is not None:
+        if on_cards and len(values) in on_cards:
+            values.append(_on_card(item, array, *on_cards[len(values)], copy))
+        elif array is not None:
             values.append(convert(item, array, framework, copy))
         else:
             values.append(values[item.same_as] if item.HasField("same_as") else None)
     return values
+
+
+def _on_card(item: Item, array: Array | None, ordinal: int, lease: Lease | None, copy: bool) -> Any:
+    from tensord import torch_cuda
+
+    if lease is not None:
+        return torch_cuda.on_lease(item, lease, ordinal, copy)
+    assert array is not None
+    return convert(item, array, "torch", copy).to(f"cuda:{ordinal}")
 
 
 _STRING_CODES = (dtypes.STRING.code, dtypes.BYTES.code)

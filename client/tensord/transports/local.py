@@ -1,7 +1,9 @@
 """The local lane: calls on a Unix socket, payloads in shared memory. See local.proto."""
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -11,11 +13,16 @@ from tensord.frames import Connection
 from tensord.payloads import Payload
 from tensord.transports.base import RESPONSES, Delivery, Lost, own_array, serialize
 from tensord.transports.cancel import interruptible
-from tensord.transports.session import Session, open_connection, server_error
+from tensord.transports.cards import Exporter, Extent, Lease, Window
+from tensord.transports.session import Session, extent, open_connection, server_error
 from tensord.v1 import local_pb2 as pb
-from tensord.v1.tensor_service_pb2 import Download
+from tensord.v1.tensor_service_pb2 import Download, Item
 
 _MAX_IDLE_CONNECTIONS = 8
+
+
+class _NoCard(Exception):
+    """A value is on a card that this process turns out to lack. Ask again, for a host copy."""
 
 
 class LocalTransport:
@@ -37,18 +44,25 @@ class LocalTransport:
         def finish(session: Session, connection: Connection, reply: pb.LocalReply) -> Any:
             if reply.HasField("reservation"):
                 # Not interruptible: the server frees the slots as soon as the connection ends.
+                on_cards = []
                 for slot, payload in zip(reply.reservation.slots, streamed, strict=True):
                     if slot.HasField("region"):
                         mapping = session.mapping(slot.region, "write")
                         payload.copy_to(mapping.bytes_at(slot.offset, payload.nbytes))
+                    elif slot.HasField("card"):
+                        on_cards.append((slot, payload))
                     else:
                         connection.send_bytes(payload.parts)
+                if on_cards:
+                    _fill_cards(session, on_cards, partial(self._export, timeout_s))
                 with interruptible(connection.interrupt):
                     connection.send(b"")
                 reply = _receive(connection)
             return reply if reply.HasField("error") else RESPONSES[method].FromString(reply.body)
 
-        return self._exchange(method, request, timeout_s, finish, pins=False)
+        session = self._session
+        cards = session.cards.for_feed() if streamed and session and session.cards else ()
+        return self._exchange(method, request, timeout_s, finish, pins=False, cards=cards)
 
     def download(
         self, method: str, request: Message, timeout_s: float | None, access: str
@@ -62,14 +76,33 @@ class LocalTransport:
                 reply = _receive(connection)
                 items += Download.FromString(reply.body).items
             awaited: list[Array] = []
-            arrays = [session.array(i, access) if i.pin else own_array(i, awaited) for i in items]
+            windows = _windows(session, items) if cards else None
+            arrays = [
+                own_array(i, awaited)
+                if not i.pin or (windows and i.HasField("card"))
+                else session.array(i, mapping)
+                for i in items
+            ]
             for buffer in awaited:
                 with interruptible(connection.interrupt):
                     connection.receive_bytes(buffer)
-            return Delivery(first, items, arrays)
+            if not windows:
+                return Delivery(first, items, arrays)
+            export = partial(self._export, timeout_s)
+            return Delivery(first, items, arrays, _lease_all(session, items, windows, export))
 
-        delivery: Delivery = self._exchange(method, request, timeout_s, finish, pins=True)
-        return delivery
+        mapping = "read" if access == "clone" else access
+        while True:
+            session = self._session
+            offered = session.cards if session else None
+            cards = offered.for_fetch() if offered and access in ("private", "clone") else ()
+            try:
+                delivery: Delivery = self._exchange(
+                    method, request, timeout_s, finish, pins=True, cards=cards
+                )
+            except _NoCard:
+                continue
+            return delivery
 
     def close(self) -> None:
         """The session lives on in the arrays that were fetched."""
@@ -77,6 +110,23 @@ class LocalTransport:
         self._idle.clear()
         for connection in list(self._waiting):
             connection.interrupt()
+
+    def _export(self, timeout_s: float | None, card: int, pages: Sequence[int]) -> list[int]:
+        descriptors: list[int] = []
+
+        def finish(session: Session, connection: Connection, reply: pb.LocalReply) -> Any:
+            return reply if reply.HasField("error") else None
+
+        request = pb.ExportPagesRequest(card=card, pages=pages)
+        try:
+            self._exchange(
+                "ExportPages", request, timeout_s, finish, pins=False, descriptors=descriptors
+            )
+        except BaseException:
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise
+        return descriptors
 
     def _exchange(
         self,
@@ -86,13 +136,18 @@ class LocalTransport:
         finish: Callable[[Session, Connection, pb.LocalReply], Any],
         *,
         pins: bool,
+        cards: Sequence[int] = (),
+        descriptors: list[int] | None = None,
     ) -> Any:
         """Sends a request, and has `finish` read the rest. That returns the result or an error."""
         session = self._session
         if session is None:
             raise Lost("the connection was closed", sent=False)
         envelope = pb.LocalRequest(method=method, body=serialize(request), call=next(self._calls))
-        noted = session.note(envelope)
+        if cards:
+            envelope.cards.extend(cards)
+        # An export runs under a window's lock, which settling the notes would need.
+        noted = descriptors is None and session.note(envelope)
         connection = self._connection(session, timeout_s)
         sent = False
         try:
@@ -104,6 +159,8 @@ class LocalTransport:
                 connection.socket.settimeout(timeout_s)
             connection.send(envelope.SerializeToString())
             sent = True
+            if descriptors is not None:
+                descriptors += connection.receive_descriptors()
             result = finish(session, connection, _receive(connection))
         except BaseException as error:
             connection.close()
@@ -134,6 +191,50 @@ class LocalTransport:
             raise  # The server is slow, not gone, so the session is worth keeping.
         except OSError as error:
             raise Lost(error, sent=False) from error
+
+
+def _windows(session: Session, items: Sequence[Item]) -> dict[int, Window]:
+    """The cards that the items are on, by number."""
+    assert session.cards is not None
+    windows = {}
+    for number in {item.card for item in items if item.HasField("card")}:
+        if (window := session.cards.reading(number)) is None:
+            raise _NoCard
+        windows[number] = window
+    return windows
+
+
+def _lease_all(
+    session: Session, items: Sequence[Item], windows: dict[int, Window], export: Exporter
+) -> dict[int, tuple[int, Lease | None]]:
+    """Maps every page or none: after a failure the pins end, and no page may outstay its pin."""
+    placed = {at: item for at, item in enumerate(items) if item.HasField("card")}
+    held: list[tuple[Window, list[Extent]]] = []
+    try:
+        for number, window in windows.items():
+            extents = [extent(i) for i in placed.values() if i.pin and i.card == number]
+            window.hold(extents, export)
+            held.append((window, extents))
+    except BaseException:
+        for window, extents in held:
+            window.let_go(extents)
+        raise
+    return {
+        at: (windows[i.card].card.ordinal, session.lease(i, windows[i.card]) if i.pin else None)
+        for at, i in placed.items()
+    }
+
+
+def _fill_cards(
+    session: Session, slots: Sequence[tuple[pb.Slot, Payload]], export: Exporter
+) -> None:
+    assert session.cards is not None
+    for number in {slot.card for slot, _ in slots}:
+        parts = [(slot.offset, payload) for slot, payload in slots if slot.card == number]
+        extents = [(offset, offset + payload.nbytes) for offset, payload in parts]
+        with session.cards.writing(number, extents, export) as window:
+            for offset, payload in parts:
+                payload.copy_to_card(window.card, window.origin + offset)
 
 
 def _receive(connection: Connection) -> pb.LocalReply:

@@ -6,6 +6,7 @@ a call that is interrupted can drop its connection without dropping the pins.
 
 An array's death only notes its pin, since that can happen anywhere. The notes go ahead of the next
 request, or from a thread of the session's after a moment, and are forgotten once answered.
+A pin on a card is noted only once this process's queued work there is over.
 """
 
 import os
@@ -23,6 +24,7 @@ from tensord.errors import TensordError, from_reason
 from tensord.frames import Connection
 from tensord.mapping import Mapping, map_file
 from tensord.transports.base import CONNECT_TIMEOUT_S, array_on
+from tensord.transports.cards import Cards, Extent, Lease, Window
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_pb2 import Reason
 from tensord.v1.tensor_service_pb2 import Item
@@ -96,6 +98,25 @@ def _array_died(watch: _Watch) -> None:
     watch.session._drop(watch.pin)
 
 
+class _CardWatch(weakref.ref[Lease]):
+    """Keeps the session, and so the pin, until the lease's pages are unmapped."""
+
+    __slots__ = ("extent", "pin", "session", "window")
+    extent: Extent
+    pin: int
+    session: "Session"
+    window: Window
+
+
+_card_watches: dict[int, _CardWatch] = {}
+
+
+def _lease_died(watch: _CardWatch) -> None:
+    if id(watch) in _card_watches:  # Those that a child inherits are its parent's business.
+        watch.session._ended.append(watch)
+        watch.session._wake_flusher()
+
+
 class Session:
     def __init__(self, path: str, instance: str, token: str | None, timeout_s: float) -> None:
         self.path = path
@@ -111,6 +132,9 @@ class Session:
         self._shared: dict[tuple[int, str], Mapping] = {}
         for region in range(len(self._spans)):
             self.mapping(region, "read")
+        self.cards = Cards(joined.cards) if joined.cards else None
+        self._ended: list[_CardWatch] = []
+        self._settling = threading.Lock()
         self._live: set[int] = set()
         self._dead: set[int] = set()
         self._abandoned: set[int] = set()
@@ -130,7 +154,7 @@ class Session:
     def array(self, item: Item, access: str) -> Array:
         """The array of a pinned item, whose pin ends when the array and its views have died."""
         if access == "private":
-            low, high = _extent(item)
+            low, high = extent(item)
             buffer, shift = map_file(self._descriptors[item.region], low, high, access)
         else:
             buffer, shift = self.mapping(item.region, access)
@@ -145,8 +169,21 @@ class Session:
                 self._start_flushing()
         return array
 
+    def lease(self, item: Item, window: Window) -> Lease:
+        """The bytes of a pinned item that the window holds. The lease takes over both."""
+        lease = Lease(window, extent(item))
+        watch = _CardWatch(lease, _lease_died)
+        watch.session, watch.pin, watch.window, watch.extent = self, item.pin, window, extent(item)
+        with _fork_lock:
+            _card_watches[id(watch)] = watch
+            if not self._flushing:
+                self._start_flushing()
+        return lease
+
     def note(self, request: pb.LocalRequest) -> bool:
         """Adds the pending notes to a request. If there are any, call `answered` afterwards."""
+        if self._ended:
+            self._settle()
         if not self._dead and not self._abandoned:
             return False
         request.unpin.extend(list(self._dead)[:_MAX_NOTES])
@@ -169,9 +206,26 @@ class Session:
         self._live.discard(pin)
         if pin not in self._kept:
             self._dead.add(pin)
-            if not self._woken:
-                self._woken = True
-                self._wake.put(True)
+            self._wake_flusher()
+
+    def _wake_flusher(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._wake.put(True)
+
+    def _settle(self) -> None:
+        """Unmaps the pages of the leases that have died, and only then notes their pins."""
+        with self._settling:
+            ended = self._ended[:]
+            try:
+                for window in {watch.window for watch in ended}:
+                    with suppress(TensordError):  # A context that has failed runs no more work.
+                        window.let_go(watch.extent for watch in ended if watch.window is window)
+            finally:
+                self._dead.update(watch.pin for watch in ended)
+                del self._ended[: len(ended)]
+                for watch in ended:
+                    del _card_watches[id(watch)]
 
     def _start_flushing(self) -> None:
         self._flushing = True
@@ -202,7 +256,7 @@ class Session:
     def _become_heir(self) -> None:
         """In the child. Only inherited arrays use this session from here on."""
         self._wake = queue.SimpleQueue()
-        self._dead, self._abandoned = set(), set()
+        self._dead, self._abandoned, self._ended = set(), set(), []
         self._flushing = self._woken = False
         if self._heir is not None:
             (self._anchor, self.id, pins), self._heir, self._kept = self._heir, None, set()
@@ -219,7 +273,7 @@ def _flush(session: "weakref.ref[Session]", wake: "queue.SimpleQueue[bool]") -> 
         del alive
 
 
-def _extent(item: Item) -> tuple[int, int]:
+def extent(item: Item) -> tuple[int, int]:
     """The bytes of the region that an item's elements span."""
     spans = [(dim - 1) * stride for dim, stride in zip(item.shape, item.strides, strict=False)]
     if not spans:
@@ -252,6 +306,7 @@ def _after_fork_in_child() -> None:
     global _fork_lock
     _fork_lock = threading.RLock()
     sessions = list(_sessions)
+    _card_watches.clear()
     needed = {s._heir.anchor if s._heir else s._anchor for s in sessions if s._heir or s._live}
     for connection in set(_connections) - needed:
         connection.close()

@@ -9,6 +9,10 @@ from tensord.dtypes import Array
 ADDRESS_FACTOR = 64
 
 
+class NeedsHost(Exception):
+    """This work cannot be done on a card's memory. `ops.cards` then does it on the host."""
+
+
 class Backing(Protocol):
     """One reserved address range. Threads call it at once, but never for the same bytes."""
 
@@ -28,7 +32,7 @@ class Backing(Protocol):
         """Copies committed bytes. The two ranges may overlap."""
 
     def view(self, offset: int, nbytes: int) -> Array:
-        """Committed bytes as a writable uint8 array."""
+        """Committed bytes as a writable uint8 array. Raises NeedsHost unless `on_host`."""
 
     def close(self) -> None:
         """Lets go of the range. Pages that other processes map stay theirs."""

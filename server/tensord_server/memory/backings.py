@@ -2,22 +2,39 @@
 
 from pathlib import Path
 
-from tensord.errors import InvalidArgument
+from tensord.cuda import Driver
+from tensord.errors import InvalidArgument, TensordError
 from tensord.sizes import format_size
 from tensord_server.memory.backing import Backing
+from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.disk import DiskBacking
 from tensord_server.memory.host import HostBacking, host_backing
+from tensord_server.memory.pinned import PinnedBacking
 
 MIN_PAGES = 4
 
 
-def open_backing(place: str, capacity_bytes: int, disk_folder: Path | None) -> Backing:
+def card_ordinal(place: str) -> int | None:
+    """The N of gpu:N."""
+    return int(place[4:]) if place.startswith("gpu:") else None
+
+
+def open_backing(
+    place: str, capacity_bytes: int, disk_folder: Path | None, pinning_card: int = 0
+) -> Backing:
+    """`gpu_pinned` serves every card, but needs a context on one: `pinning_card`."""
     check_capacity(place, capacity_bytes, HostBacking.page_bytes)
     if place == "cpu":
         return host_backing(capacity_bytes)
     if place == "disk":
         return DiskBacking(capacity_bytes, disk_folder)
-    raise InvalidArgument(f"this release cannot serve the place {place}; use cpu or disk")
+    try:
+        if (ordinal := card_ordinal(place)) is None:
+            pinned: HostBacking = PinnedBacking(Driver().card(pinning_card), capacity_bytes)
+            return pinned
+        return DeviceBacking(Driver().card(ordinal), capacity_bytes)
+    except TensordError as error:
+        raise type(error)(f"cannot serve {place}: {error}") from error
 
 
 def check_capacity(place: str, capacity_bytes: int, page_bytes: int) -> None:

@@ -99,7 +99,7 @@ class SharedBacking(HostBacking):
 
     def commit(self, offset: int, nbytes: int) -> None:
         # MADV_COLLAPSE makes huge pages even where they are set to `never`, but skips empty ones.
-        self._bytes[offset : offset + nbytes : self.page_bytes] = 0
+        self._bytes[offset : offset + nbytes : HUGE_PAGE_BYTES] = 0
         if self._advise(offset, nbytes, _MADV_COLLAPSE) == 0:
             return
         try:

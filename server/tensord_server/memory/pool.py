@@ -1,13 +1,14 @@
 """All of a server's places, and the scope through which a request uses them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 from tensord.errors import InvalidArgument
 from tensord.places import DEFAULT_PLACE, parse_place
 from tensord.sizes import parse_size
-from tensord_server.memory.backings import open_backing
+from tensord_server.cgroup import memory_limit
+from tensord_server.memory.backings import card_ordinal, open_backing
 from tensord_server.memory.holders import Claim, Holder, Ledger
 from tensord_server.memory.place import Place
 from tensord_server.memory.spill import Spill
@@ -24,9 +25,13 @@ class Pool:
         self.ledger = Ledger()
         self.places: dict[str, Place] = {}
         self.spill: Spill | None = None
+        wanted = [(parse_place(name), parse_size(size)) for name, size in capacities.items()]
+        cards = [card for name, _ in wanted if (card := card_ordinal(name)) is not None]
+        if cards and DEFAULT_PLACE not in dict(wanted):  # What a card cannot do is done there.
+            wanted.append((DEFAULT_PLACE, memory_limit() // 2))
         try:
-            for name, capacity in capacities.items():
-                self._open(parse_place(name), parse_size(capacity), disk_folder)
+            for name, capacity_bytes in wanted:
+                self._open(name, capacity_bytes, disk_folder, min(cards, default=0))
         except BaseException:
             self.close()
             raise
@@ -35,10 +40,10 @@ class Pool:
             for name in self.places.keys() - {"disk"}:
                 self.places[name].evict = self.spill.evict
 
-    def _open(self, name: str, capacity_bytes: int, disk_folder: Path | None) -> None:
+    def _open(self, name: str, capacity_bytes: int, disk_folder: Path | None, card: int) -> None:
         if name in self.places:
             raise InvalidArgument(f"the place {name} is given twice")
-        backing = open_backing(name, capacity_bytes, disk_folder)
+        backing = open_backing(name, capacity_bytes, disk_folder, card)
         self.places[name] = Place(name, backing, capacity_bytes, self.ledger)
 
     def place(self, name: str) -> Place:
@@ -81,9 +86,12 @@ class Scope:
         return holder
 
     def borrow(self, place: str, nbytes: int) -> None:
-        """Counts against the place what a library is about to take from the heap."""
+        """Counts against the place what a library is about to take from the heap.
+
+        The heap is no part of a card, so `cpu` lends for those.
+        """
         if nbytes >= _UNCOUNTED_HEAP_BYTES:
-            lender = self.pool.place(place)
+            lender = self.pool.place(place if card_ordinal(place) is None else DEFAULT_PLACE)
             lender.lend(nbytes)
             self._loans.append((lender, nbytes))
 
@@ -96,6 +104,12 @@ class Scope:
             done = self.made.difference(keep)
             self.made -= done
             self.pool.ledger.unclaim((), done)
+
+    def discard(self, holders: Iterable[Holder]) -> None:
+        """Lets go of some new holders early."""
+        done = self.made.intersection(holders)
+        self.made -= done
+        self.pool.ledger.unclaim((), done)
 
     def unclaim(self) -> None:
         if (claim := self.claim) is not None:

@@ -1,7 +1,7 @@
 """Operations that combine many elements into few. Floats under 32 bits go by way of float32."""
 
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,15 @@ from tensord_server.tensors.tensor import DenseTensor
 Axes: TypeAlias = int | list[int] | None
 
 _BLOCK_ELEMENTS = 1 << 18  # How much of a large operand is converted or sorted at a time.
+_MAX_CARD_BLOCK_ELEMENTS = 1 << 24
+
+
+def _block_elements(work: Workspace) -> int:
+    """A card needs large blocks to be busy, as far as its capacity allows."""
+    if work.device is None:
+        return _BLOCK_ELEMENTS
+    share = work.scope.pool.place(work.place).allocator.capacity_bytes >> 12
+    return min(max(share, _BLOCK_ELEMENTS), _MAX_CARD_BLOCK_ELEMENTS)
 
 
 def _reduced(shape: Shape, axis: Axes, keepdims: bool) -> tuple[Shape, Shape]:
@@ -55,12 +64,14 @@ def _reduction(name: str, *, adds: bool) -> None:
         asked = [axis] if name == "mean" and isinstance(axis, int) else axis
         axes, shape = _reduced(x.shape, asked, keepdims)
         dtype = dtypes.from_numpy(function(np.ones(1, x.dtype.numpy)).dtype)
+        work.need_host(not x.size or not axes or (x.dtype.kind == "c" and not adds))
         out = work.empty(shape, accumulator(dtype) if adds else dtype)
         options = {"dtype": out.dtype.numpy} if adds else {}
         if name == "mean" and not x.size:  # NumPy would warn.
             out.array()[...] = np.nan
         else:
-            function(x.array(), axis=axes, keepdims=keepdims, out=out.array(), **options)
+            reduce = getattr(work.xp, name)
+            reduce(x.array(), axis=axes, keepdims=keepdims, out=out.array(), **options)
         return work.packed(out, dtype)
 
 
@@ -77,21 +88,23 @@ def argmax(
     axes, shape = _reduced(x.shape, axis, keepdims)
     if not all(x.shape[one] for one in axes):
         raise InvalidArgument(f"shape {x.shape} has no elements to take the argmax of")
+    work.need_host(x.dtype.kind == "c")
     out = work.empty(shape, dtypes.INT64)
     if not out.size:
         return out
     runs, wide = _runs(work, x, axes[0] if len(axes) == 1 else None), accumulator(x.dtype).numpy
     found = out.array().reshape(-1)
-    step = max(1, _BLOCK_ELEMENTS // runs.shape[1])
+    block = _block_elements(work)
+    step = max(1, block // runs.shape[1])
     # In blocks, since NumPy copies to the heap all of an operand that is not contiguous.
     for start in range(0, len(runs), step):
         rows = runs[start : start + step]
         places = [
-            rows[:, left : left + _BLOCK_ELEMENTS].astype(wide, copy=False).argmax(1) + left
-            for left in range(0, rows.shape[1], _BLOCK_ELEMENTS)
+            rows[:, left : left + block].astype(wide, copy=False).argmax(1) + left
+            for left in range(0, rows.shape[1], block)
         ]
         if len(places) > 1:  # One long run: the best of its blocks' best.
-            places = [places[rows[0, np.concatenate(places)].astype(wide).argmax()]]
+            places = [places[int(rows[0, work.xp.concatenate(places)].astype(wide).argmax())]]
         found[start : start + step] = places[0]
     return out
 
@@ -111,21 +124,22 @@ def topk(
     indices = work.empty(values.shape, dtypes.INT64)
     if values.size:
         runs, wide = _runs(work, x, axis), accumulator(x.dtype).numpy
-        step, width = max(1, _BLOCK_ELEMENTS // length), max(k, _BLOCK_ELEMENTS)
-        work.heap(min(step, len(runs)) * (32 * min(length, k + width) + 48 * k))
+        xp, block = work.xp, _block_elements(work)
+        step, width = max(1, block // length), max(k, block)
+        work.temporaries(min(step, len(runs)) * (32 * min(length, k + width) + 48 * k))
         for start in range(0, len(runs), step):
             rows = runs[start : start + step]
-            best = _select(rows[:, :width].astype(wide, copy=False), k, largest)
+            best = _select(xp, rows[:, :width].astype(wide, copy=False), k, largest)
             for left in range(width, length, width):  # One long run: the best so far compete.
-                keys = np.append(rows[0, best[0]], rows[0, left : left + width])
-                chosen = _select(keys.astype(wide, copy=False)[None], k, largest)[0]
-                best = np.append(best[0, chosen[chosen < k]], chosen[chosen >= k] + left - k)[None]
+                keys = xp.append(rows[0, best[0]], rows[0, left : left + width])
+                chosen = _select(xp, keys.astype(wide, copy=False)[None], k, largest)[0]
+                best = xp.append(best[0, chosen[chosen < k]], chosen[chosen >= k] + left - k)[None]
             way = -1 if largest else 1
             best = best[:, ::way]
-            order = np.take_along_axis(rows, best, 1).astype(wide).argsort(kind="stable")
-            best = np.take_along_axis(best, order[:, ::way], 1)
+            order = xp.take_along_axis(rows, best, 1).astype(wide).argsort(kind="stable")
+            best = xp.take_along_axis(best, order[:, ::way], 1)
             indices.array().reshape(-1, k)[start : start + step] = best
-            values.array().reshape(-1, k)[start : start + step] = np.take_along_axis(rows, best, 1)
+            values.array().reshape(-1, k)[start : start + step] = xp.take_along_axis(rows, best, 1)
     last = len(x.shape) - 1
     back = [*range(axis), last, *range(axis, last)]
     return (
@@ -134,17 +148,18 @@ def topk(
     )
 
 
-def _select(keys: Array, k: int, largest: bool) -> Array:
+def _select(xp: Any, keys: Array, k: int, largest: bool) -> Array:
     """For each row, the positions of its k best, in rising order."""
     rank = keys.shape[1] - k if largest else k - 1
-    cut = np.partition(keys, rank)[:, rank, None]
+    # Only CuPy's sort, not its partition, is sure to put NaN last.
+    cut = (np.partition(keys, rank) if xp is np else xp.sort(keys))[:, rank, None]
     better, tied = keys > cut if largest else keys < cut, keys == cut
-    if keys.dtype.kind == "f" and (nan := np.isnan(keys)).any():
-        better |= nan & ~np.isnan(cut) if largest else ~nan & np.isnan(cut)
-        tied |= nan & np.isnan(cut)
-    if np.count_nonzero(better) + np.count_nonzero(tied) > k * len(keys):
+    if keys.dtype.kind == "f" and (nan := xp.isnan(keys)).any():
+        better |= nan & ~xp.isnan(cut) if largest else ~nan & xp.isnan(cut)
+        tied |= nan & xp.isnan(cut)
+    if xp.count_nonzero(better) + xp.count_nonzero(tied) > k * len(keys):
         tied &= tied.cumsum(1) <= k - better.sum(1, keepdims=True)
-    positions: Array = np.flatnonzero(better | tied) % keys.shape[1]
+    positions: Array = xp.flatnonzero(better | tied) % keys.shape[1]
     return positions.reshape(-1, k)
 
 
@@ -155,6 +170,7 @@ def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTenso
     dtype = dtypes.from_numpy(trial.dtype)
     if 0 in shape:  # NumPy would still step through the batch, however long.
         return work.empty(shape, dtype)
+    work.need_host(not left.size)
     wide = accumulator(dtype)
     out = work.empty(shape, wide)
 
@@ -163,14 +179,15 @@ def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTenso
 
     second = (right if ready(right) else work.cast(right, wide)).array()
     if ready(left) or len(left.shape) != 2 or len(right.shape) > 2 or not left.size:
-        np.matmul((left if ready(left) else work.cast(left, wide)).array(), second, out=out.array())
+        first = (left if ready(left) else work.cast(left, wide)).array()
+        work.xp.matmul(first, second, out=out.array())
     else:  # A search of a half-precision table must not need the whole table in float32.
-        step = max(1, _BLOCK_ELEMENTS // left.shape[1])
+        step = max(1, _block_elements(work) // left.shape[1])
         buffer = work.empty((min(step, left.shape[0]), left.shape[1]), wide).array()
         for start in range(0, left.shape[0], step):
             rows = left.array()[start : start + step]
             buffer[: len(rows)] = rows
-            np.matmul(buffer[: len(rows)], second, out=out.array()[start : start + step])
+            work.xp.matmul(buffer[: len(rows)], second, out=out.array()[start : start + step])
     return work.packed(out, dtype)
 
 

@@ -11,7 +11,7 @@ from tensord import dtypes
 from tensord.dtypes import Array
 from tensord.errors import InvalidArgument
 from tensord_server.ops.registry import operation
-from tensord_server.ops.workspace import Workspace, assign, like
+from tensord_server.ops.workspace import Workspace, like
 from tensord_server.tensors import geometry, lod
 from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor, zeros
 
@@ -39,7 +39,10 @@ def gather(work: Workspace, x: Tensor, rows: Array) -> Tensor:
     out = work.empty(shape, x.dtype)
     if not out.size:
         return out
-    if x.is_row_major:
+    if work.device is not None:
+        flat = out.viewed(geometry.row_major((rows.size, *x.shape[1:]), x.dtype.itemsize))
+        work.xp.take(x.bits(), work.put(rows.reshape(-1)), axis=0, out=flat.bits())
+    elif x.is_row_major:
         np.take(x.array(), rows, axis=0, out=out.array(), mode="clip")
     else:  # `take` would copy the whole of a strided table first.
         work.heap(out.nbytes)
@@ -128,6 +131,7 @@ def concat(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
     lengths = [x.shape[axis] for x in tensors]
     shape = (*before, sum(lengths), *after)
     if first.dtype.is_string:
+        work.need_host()
         texts = [x for x in tensors if isinstance(x, StringTensor) and x.size]
         joined = work.join_strings([work.strings_of(x) for x in texts], first.dtype, shape)
         if len(texts) < 2 or math.prod(before) == 1:
@@ -140,7 +144,7 @@ def concat(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
     out = work.empty(shape, dtypes.from_numpy(np.result_type(*given)))
     for x, part in zip(tensors, geometry.split(out.geometry, axis, lengths), strict=True):
         if isinstance(x, DenseTensor):
-            assign(out.viewed(part).array(), x.array(), x.dtype, out.dtype)
+            work.assign(out.viewed(part), x)
     return out
 
 

@@ -51,8 +51,9 @@ def strip(work: Workspace, x: StringTensor) -> Tensor:
 @operation("lengths")
 def lengths(work: Workspace, x: StringTensor) -> DenseTensor:
     """In code points for strings, and in bytes for bytes."""
+    source = work.strings_of(x)
     out = work.empty(x.shape, dtypes.INT64)
     work.heap(out.nbytes)
     count = pc.utf8_length if x.dtype is dtypes.STRING else pc.binary_length
-    out.array().reshape(-1)[:] = count(work.strings_of(x)).to_numpy()
+    out.array().reshape(-1)[:] = count(source).to_numpy()
     return out

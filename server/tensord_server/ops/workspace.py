@@ -1,9 +1,9 @@
-"""The memory in which an operation works. All of it counts against the capacity of one place."""
+"""The memory in which an operation works, all of it counted, and the library that it works with."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,13 @@ import pyarrow as pa
 from tensord import dtypes
 from tensord.dtypes import Array, DType, Shape
 from tensord.errors import InvalidArgument
+from tensord.places import DEFAULT_PLACE
+from tensord_server.memory.backing import NeedsHost
+from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.pool import Scope
+from tensord_server.memory.transfer import device_of, fill
 from tensord_server.ops import string_batches
+from tensord_server.tensors.crossing import carry
 from tensord_server.tensors.geometry import check_shape, row_major
 from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor, payload_floor
 
@@ -23,6 +28,22 @@ class Workspace:
     def __init__(self, scope: Scope, place: str) -> None:
         self.scope = scope
         self.place = place
+        backing = scope.pool.place(place).allocator.backing
+        self.device = backing if isinstance(backing, DeviceBacking) else None
+        self.xp: Any = np if self.device is None else self.device.cupy
+
+    def need_host(self, when: bool = True) -> None:
+        """On a card, has the operation start again by way of the host."""
+        if when and self.device is not None:
+            raise NeedsHost
+
+    def put(self, positions: Array) -> Array:
+        """A host array of positions, as one that can index this place's arrays."""
+        if self.device is None:
+            return positions
+        out = self.empty(positions.shape, dtypes.INT64)
+        fill(out.holder.block, 0, out.nbytes, [positions.astype(np.int64, copy=False)])
+        return out.array()
 
     def empty(self, shape: Sequence[int], dtype: DType) -> DenseTensor:
         """A tensor whose every element the caller goes on to write."""
@@ -34,10 +55,25 @@ class Workspace:
         """Announces memory that a library takes for itself until the operation returns."""
         self.scope.borrow(self.place, int(nbytes))
 
+    def temporaries(self, nbytes: int) -> None:
+        """Announces the arrays that `xp` makes. CuPy's are blocks, and so are counted already."""
+        if self.device is None:
+            self.heap(nbytes)
+
+    def assign(self, out: DenseTensor, x: DenseTensor) -> None:
+        """Copies with broadcasting, and casts as `astype` does."""
+        if x.dtype is out.dtype:
+            self.xp.copyto(out.bits(), x.bits())
+            return
+        source = x.array()
+        if x.dtype.kind == "c" and out.dtype.kind not in "cb":
+            source = source.real  # What NumPy does too, with a warning.
+        self.xp.copyto(out.array(), source, casting="unsafe")
+
     def cast(self, x: DenseTensor, dtype: DType) -> DenseTensor:
         """A row-major copy, in this dtype."""
         out = self.empty(x.shape, dtype)
-        assign(out.array(), x.array(), x.dtype, dtype)
+        self.assign(out, x)
         return out
 
     def packed(self, x: DenseTensor, dtype: DType) -> DenseTensor:
@@ -45,16 +81,29 @@ class Workspace:
         return x if x.dtype is dtype and x.is_row_major else self.cast(x, dtype)
 
     def copy(self, x: Tensor) -> Tensor:
-        """A whole tensor with the same value, layout and LoD."""
+        """A whole tensor with the same value, layout and LoD, from any place."""
+        source = device_of(x.holder.block)
         if isinstance(x, DenseTensor):
+            if source is not self.device or x.holder.is_spilled:
+                return carry(self.scope, x, self.place)
             return like(self.cast(x, x.dtype), x)
+        if source or self.device:
+            if x.is_whole:
+                return carry(self.scope, x, self.place)
+            staged = carry(self.scope, x, DEFAULT_PLACE) if source else x
+            if self.device is None:
+                return self.copy(staged)
+            return self.copy(Workspace(self.scope, DEFAULT_PLACE).copy(staged))
         assert isinstance(x, StringTensor)
         if x.is_row_major:
             return like(self.join_strings([self.strings_of(x)], x.dtype, x.shape), x)
         return like(self.take_strings(x.table(), self.positions(x), x.dtype), x)
 
     def rows(self, x: DenseTensor, count: int, what: str = "row") -> Array:
-        """An integer tensor as positions among `count`, none of them negative."""
+        """An integer tensor as positions among `count`, none negative, and on the host."""
+        if self.device is not None:
+            host = Workspace(self.scope, DEFAULT_PLACE)
+            return host.rows(carry(self.scope, x, DEFAULT_PLACE), count, what)
         if x.dtype.kind not in "iu":
             raise InvalidArgument(f"{what}s must be chosen by integers, not by {x.dtype}")
         given = x.array()
@@ -67,11 +116,13 @@ class Workspace:
         return np.remainder(rows, count, out=rows) if low < 0 else rows
 
     def positions(self, x: StringTensor) -> Array:
+        self.need_host()
         self.heap(2 * x.size * dtypes.INT64.itemsize)
         return x.positions()
 
     def strings_of(self, x: StringTensor) -> pa.Array:
         """The elements as a flat Arrow array, on the holder's memory where they lie in order."""
+        self.need_host()
         if x.is_row_major:
             return x.table().slice(x.geometry.offset // x.dtype.itemsize, x.size)
         return self.take_strings(x.table(), self.positions(x), x.dtype).table()
@@ -99,13 +150,6 @@ class Workspace:
 def like(result: T, source: Tensor) -> T:
     """The result with the layout and LoD of the tensor whose rows it has."""
     return replace(result, layout=source.layout, lod=source.lod)
-
-
-def assign(out: Array, source: Array, given: DType, wanted: DType) -> None:
-    """Copies with broadcasting, and casts as `astype` does."""
-    if given.kind == "c" and wanted.kind not in "cb":
-        source = source.real  # What NumPy does too, with a warning.
-    np.copyto(out, source, casting="unsafe")
 
 
 def accumulator(dtype: DType) -> DType:

@@ -7,7 +7,7 @@ replaces the old one.
 """
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +15,20 @@ import pyarrow as pa
 from tensord import dtypes
 from tensord.dtypes import Array, Shape
 from tensord.errors import InvalidArgument
+from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.holders import Holder
-from tensord_server.ops import string_batches
+from tensord_server.ops import cards, string_batches
 from tensord_server.ops.elementwise import Operand
 from tensord_server.ops.registry import write
 from tensord_server.ops.shaping import Index, locate, row_positions
 from tensord_server.ops.workspace import Workspace
+from tensord_server.tensors.crossing import carry
 from tensord_server.tensors.geometry import check_rank
 from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor
 
 Prepared: TypeAlias = Callable[[], None] | Holder
+
+_ATOMIC_DTYPES = ("int32", "uint32", "uint64", "float16", "float32", "float64")  # CuPy's `add.at`.
 
 
 @write("assign")
@@ -32,10 +36,12 @@ def assign(work: Workspace, x: Tensor, index: Index, value: Operand | StringTens
     view, rows = locate(work, x, index)
     shape = view.shape if rows is None else (*rows.shape, *view.shape[1:])
     if isinstance(view, DenseTensor) and not isinstance(value, StringTensor):
-        source = _spread(_converted(work, value, view), shape)
-        return lambda: view.array().__setitem__(... if rows is None else rows, source)
+        source = _spread(work.xp, _converted(work, value, view, DenseTensor.bits), shape)
+        if rows is not None and work.device is not None:
+            rows, source = _last_of_each(work, rows, source)
+        return lambda: view.bits().__setitem__(... if rows is None else rows, source)
     if isinstance(value, Tensor) and not value.size:  # An empty list has no dtype to speak of.
-        _spread(np.empty(value.shape), shape)
+        _spread(np, np.empty(value.shape), shape)
         return lambda: None
     if isinstance(view, StringTensor) and isinstance(value, StringTensor):
         return _assign_strings(work, view, rows, value, shape)
@@ -53,34 +59,55 @@ def scatter_add(work: Workspace, x: DenseTensor, rows: DenseTensor, values: Oper
         x.dtype.kind.replace("u", "i")
     ):
         raise InvalidArgument(f"adding {given} to {x.dtype} would lose part of it; cast it first")
-    source = _spread(_converted(work, values, x), (*chosen.shape, *x.shape[1:]))
+    work.need_host(x.dtype.name not in _ATOMIC_DTYPES)
+    converted = _converted(work, values, x, DenseTensor.array)
+    source = _spread(work.xp, converted, (*chosen.shape, *x.shape[1:]))
+    chosen = work.put(chosen)
 
     def add() -> None:
         with np.errstate(all="ignore"):
-            np.add.at(x.array(), chosen, source)
+            work.xp.add.at(x.array(), chosen, source)
 
     return add
 
 
-def _converted(work: Workspace, value: Operand, target: DenseTensor) -> Array:
+def _last_of_each(work: Workspace, rows: Array, source: Array) -> tuple[Array, Array]:
+    """Of the values for one row NumPy leaves the last, but a card leaves any: keep only that."""
+    work.heap(4 * rows.nbytes)
+    distinct, from_end = np.unique(rows.reshape(-1)[::-1], return_index=True)
+    if len(distinct) == rows.size:
+        return work.put(rows), source
+    last = np.unravel_index(rows.size - 1 - from_end, rows.shape)
+    return work.put(distinct), source[tuple(map(work.put, last))]
+
+
+def _converted(
+    work: Workspace, value: Operand, target: DenseTensor, read: Callable[[DenseTensor], Array]
+) -> Array:
     """The value in the target's dtype, on memory that the write does not touch."""
     if not isinstance(value, DenseTensor):
         scalar = np.empty((), target.dtype.numpy)
         scalar[()] = value
-        return scalar
+        if work.device is None:
+            return scalar
+        staged = Workspace(work.scope, DEFAULT_PLACE).empty((), target.dtype)
+        staged.array()[()] = scalar
+        return read(carry(work.scope, staged, work.place))
     if value.dtype is target.dtype and value.holder is not target.holder:
-        return value.array()
-    return work.cast(value, target.dtype).array()
+        return read(value)
+    # A run of its own, so that a cast by way of the host does not take the target along.
+    return read(cards.run(work, lambda on, given: on.cast(given[0], target.dtype), [value]))
 
 
-def _spread(value: Array, shape: Shape) -> Array:
+def _spread(xp: Any, value: Array, shape: Shape) -> Array:
     """Broadcasts as an assignment does, which also drops leading axes of length 1."""
     check_rank(len(shape))
     extra = max(0, value.ndim - len(shape))
     try:
-        return np.broadcast_to(value.reshape(value.shape[extra:]), shape)
+        spread: Array = xp.broadcast_to(value.reshape(value.shape[extra:]), shape)
     except ValueError:
         raise InvalidArgument(f"cannot write shape {value.shape} to shape {shape}") from None
+    return spread
 
 
 def _assign_strings(
@@ -92,7 +119,7 @@ def _assign_strings(
     old, new = view.table(), work.strings_of(value)
     work.heap((3 * view.slots + 3 * value.size) * view.dtype.itemsize + view.slots)
     choice = np.full(view.slots, -1)  # For each slot, the position in `new` of what it gets.
-    choice[targets] = _spread(np.arange(value.size).reshape(value.shape), shape)
+    choice[targets] = _spread(np, np.arange(value.size).reshape(value.shape), shape)
     written = choice >= 0
     ends = np.diff(string_batches.offsets_of(old))
     if value.size:

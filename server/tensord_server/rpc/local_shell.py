@@ -4,7 +4,7 @@ import os
 import select
 import socket
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tensord.errors import InvalidArgument, TensordError, Unavailable
 from tensord.frames import Connection
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import local_pb2 as pb
-from tensord.v1.tensor_service_pb2 import Item
+from tensord.v1.tensor_service_pb2 import Download, Item
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import inlets
@@ -20,6 +20,7 @@ from tensord_server.rpc import encode
 from tensord_server.rpc.acceptor import Acceptor
 from tensord_server.rpc.access import Role
 from tensord_server.rpc.calls import failure, parse
+from tensord_server.rpc.local_cards import LocalCards, card_of, is_mappable
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
 from tensord_server.rpc.unix_listener import UnixListener
@@ -41,6 +42,7 @@ class LocalShell:
         allocators = (place.allocator for place in service.store.pool.places.values())
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
         self.regions: dict[Allocator, int] = {a: number for number, a in enumerate(mappable)}
+        self.cards = LocalCards(service.store.pool)
         self._acceptor = Acceptor(listener.socket, self._serve, LANE)
         self._acceptor.start()
 
@@ -70,20 +72,19 @@ class LocalShell:
         else:
             session = self.sessions.start(owner, self.service.authenticate(join.token, LANE))
         try:
-            self._welcome(connection, session, () if join.session else self.regions)
+            self._welcome(connection, session, afresh=not join.session)
             conversation = _Conversation(self, connection, session)
             while True:
                 conversation.answer(parse(pb.LocalRequest, connection.receive()))
         finally:
             self.sessions.leave(session)
 
-    def _welcome(
-        self, connection: Connection, session: Session, regions: Iterable[Allocator]
-    ) -> None:
-        joined = pb.Joined(session=session.id)
+    def _welcome(self, connection: Connection, session: Session, *, afresh: bool) -> None:
+        cards = self.cards.describe(session.role) if afresh else ()
+        joined = pb.Joined(session=session.id, cards=cards)
         descriptors = []
         with ExitStack() as opened:
-            for allocator in regions:
+            for allocator in self.regions if afresh else ():
                 joined.regions.add(place=allocator.place, nbytes=allocator.backing.span_bytes)
                 fd = allocator.backing.fd
                 assert fd is not None
@@ -105,13 +106,18 @@ class _Conversation:
         self._shell = shell
         self._connection = connection
         self._session = session
+        self._cards: dict[str, int] = {}  # Those that the present call names, by place.
 
     def answer(self, request: pb.LocalRequest) -> None:
         service, name = self._shell.service, request.method
         if request.unpin or request.abandon:
             self._shell.sessions.drop(self._session, request.unpin, request.abandon)
         body = b""
+        if request.cards or self._cards:
+            self._cards = self._shell.cards.chosen(self.role, request.cards)
         try:
+            if name == "ExportPages":
+                return self._export(parse(pb.ExportPagesRequest, request.body))
             if name:
                 result = service.call(name, parse(service.method(name).request, request.body), self)
                 if isinstance(result, Readings):
@@ -127,25 +133,50 @@ class _Conversation:
         if not holders:
             return
         reply = pb.LocalReply()
-        unmapped = []
+        unmapped, on_cards = [], {}
         for holder in holders:
             region = self._shell.regions.get(holder.block.allocator)
-            reply.reservation.slots.add(region=region, offset=holder.block.offset)
-            if region is None:
+            slot = reply.reservation.slots.add(region=region, offset=holder.block.offset)
+            if holder.place in self._cards and holder.nbytes:
+                on_cards[holder.block] = slot.card = self._cards[holder.place]
+            elif region is None:
                 unmapped.append(holder)
+        if on_cards:
+            self._shell.cards.settle(set(on_cards.values()))
+            self._session.reserved.update(on_cards)
         try:
             self._connection.send(reply.SerializeToString())
             for buffer in inlets(unmapped):
                 self._connection.receive_bytes(buffer)
             if self._connection.receive():
                 raise InvalidArgument("an upload must end with an empty frame")
-        except (OSError, InvalidArgument) as error:
+        except (OSError, TensordError) as error:
             raise _Broken from error
+        finally:
+            self._session.reserved.difference_update(on_cards)
 
     def is_there(self) -> bool:
         poll = select.poll()
         poll.register(self._connection.socket, select.POLLRDHUP)
         return not poll.poll(0)
+
+    def _export(self, request: pb.ExportPagesRequest) -> None:
+        held = self._shell.sessions.blocks(self._session)
+        with self._shell.cards.export(self.role, request, held) as descriptors:
+            try:
+                self._connection.send(pb.LocalReply(body=b"").SerializeToString(), descriptors)
+            except OSError as error:
+                raise _Broken from error
+
+    def _marked(self, pages: Iterable[Download], readings: Readings) -> Iterator[Download]:
+        """Says which of the call's cards each value belongs on."""
+        remaining = iter(readings.items)
+        for page in pages:
+            for item, reading in zip(page.items, remaining, strict=False):
+                sent = item.WhichOneof("payload") not in ("same_as", "unchanged")
+                if sent and (card := card_of(reading, self._cards)) is not None:
+                    item.card = card
+            yield page
 
     def _download(self, readings: Readings, call: int) -> None:
         regions = self._shell.regions
@@ -154,9 +185,11 @@ class _Conversation:
         def locate(reading: Reading, item: Item) -> bool:
             pin, tensor = reading.pin, reading.tensor
             assert pin is not None
-            if (region := regions.get(pin.block.allocator)) is None:
+            if (region := regions.get(pin.block.allocator)) is not None:
+                item.region = region
+            elif not is_mappable(reading, self._cards):
                 return False
-            item.pin, item.region, item.nbytes = pin.id, region, reading.nbytes
+            item.pin, item.nbytes = pin.id, reading.nbytes
             item.offset = pin.block.offset + tensor.geometry.offset
             if not tensor.is_row_major:
                 item.strides.extend(tensor.geometry.strides)
@@ -165,10 +198,10 @@ class _Conversation:
 
         streamed: list[Reading] = []
         with readings:
-            pages = [
-                _bounded(page.SerializeToString())
-                for page in encode.download(readings, streamed, locate)
-            ]
+            messages = encode.download(readings, streamed, locate)
+            if self._cards:
+                messages = self._marked(messages, readings)
+            pages = [_bounded(page.SerializeToString()) for page in messages]
             if mapped:
                 everything = len(mapped) == len(readings.pins)
                 readings.pins = [] if everything else list(set(readings.pins).difference(mapped))
@@ -179,6 +212,9 @@ class _Conversation:
                     self._connection.send(reply.SerializeToString())
                 self._connection.send_bytes(encode.payloads(streamed))
             except OSError as error:
+                raise _Broken from error
+            except TensordError as error:  # A card failed, and an error would pass for bytes.
+                self._connection.interrupt()
                 raise _Broken from error
 
 

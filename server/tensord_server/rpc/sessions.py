@@ -5,13 +5,14 @@ import threading
 from collections.abc import Collection, Iterable
 
 from tensord.errors import Unavailable
+from tensord_server.memory.allocator import Block
 from tensord_server.memory.holders import Owner, Pin
 from tensord_server.rpc.access import Role
 from tensord_server.store.store import Store
 
 
 class Session:
-    __slots__ = ("abandoned", "connections", "id", "owner", "pins", "role")
+    __slots__ = ("abandoned", "connections", "id", "owner", "pins", "reserved", "role")
 
     def __init__(self, owner: Owner, role: Role) -> None:
         self.id = secrets.token_bytes(16)
@@ -20,6 +21,7 @@ class Session:
         self.connections = 0
         self.pins: dict[int, tuple[Pin, int]] = {}  # By the client's number, with the call.
         self.abandoned: set[int] = set()
+        self.reserved: set[Block] = set()  # On cards, while the client fills them.
 
 
 class Sessions:
@@ -69,6 +71,11 @@ class Sessions:
                 session.abandoned.update(calls)
                 lost = session.abandoned
                 self._drop(session, [n for n, (_, call) in session.pins.items() if call in lost])
+
+    def blocks(self, session: Session) -> list[Block]:
+        """Those that the session has pinned or reserved."""
+        with self._lock:
+            return [*(pin.block for pin, _ in session.pins.values()), *session.reserved.copy()]
 
     def freeze(self) -> None:
         """From now on a closed connection is the server's doing, and its client still reads."""

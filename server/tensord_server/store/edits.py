@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 
 from tensord.errors import AlreadyExists, Conflict, InvalidArgument
 from tensord_server.memory.pool import Scope
+from tensord_server.memory.transfer import copy_range, zero
+from tensord_server.ops import cards
 from tensord_server.ops.program import Evaluation, Program
+from tensord_server.ops.registry import operation
 from tensord_server.ops.string_batches import text_bytes
 from tensord_server.ops.workspace import Workspace
 from tensord_server.store.catalog import Entry, Status, check_revision
@@ -69,7 +71,9 @@ def resize(store: Store, name: str, dims: Sequence[int]) -> Status:
         if old.geometry.offset + new.size * itemsize <= old.room:
             return new
         _check_unmapped(name, old, "outgrow its holder")
-        return replace(_grown(Workspace(scope, old.place), old, new), layout=old.layout, lod=lod)
+        work = Workspace(scope, old.place)
+        grown: Tensor = cards.run(work, lambda on, given: _grown(on, given[0], new), [old])
+        return replace(grown, layout=old.layout, lod=lod)
 
     return _edit(store, name, edit)
 
@@ -78,9 +82,8 @@ def _grown(work: Workspace, old: Tensor, new: Tensor) -> Tensor:
     """A tensor of the new shape: the old elements, and then zeros or empty strings."""
     if isinstance(old, DenseTensor):
         grown = work.empty(new.shape, old.dtype)
-        flat = grown.array().reshape(-1)
-        flat[: old.size] = old.array().reshape(-1)
-        flat[old.size :].view(np.uint8).fill(0)
+        copy_range(grown.holder.block, 0, old.holder.block, old.geometry.offset, old.nbytes)
+        zero(grown.holder.block, old.nbytes, grown.nbytes - old.nbytes)
         return grown
     assert isinstance(old, StringTensor)
     source, added = work.strings_of(old), new.size - old.size
@@ -174,7 +177,7 @@ def save(store: Store, name: str, program: Program, if_revision: int | None) -> 
         if others:
             raise InvalidArgument(f"only one result can be saved as {name!r}")
         if tensor.holder in scope.made and not tensor.is_whole:  # Keep no more than was asked for.
-            tensor = Workspace(scope, tensor.place).copy(tensor)
+            tensor = cards.run(Workspace(scope, tensor.place), operation.find("copy"), [tensor])
         with catalog.lock:
             check_revision(name, catalog.name_revision(name), if_revision)
             declared = declaration(catalog, name, tensor.dtype, tensor.shape)

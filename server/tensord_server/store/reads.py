@@ -8,14 +8,18 @@ from typing import Self
 from tensord.dtypes import Array
 from tensord.errors import InvalidArgument, NotFound
 from tensord.limits import INLINE_BYTES, MAX_INFOS
+from tensord.places import DEFAULT_PLACE
+from tensord_server.memory.backings import card_ordinal
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.pool import Scope
+from tensord_server.memory.transfer import device_of
 from tensord_server.ops.program import Evaluation, Program
 from tensord_server.ops.workspace import Workspace
 from tensord_server.store.catalog import Entry, Status
 from tensord_server.store.names import check_prefix
 from tensord_server.store.store import Store
-from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor
+from tensord_server.tensors.crossing import payload
+from tensord_server.tensors.tensor import StringTensor, Tensor
 
 _INLINE_BUDGET_BYTES = 16 << 20  # Of one call. Past it, small values are pinned too.
 
@@ -35,9 +39,7 @@ class Reading:
     def arrays(self) -> Iterator[Array]:
         """Host arrays whose row-major bytes are a pinned payload, each valid until the next."""
         assert self.pin is not None
-        block = self.pin.block
-        dense = isinstance(self.tensor, DenseTensor)
-        yield self.tensor.payload_on(block.view(block.size if dense else self.nbytes))
+        return payload(self.tensor, self.pin.block, self.nbytes)
 
 
 @dataclass(slots=True)
@@ -67,11 +69,15 @@ class Readings:
         for reading, name in wanted:
             tensor = reading.tensor
             if isinstance(tensor, StringTensor) and not tensor.is_whole:
-                tensor = Workspace(scope, tensor.place).copy(tensor)
+                place = tensor.place if card_ordinal(tensor.place) is None else DEFAULT_PLACE
+                tensor = Workspace(scope, place).copy(tensor)
             reading.nbytes = nbytes = tensor.nbytes
             if nbytes < INLINE_BYTES and nbytes <= budget:
                 budget -= nbytes
-                reading.data = tensor.payload_on(tensor.holder.view()).tobytes()
+                if device_of(block := tensor.holder.block):
+                    reading.data = b"".join(a.tobytes() for a in payload(tensor, block, nbytes))
+                else:
+                    reading.data = tensor.payload_on(block.view(tensor.holder.nbytes)).tobytes()
                 continue
             if tensor.holder.mappings:
                 tensor = Workspace(scope, tensor.place).copy(tensor)

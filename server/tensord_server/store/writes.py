@@ -74,6 +74,11 @@ def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
             tensor = entry.tensor
             if tensor.dtype.is_string:
                 raise InvalidArgument(f"{name!r} holds {tensor.dtype}, which cannot be mapped")
+            if store.pool.place(tensor.place).allocator.backing.fd is None:
+                raise InvalidArgument(
+                    f"{name!r} is on {tensor.place}, which mutable_data() cannot map; "
+                    "write with t[index] = value"
+                )
             if not isinstance(tensor, Blank):
                 scope.leave_readers(tensor.holder)
                 pin = store.pool.ledger.pin(tensor.holder, owner, name, mutable=True)

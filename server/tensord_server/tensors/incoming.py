@@ -10,8 +10,11 @@ import pyarrow as pa
 from tensord import strings
 from tensord.dtypes import DType, Shape
 from tensord.errors import InvalidArgument
+from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
+from tensord_server.memory.transfer import device_of, fill
+from tensord_server.tensors.crossing import copy_holder
 
 # Has the client fill these holders with the payloads that it announced.
 Receiver = Callable[[Sequence[Holder]], None]
@@ -36,11 +39,18 @@ def receive(
     for (value, _), holder in zip(values, holders, strict=True):
         if value.data is None:
             awaited.append(holder)
+        elif device_of(holder.block):
+            fill(holder.block, 0, holder.nbytes, [np.frombuffer(value.data, np.uint8)])
         else:
             holder.view()[:] = np.frombuffer(value.data, np.uint8)
     receiver(awaited)
     for (value, _), holder in zip(values, holders, strict=True):
-        if value.dtype.is_string:
+        if not value.dtype.is_string:
+            continue
+        if device_of(holder.block):
+            _check_strings(value, staged := copy_holder(scope, holder, DEFAULT_PLACE))
+            scope.discard([staged])
+        else:
             _check_strings(value, holder)
     return holders
 

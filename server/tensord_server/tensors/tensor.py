@@ -9,20 +9,29 @@ Reading or writing a tensor's bytes takes a claim on its holder.
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from tensord import strings
 from tensord.dtypes import Array, DType, Shape
-from tensord.errors import InvalidArgument
+from tensord.errors import InvalidArgument, OutOfMemory
+from tensord_server.memory.backing import NeedsHost
+from tensord_server.memory.backings import card_ordinal
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
+from tensord_server.memory.transfer import device_of, zero
 from tensord_server.tensors.geometry import Geometry, check_shape, is_row_major, row_major
 from tensord_server.tensors.lod import Lod
 
 DEFAULT_LAYOUT = "NCHW"
+HOST_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # A card only stores and moves these.
+
+
+def carrier(dtype: DType) -> np.dtype[Any]:
+    """A dtype in which CuPy moves such elements bit for bit."""
+    return np.dtype(f"u{dtype.itemsize}") if dtype.itemsize <= 8 else dtype.numpy
 
 
 @dataclass(slots=True, eq=False)
@@ -93,7 +102,26 @@ class DenseTensor(Tensor):
         return np.ndarray(shape, self.dtype.numpy, memory, offset, strides)
 
     def array(self) -> Array:
-        return self.payload_on(self.holder.view())
+        """The elements: a NumPy array on the host, and a CuPy array on a card."""
+        return self._array(None if self.dtype.name in HOST_DTYPES else self.dtype.numpy)
+
+    def bits(self) -> Array:
+        """As `array`, but only for moving elements, which a card can do with every dtype."""
+        return self._array(carrier(self.dtype))
+
+    def _array(self, dtype_on_card: np.dtype[Any] | None) -> Array:
+        holder = self.holder
+        if card_ordinal(holder.place) is None:
+            return self.payload_on(holder.view())
+        if (device := device_of(holder.block)) is None:
+            raise OutOfMemory(
+                f"an operand is spilled to disk, and {holder.place} has no room to take it back; "
+                f"delete tensors or raise --place {holder.place}=..."
+            )
+        if dtype_on_card is None:
+            raise NeedsHost
+        shape, strides, offset = self.geometry
+        return device.array(holder.block.offset + offset, shape, strides, dtype_on_card)
 
 
 @dataclass(slots=True, eq=False)
@@ -151,5 +179,5 @@ def zeros(scope: Scope, blank: Blank) -> Tensor:
     """Zeros, which for strings are all empty."""
     shape = check_shape(blank.shape, blank.dtype.itemsize)
     holder = scope.allocate(blank.place, payload_floor(blank.dtype, shape))
-    holder.view().fill(0)
+    zero(holder.block, 0, holder.nbytes)
     return on_holder(blank.dtype, shape, holder, blank.layout, blank.lod)

@@ -1,0 +1,174 @@
+"""A session's view of the server's cards: their pages, imported and mapped in this process.
+
+A page that stayed mapped here could not be released by the server. So pages are counted, and stay
+only while a tensor or a feed uses them. That also keeps them current: the server replaces no page
+that lies under a pin or a reservation.
+"""
+
+import os
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tensord.cuda import Card, Driver
+from tensord.errors import TensordError
+from tensord.frames import MAX_DESCRIPTORS
+from tensord.v1.local_pb2 import CardRegion
+
+# Asks the server for descriptors of these pages of a card. The caller closes them.
+Exporter = Callable[[int, Sequence[int]], list[int]]
+Extent = tuple[int, int]
+
+
+class Window:
+    """Addresses that mirror a part of a card's range."""
+
+    def __init__(
+        self, card: Card, number: int, page_bytes: int, extent: Extent, *, writable: bool
+    ) -> None:
+        self.card = card
+        self._number = number
+        self._page_bytes = page_bytes
+        self._writable = writable
+        pages = self._pages(extent)
+        nbytes = len(pages) * page_bytes
+        address = card.reserve(nbytes, page_bytes)
+        self.origin = address - pages.start * page_bytes  # The address of the range's offset 0.
+        self.close = weakref.finalize(self, _unreserve, card, address, nbytes, os.getpid())
+        self.close.atexit = False
+        self._lock = threading.Lock()
+        self._uses: Counter[int] = Counter()
+
+    def hold(self, extents: Iterable[Extent], export: Exporter) -> None:
+        """Maps the pages under the extents, or none of them."""
+        wanted = Counter(page for extent in extents for page in self._pages(extent))
+        with self._lock:
+            missing = sorted(wanted.keys() - self._uses.keys())
+            mapped: list[int] = []
+            try:
+                for start in range(0, len(missing), MAX_DESCRIPTORS):
+                    self._import(missing[start : start + MAX_DESCRIPTORS], export, mapped)
+            except BaseException:
+                self._unmap(mapped)
+                raise
+            self._uses.update(wanted)
+
+    def let_go(self, extents: Iterable[Extent]) -> None:
+        """Waits for this process's work on the card, and unmaps the pages with no other use."""
+        pages = Counter(page for extent in extents for page in self._pages(extent))
+        try:
+            self.card.synchronize()
+        finally:
+            with self._lock:
+                self._uses -= pages
+                self._unmap(pages.keys() - self._uses.keys())
+
+    def _import(self, pages: Sequence[int], export: Exporter, mapped: list[int]) -> None:
+        card, size = self.card, self._page_bytes
+        descriptors = export(self._number, pages)
+        try:
+            if len(descriptors) != len(pages):
+                raise TensordError("the card's pages did not arrive; raise `ulimit -n`")
+            for page, descriptor in zip(pages, descriptors, strict=True):
+                handle = card.adopt(descriptor)
+                try:
+                    card.map(self.origin + page * size, size, handle, writable=self._writable)
+                    mapped.append(page)
+                finally:
+                    card.release(handle)  # The mapping keeps the memory.
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _unmap(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.card.unmap(self.origin + page * self._page_bytes, self._page_bytes)
+
+    def _pages(self, extent: Extent) -> range:
+        return range(extent[0] // self._page_bytes, -(-extent[1] // self._page_bytes))
+
+
+def _unreserve(card: Card, address: int, nbytes: int, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child cannot use CUDA.
+        with suppress(TensordError):  # A context that has failed keeps nothing.
+            card.unreserve(address, nbytes)
+
+
+class Lease:
+    """Pinned bytes on a card, for a framework to adopt. The pin ends once this has died."""
+
+    def __init__(self, window: Window, extent: Extent) -> None:
+        self.__cuda_array_interface__: dict[str, Any] = {
+            "version": 2,
+            "shape": (extent[1] - extent[0],),
+            "typestr": "|u1",
+            "strides": None,
+            # Torch refuses the read-only flag. The mapping is read-only all the same.
+            "data": (window.origin + extent[0], False),
+        }
+
+
+class Cards:
+    """Nothing here starts CUDA until a call needs a card, since that rules out a later fork."""
+
+    def __init__(self, regions: Sequence[CardRegion]) -> None:
+        self._regions = list(regions)
+        self._lock = threading.RLock()
+        self._found: dict[int, Card | None] = {}
+        self._windows: dict[int, Window] = {}
+
+    def for_fetch(self) -> list[int]:
+        """The cards that this process is not yet known to lack."""
+        return [n for n in range(len(self._regions)) if self._found.get(n, True)]
+
+    def for_feed(self) -> list[int]:
+        """The cards that this process has, if it uses CUDA already."""
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return []
+        return [number for number in range(len(self._regions)) if self.find(number)]
+
+    def find(self, number: int) -> Card | None:
+        """None if this process has no such card, no driver, or no torch that can use them."""
+        with self._lock:
+            if number not in self._found:
+                from tensord.torch_arrays import torch
+
+                self._found[number] = None
+                if torch.cuda.is_available():
+                    with suppress(TensordError):
+                        self._found[number] = Driver().find(self._regions[number].uuid)
+            return self._found[number]
+
+    def reading(self, number: int) -> Window | None:
+        """The whole range, read-only. None if this process cannot have it."""
+        with self._lock:
+            if number not in self._windows and (card := self.find(number)):
+                region = self._regions[number]
+                try:
+                    self._windows[number] = Window(
+                        card, number, region.page_bytes, (0, region.nbytes), writable=False
+                    )
+                except TensordError:  # No room for a context, or no addresses.
+                    self._found[number] = None
+            return self._windows.get(number)
+
+    @contextmanager
+    def writing(self, number: int, extents: Sequence[Extent], export: Exporter) -> Iterator[Window]:
+        """Reserved bytes, writable. The copies to them have finished once the block ends."""
+        card = self.find(number)
+        assert card is not None
+        whole = min(start for start, _ in extents), max(end for _, end in extents)
+        window = Window(card, number, self._regions[number].page_bytes, whole, writable=True)
+        try:
+            window.hold(extents, export)
+            try:
+                yield window
+            finally:
+                window.let_go(extents)
+        finally:
+            window.close()

@@ -1,0 +1,180 @@
+"""The `gpu:N` backing: CUDA virtual memory, with one handle a page.
+
+A handle cannot be split, so the page is the unit of release and of sharing. Each method has
+finished on the card when it returns, since another process may read the bytes next.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensord.cuda import Card, missing_extra
+from tensord.dtypes import Array, Shape
+from tensord.errors import InvalidArgument, OutOfMemory, TensordError
+from tensord.sizes import format_size
+from tensord_server.memory.backing import ADDRESS_FACTOR, NeedsHost
+from tensord_server.memory.staging import Staging
+
+_MAX_PIECES = 8  # Of an overlapping copy. One that would take more goes through the scratch page.
+
+
+def page_size(capacity_bytes: int) -> int:
+    """The driver's costs follow the number of pages, so a large place has large ones."""
+    return 1 << min(max((capacity_bytes // 256).bit_length() - 1, 21), 25)
+
+
+class DeviceBacking:
+    alignment = 256
+    on_host = False
+    fd: int | None = None
+
+    def __init__(self, card: Card, capacity_bytes: int) -> None:
+        try:
+            import cupy
+        except ImportError as error:
+            raise missing_extra(error) from error
+        self.cupy: Any = cupy
+        self.card = card
+        self.staging = Staging(card)
+        self._handles: dict[int, int] = {}  # By the page's offset.
+        self._handles_lock = threading.Lock()
+        self._scratch_lock = threading.Lock()
+        with ExitStack() as cleanup:
+            cleanup.callback(card.close)
+            card.check_sharing()
+            if capacity_bytes > (total := card.memory()[1]):
+                raise InvalidArgument(
+                    f"the card has {format_size(total)} in all, not {format_size(capacity_bytes)}"
+                )
+            self.page_bytes = max(page_size(capacity_bytes), card.granularity())
+            self._reserve(capacity_bytes // self.page_bytes)
+            cleanup.callback(card.unreserve, self.address, self.span_bytes + self.page_bytes)
+            self.commit(self.span_bytes, self.page_bytes)  # The scratch page, just past the range.
+            cleanup.callback(lambda: self._drop(list(self._handles)))
+            cleanup.callback(self.staging.close)
+            cleanup.callback(card.synchronize)
+            self._cleanup = cleanup.pop_all()
+
+    def _reserve(self, pages: int) -> None:
+        factor = ADDRESS_FACTOR
+        while True:
+            self.span_bytes = pages * factor * self.page_bytes
+            try:
+                self.address = self.card.reserve(self.span_bytes + self.page_bytes, self.page_bytes)
+                return
+            except TensordError:
+                factor //= 2
+                if not factor:
+                    raise
+
+    def commit(self, offset: int, nbytes: int) -> None:
+        done: list[int] = []
+        try:
+            for page in range(offset, offset + nbytes, self.page_bytes):
+                self._add(page)
+                done.append(page)
+        except BaseException as error:
+            self._drop(done)
+            if not isinstance(error, OutOfMemory):
+                raise
+            free, total = map(format_size, self.card.memory())
+            raise OutOfMemory(
+                f"card {self.card.ordinal} refused {format_size(nbytes)}: only {free} of its "
+                f"{total} are free, and other programs may have the rest; see nvidia-smi"
+            ) from error
+
+    def decommit(self, offset: int, nbytes: int) -> None:
+        self._drop(list(range(offset, offset + nbytes, self.page_bytes)))
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        shift = abs(target - source)
+        if not shift or not nbytes:
+            return
+        direct = shift * _MAX_PIECES >= nbytes or shift >= self.page_bytes
+        step = shift if direct else self.page_bytes
+        starts = range(0, nbytes, step)
+        target, source, scratch = (self.address + at for at in (target, source, self.span_bytes))
+        with self.card.finishing():
+            for start in starts if target < source else reversed(starts):
+                length = min(step, nbytes - start)
+                if direct:
+                    self.card.copy(target + start, source + start, length)
+                    continue
+                with self._scratch_lock:  # The stream keeps the order in which they are queued.
+                    self.card.copy(scratch, source + start, length)
+                    self.card.copy(target + start, scratch, length)
+
+    def view(self, offset: int, nbytes: int) -> Array:
+        raise NeedsHost
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def export(self, page: int) -> int:
+        """A descriptor of the page at this offset, which the caller closes."""
+        with self._handles_lock:
+            if page not in self._handles:
+                raise InvalidArgument(f"there is no page at offset {page}")
+            return self.card.export(self._handles[page])
+
+    def array(self, offset: int, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Array:
+        """A CuPy array whose first element is at the offset. Use it within `computing`."""
+        pointer = self._pointer(self.address, self.span_bytes, self, offset)
+        array: Array = self.cupy.ndarray(shape, dtype, pointer, strides)
+        return array
+
+    @contextmanager
+    def computing(self, allocate: Callable[[int], tuple[int, object]]) -> Iterator[None]:
+        """Lets this thread use CuPy, whose own arrays lie at the offsets that `allocate` gives.
+
+        With an offset comes an object, which CuPy keeps for as long as it needs the bytes.
+        """
+
+        def allocator(nbytes: int) -> Any:
+            offset, owner = allocate(nbytes)
+            return self._pointer(self.address + offset, nbytes, owner)
+
+        cuda = self.cupy.cuda
+        with cuda.Device(self.card.ordinal), cuda.using_allocator(allocator), self.card.finishing():
+            yield
+
+    def gather(
+        self, offset: int, shape: Shape, strides: Shape, dtype: np.dtype[Any]
+    ) -> Iterator[Array]:
+        """The row-major bytes of a strided view that fits one staging buffer.
+
+        A kernel writes them straight to the host, so reading takes none of the card's memory.
+        """
+        nbytes = math.prod(shape) * dtype.itemsize
+        with self.staging.pair() as (buffer, _):
+            with self.cupy.cuda.Device(self.card.ordinal), self.card.finishing():
+                pointer = self._pointer(self.card.address_of(buffer.ctypes.data), nbytes, buffer)
+                packed = self.cupy.ndarray(shape, dtype, pointer)
+                self.cupy.copyto(packed, self.array(offset, shape, strides, dtype))
+            yield buffer[:nbytes]
+
+    def _pointer(self, address: int, nbytes: int, owner: object, offset: int = 0) -> Any:
+        memory = self.cupy.cuda.UnownedMemory(address, nbytes, owner, self.card.ordinal)
+        return self.cupy.cuda.MemoryPointer(memory, offset)
+
+    def _add(self, page: int) -> None:
+        handle = self.card.create(self.page_bytes)
+        try:
+            self.card.map(self.address + page, self.page_bytes, handle, writable=True)
+        except BaseException:
+            self.card.release(handle)
+            raise
+        with self._handles_lock:
+            self._handles[page] = handle
+
+    def _drop(self, pages: list[int]) -> None:
+        self.card.synchronize()
+        for page in pages:
+            with self._handles_lock:
+                handle = self._handles.pop(page)
+            self.card.unmap(self.address + page, self.page_bytes)
+            self.card.release(handle)
