@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import tensord
+from harness import PAGE
 from tensord.cuda import Driver
 
 
@@ -43,6 +44,14 @@ def free_bytes():
         return card.memory()[0]
     finally:
         card.close()
+
+
+def assert_release_returns(store, double, at_least):
+    """A real card's figure also moves with the driver's own page tables."""
+    before = free_bytes()
+    released = store.release("gpu:0").released_bytes
+    assert released >= at_least
+    assert abs(free_bytes() - before - released) <= (0 if double else PAGE)
 
 
 class OnCard(tensord.Store):

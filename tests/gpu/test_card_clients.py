@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensord
-from gpu.cards import free_bytes
+from gpu.cards import assert_release_returns
 from harness import MIB, ROOT, assert_same, finish, python, random_bytes, until
 from tensord.transports.session import open_connection, read_reply
 from tensord.v1 import local_pb2 as pb
@@ -126,7 +126,9 @@ def test_a_fetched_tensor_never_changes(double, client):
             server.stop()
 
 
-def test_a_pin_outlasts_the_clients_queued_work_and_then_frees_the_memory(store, server, client):
+def test_a_pin_outlasts_the_clients_queued_work_and_then_frees_the_memory(
+    store, server, client, double
+):
     script = """
         mine = store.fetch("x", framework="torch", copy=True)  # Its copy is still queued.
         pause()
@@ -137,8 +139,7 @@ def test_a_pin_outlasts_the_clients_queued_work_and_then_frees_the_memory(store,
     with client(server, script) as process, paused(process):
         until(lambda: not store.pins("gpu:0"))
         x.fill(0).clear()
-        before = free_bytes()
-        assert store.release("gpu:0").released_bytes == free_bytes() - before >= VALUE.nbytes
+        assert_release_returns(store, double, VALUE.nbytes)
 
 
 def test_feeds_go_from_device_to_device(store, server, client):

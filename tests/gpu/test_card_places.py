@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensord
-from gpu.cards import free_bytes
+from gpu.cards import assert_release_returns
 from harness import KIB, MIB, PAGE, assert_same, random_bytes, until
 from tensord import dtypes
 from tensord_server import Server
@@ -98,11 +98,9 @@ def test_cupys_temporaries_count_against_the_capacity(double):
         assert store.stats("gpu:0").allocated_bytes == 11 * MIB
 
 
-def test_the_driver_confirms_release(store):
+def test_the_driver_confirms_release(store, double):
     store.create("x", 40 * MIB, "uint8").clear()
-    before = free_bytes()
-    released = store.release("gpu:0").released_bytes
-    assert free_bytes() - before == released >= 40 * MIB
+    assert_release_returns(store, double, 40 * MIB)
     assert store.page_map("gpu:0").pages == ()
 
 
