@@ -42,6 +42,12 @@ def parse_tls(tls: "Tls | str | os.PathLike[str] | bool | None") -> Tls | None:
     return tls if isinstance(tls, Tls) else Tls(tls)
 
 
+def token_from_environment() -> str | None:
+    if path := os.environ.get("TENSORD_TOKEN_FILE"):
+        return read_tokens(path)[0]
+    return os.environ.get("TENSORD_TOKEN", "").strip() or None
+
+
 def check_token(token: str) -> str:
     if not isinstance(token, str) or not _TOKEN.fullmatch(token):
         raise InvalidArgument("a token must be 1 to 4,096 ASCII characters, with no space in it")

@@ -13,6 +13,13 @@ M = TypeVar("M")
 Put = Callable[[tensor_pb2.Value, Payload], None]
 
 
+_WANTED = {
+    **dict.fromkeys(("name", "new_name", "prefix", "key", "into", "layout"), "it must be a str"),
+    "names": "a name must be a str",
+    "attrs": "its keys and values must be str",
+}
+
+
 def build(kind: Callable[..., M], /, **fields: Any) -> M:
     """A message. Fields that are None stay unset."""
     try:
@@ -22,7 +29,8 @@ def build(kind: Callable[..., M], /, **fields: Any) -> M:
             try:
                 kind(**{field: value})
             except (TypeError, ValueError, OverflowError) as error:
-                raise InvalidArgument(f"{field} cannot be {value!r:.80}: {error}") from None
+                cause = _WANTED.get(field, error) if isinstance(error, TypeError) else error
+                raise InvalidArgument(f"{field} cannot be {value!r:.80}: {cause}") from None
         raise
 
 

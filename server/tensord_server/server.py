@@ -1,5 +1,6 @@
 """Puts a store and its shells together, and takes them apart in the right order."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from typing import Self
 
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
+from tensord.sizes import format_size
 from tensord_server.cgroup import memory_limit
 from tensord_server.memory.janitor import Janitor
 from tensord_server.rpc.access import Access, ServerTls
@@ -17,6 +19,8 @@ from tensord_server.rpc.local_shell import LocalShell
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.store import Store
+
+log = logging.getLogger(__name__)
 
 
 class Server:
@@ -63,6 +67,7 @@ class Server:
         with ExitStack() as cleanup:
             self._store = store = Store(places or {"cpu": memory_limit() // 2}, max_tensors, folder)
             cleanup.callback(store.close)
+            _warn_of_odd_places(self.capacities)
             snapshots = None
             if folder is not None:
                 from tensord_server.store.snapshots import Snapshots
@@ -115,6 +120,19 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def _warn_of_odd_places(capacities: Mapping[str, int]) -> None:
+    if "cpu" not in capacities:
+        log.warning("there is no cpu place, so every new tensor must be given its place")
+    host = capacities.get("cpu", 0) + capacities.get("gpu_pinned", 0)
+    if host > (limit := memory_limit()):
+        log.warning(
+            "the capacity of %s is more than the %s that this process may use; "
+            "filling it would get a process killed",
+            format_size(host),
+            format_size(limit),
+        )
 
 
 def _make_folder(path: str | os.PathLike[str]) -> Path:

@@ -176,3 +176,9 @@ def test_no_threads_descriptors_or_files_are_left(tmp_path):
     """
     finish(python(script, env={**os.environ, "TMPDIR": str(tmp_path)}))
     assert list(tmp_path.iterdir()) == []
+
+
+def test_odd_places_are_warned_of(caplog):
+    with Server({"disk": "8MiB"}), Server({"cpu": 2 * memory_limit()}):
+        assert "there is no cpu place" in caplog.text
+        assert "that this process may use" in caplog.text

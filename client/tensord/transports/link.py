@@ -150,7 +150,7 @@ class Link:
             try:
                 hello = remote.call("Hello", HelloRequest(), timeout_s, ())
             except (Lost, TimeoutError) as error:
-                raise self._unreachable(str(error) or f"no answer in {timeout_s} s") from error
+                raise self._unreachable(str(error) or f"no answer in {timeout_s} s") from None
             if choice not in ("auto", "local"):
                 return remote
             try:
@@ -169,7 +169,9 @@ class Link:
     def _unreachable(self, detail: str) -> Unavailable:
         address = self.options.address
         # gRPC tells a refused connection from a failed handshake only in its text.
-        if not re.search(r"(?i)ssl|tls|handshak|peer name|hostname verif|socket closed|connection reset", detail):
+        if not re.search(
+            r"(?i)ssl|tls|handshak|peer name|hostname verif|socket closed|connection reset", detail
+        ):
             return _no_server(address, detail.rpartition(": ")[2])
         hint = "if it serves TLS, pass tls=... or --tls-ca"
         if self.options.tls is not None:

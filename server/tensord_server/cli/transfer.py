@@ -50,16 +50,22 @@ def load(
     with client.connect() as store:
         with explaining(f"cannot load {source}"):
             found = _read(Path(source))
+        dropped = 0
         with progress(f"storing {prefix}"):
             if isinstance(found, Contents):
+                keys = (
+                    info.name[len(prefix.removesuffix("/")) + 1 :] for info in store.list(prefix)
+                )
+                dropped = sum(key != "" and key not in found.tensors for key in keys)
                 revision = store.publish(prefix, found.tensors, place, attrs=found.attrs)
                 count, nbytes = len(found.tensors), found.nbytes
             else:
                 tensor = store.feed(prefix, found, place)
                 revision, count, nbytes = tensor.revision, 1, tensor.nbytes
+    line = f"loaded {counted(count, 'tensor')}, {format_size(nbytes)}, as {prefix}"
     client.report(
         {"prefix": prefix, "tensors": count, "nbytes": nbytes, "revision": revision},
-        [f"loaded {counted(count, 'tensor')}, {format_size(nbytes)}, as {prefix}"],
+        [f"{line}, and dropped {counted(dropped, 'other tensor')} there" if dropped else line],
     )
 
 

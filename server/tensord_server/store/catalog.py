@@ -102,7 +102,7 @@ class Catalog:
         check_name(name)
         if member := next(self.under(name), None):
             raise NotFound(f"no tensor is named {name!r}; it is the prefix of {member!r}")
-        raise NotFound(f"no tensor is named {name!r}; list() shows the names")
+        raise NotFound(f"no tensor is named {name!r}; list the store to see its names")
 
     def status(self, name: str) -> Status:
         entry = self.get(name)

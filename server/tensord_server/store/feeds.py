@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensord.dtypes import DType, Shape
-from tensord.errors import AlreadyExists, InvalidArgument, NotFound
+from tensord.errors import AlreadyExists, InvalidArgument, NotFound, OutOfMemory
 from tensord.limits import MAX_ATTRS_BYTES
+from tensord.sizes import format_size
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
 from tensord_server.store.catalog import Catalog, Entry, SetRecord, Status, check_revision
@@ -127,7 +128,13 @@ def publish(
     for where, nbytes in totals.items():
         store.pool.place(where).check_fits(nbytes)
     with Scope(store.pool) as scope:
-        holders = dict(zip(places, receive(scope, list(places.items()), receiver), strict=True))
+        try:
+            holders = dict(zip(places, receive(scope, list(places.items()), receiver), strict=True))
+        except OutOfMemory as error:
+            raise OutOfMemory(
+                f"the set's {format_size(totals.total())} must fit beside what is stored, its old "
+                f"version included. Partway through it, {error}"
+            ) from None
         with catalog.lock:
             stale, all_attrs = check()
             expires = deadline(ttl_s)
@@ -174,7 +181,9 @@ def delete_all(store: Store, prefix: str, if_revision: int | None) -> int:
     with catalog.lock:
         revision = max(catalog.name_revision(prefix), catalog.set_revision(prefix))
         if not revision:
-            raise NotFound(f"nothing is named {prefix!r} or lies under it; list() shows the names")
+            raise NotFound(
+                f"nothing is named {prefix!r} or lies under it; list the store to see its names"
+            )
         check_revision(prefix, revision, if_revision)
         names = [name for name in (prefix, *catalog.under(prefix)) if name in catalog.entries]
         catalog.commit({}, names, dict.fromkeys((prefix, *catalog.sets_under(prefix))))
