@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 3
 BIN := $(VENV)/bin
 # The stubs come from an old generator, in an environment of its own: its output loads on every
 # protobuf from 4.21 on, and users' frameworks pin protobuf. It has wheels up to Python 3.12.
@@ -17,7 +18,7 @@ run: install
 install: $(VENV)/installed
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # The transports again, on the lowest grpcio and protobuf that pyproject.toml admits.
 test-oldest:

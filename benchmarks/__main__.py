@@ -6,13 +6,14 @@ import importlib
 from benchmarks.measure import HEADER
 
 SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale")
+ON_REQUEST = ("gpu",)  # They need hardware that most machines lack.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES + ON_REQUEST))
     suites = parser.parse_args().suites or SUITES
-    if unknown := [suite for suite in suites if suite not in SUITES]:
+    if unknown := [suite for suite in suites if suite not in SUITES + ON_REQUEST]:
         parser.error(f"there is no suite {unknown[0]!r}")
     print(HEADER)
     for suite in suites:

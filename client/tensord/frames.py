@@ -14,6 +14,7 @@ _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
 _MAX_READ_BYTES = 1 << 20  # Memory is taken as bytes arrive, never on a frame's word alone.
 MAX_DESCRIPTORS = 253  # The most that one message can carry.
+_PEEK = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # A program may have restored SIGPIPE.
 
 
@@ -36,6 +37,11 @@ class Connection:
 
     def receive(self) -> bytes:
         buffer = self._buffer
+        if not buffer:
+            data = self.socket.recv(_READ_BYTES) or _closed()
+            if int.from_bytes(data[:4], "little") == len(data) - 4:  # As a rule, one whole frame.
+                return data[4:]
+            buffer += data
         self._fill(_LENGTH.size)
         (length,) = _LENGTH.unpack_from(buffer)
         if length > MAX_MESSAGE_BYTES:
@@ -68,6 +74,15 @@ class Connection:
         del self._buffer[:done]
         while done < len(view):
             done += self.socket.recv_into(view[done:], 0, socket.MSG_WAITALL) or _closed()
+
+    def is_open(self) -> bool:
+        """Whether the other side is still there. It takes no bytes, so any thread may ask."""
+        try:
+            return bool(self.socket.recv(1, _PEEK))
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False
 
     def interrupt(self) -> None:
         """Ends the connection from any thread, and wakes the one that is blocked on it."""

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -64,8 +65,9 @@ def run_all(jobs: Sequence[Callable[[], object]], threads: int) -> None:
                 errors.append(error)
 
     try:
-        for lock in busy:
-            _threads.submit(help_out, lock)
+        with suppress(RuntimeError):  # With no thread to be had, this one does it all.
+            for lock in busy:
+                _threads.submit(help_out, lock)
         work()
     finally:
         while busy:

@@ -1,7 +1,7 @@
 """Turns whatever a user feeds into a dtype, a shape and arrays that hold the payload."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ class Payload:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
+        return sum([part.nbytes for part in self.parts])
 
     @property
     def identity(self) -> Hashable | None:
@@ -43,10 +43,10 @@ class Payload:
             return self.parts[0].tobytes()
         return b"".join(piece.data for part in self.parts for piece in pieces(part))
 
-    def copy_to(self, target: Array) -> None:
-        """Fills a flat uint8 array of the payload's length."""
+    def copies_to(self, target: Array) -> Iterator[tuple[Array, Array]]:
+        """The copies, each a target and a source, that fill a flat uint8 array of its length."""
         for part in self.parts:
-            np.copyto(np.ndarray(part.shape, part.dtype.newbyteorder("="), target), part)
+            yield np.ndarray(part.shape, part.dtype.newbyteorder("="), target), part
             target = target[part.nbytes :]
 
     def copy_to_card(self, card: Card, address: int) -> None:

@@ -8,9 +8,11 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from tensord import dtypes, values
 from tensord.addresses import DEFAULT_ADDRESS
-from tensord.credentials import Tls, parse_tls
+from tensord.credentials import Tls, parse_tls, token_from_environment
 from tensord.errors import InvalidArgument, NotFound
 from tensord.expressions import integers
 from tensord.handles import Tensor
@@ -51,13 +53,13 @@ def connect(
     shared memory, "remote" is gRPC with the direct lane for large payloads, and "grpc" uses gRPC
     alone. `timeout` is how many seconds a call other than `wait` may wait for the server; by
     default, as long as the server is alive.
-    `token` defaults to $TENSORD_TOKEN. `tls` is True to trust the system's authorities, the path of
-    another one's PEM file, or a `Tls`.
+    `token` defaults to $TENSORD_TOKEN_FILE or $TENSORD_TOKEN. `tls` is True to trust the system's
+    authorities, the path of another one's PEM file, or a `Tls`.
     """
     if address is None:
         address = os.environ.get("TENSORD_ADDRESS") or DEFAULT_ADDRESS
     if token is None:
-        token = os.environ.get("TENSORD_TOKEN", "").strip() or None
+        token = token_from_environment()
     link = Link(Options(str(address), transport, timeout, token, parse_tls(tls)))
     link.transport()
     return Store(link)
@@ -170,9 +172,18 @@ class Store:
         tensor that is safe to write to, and "arrow" a flat Arrow array. From a card that this
         process sees too, "torch" gives a CUDA tensor, which must not be written to unless `copy`.
         """
+        is_plain = framework == "numpy" and not copy and isinstance(name, str)
+        if recent := self._link.transport().recent if is_plain else None:
+            stamp = recent.stamp(name)
+            if (current := recent.get(name, stamp)) is not None:
+                return current
         request = build(pb.FetchRequest, name=name)
         delivery = self._link.download("FetchStream", request, values.access_for(framework, copy))
-        return values.convert_all(delivery, framework, copy)[0]
+        (value,), (item,) = values.convert_all(delivery, framework, copy), delivery.items
+        is_dense = value is delivery.arrays[0]
+        if recent and is_dense and item.revision and not item.HasField("streamed_bytes"):
+            return recent.keep(name, stamp, value, pinned=bool(item.pin))
+        return value
 
     def __getitem__(self, name: str) -> Tensor:
         """The handle of a name."""
@@ -333,7 +344,8 @@ def _identity(value: Any) -> Hashable:
         from tensord import torch_arrays
 
         return torch_arrays.identity(value)
-    return id(value)
+    # Python shares equal scalars, strings and tuples by itself, which ties nothing.
+    return id(value) if hasattr(value, "__dlpack__") and not np.isscalar(value) else object()
 
 
 def _add_members(

@@ -79,7 +79,8 @@ def test_a_tensor_that_cannot_return_is_read_from_the_disk(server, store):
         assert spilled(store) == ["a"]
         with pytest.raises(tensord.OutOfMemory):
             reader["a"].mutable_data()
-        assert len(held) == 5
+        store["a"][:2] = 7
+        assert (store["a"][:2].fetch().tolist(), spilled(store), len(held)) == ([7, 7], ["a"], 5)
 
 
 def test_nothing_is_dropped_when_the_disk_is_full_too(transport):
@@ -129,3 +130,13 @@ def test_a_failed_spill_still_leaves_compact_to_make_room(server, store, monkeyp
     with pytest.raises(tensord.OutOfMemory, match="A spill failed: no space left"):
         store.feed("y", random_bytes(2 * MIB))
     assert spilled(store) == []
+
+
+def test_calls_that_read_no_bytes_leave_a_tensor_on_disk(store):
+    store.publish("set", {"w": random_bytes(12 * MIB)})
+    earlier = store.fetch_all("set", copy=True)
+    fill(store, "abcdef")
+    before = store.stats().spilled_bytes
+    assert store.fetch_all("set", since=earlier, copy=True)["w"] is earlier["w"]
+    store["set/w"].set_lod([[0, 12 * MIB]]).clear()
+    assert store.stats().spilled_bytes == before

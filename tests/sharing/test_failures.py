@@ -90,18 +90,20 @@ def test_a_publisher_killed_midway_leaves_nothing(store, transport):
     script = python(
         """
         import signal
-        from tensord import chunks, payloads
+        from tensord import chunks
+        from tensord.transports import local
 
         def stalling(function):
             def stall(first, *rest):
-                if getattr(first, "parts", [first])[0] is values["last"]:
+                if first is values["last"]:
                     print("midway", flush=True)
                     signal.pause()
                 return function(first, *rest)
             return stall
 
         chunks.pieces = stalling(chunks.pieces)
-        payloads.Payload.copy_to = stalling(payloads.Payload.copy_to)
+        copy = stalling(lambda source, target: np.copyto(target, source))
+        local.copy_all = lambda pairs: [copy(source, target) for target, source in pairs]
         values = {key: np.ones(8 << 20, np.uint8) for key in ("a", "b", "last")}
         tensord.connect(sys.argv[1], transport=sys.argv[2]).publish("m", values)
         """,

@@ -14,6 +14,7 @@ from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.payloads import Payload
 from tensord.sizes import format_size
 from tensord.transports.cards import Lease
+from tensord.transports.recent import Recent
 from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
 from tensord.v1.tensor_service_pb2 import Download, Item
 
@@ -54,6 +55,10 @@ class Transport(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def recent(self) -> Recent | None:
+        """Its values fetched lately, if it can tell that they are current without asking."""
 
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]

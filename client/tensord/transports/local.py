@@ -10,10 +10,12 @@ from google.protobuf.message import Message
 
 from tensord.dtypes import Array
 from tensord.frames import Connection
+from tensord.parallel import copy_all
 from tensord.payloads import Payload
 from tensord.transports.base import RESPONSES, Delivery, Lost, own_array, serialize
 from tensord.transports.cancel import interruptible
 from tensord.transports.cards import Exporter, Extent, Lease, Window
+from tensord.transports.recent import Recent
 from tensord.transports.session import Session, extent, open_connection, server_error
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, Item
@@ -33,10 +35,15 @@ class LocalTransport:
     def __init__(self, path: str, instance: str, token: str | None, timeout_s: float) -> None:
         self.path = path
         self.instance = instance
-        self._session: Session | None = Session(path, instance, token, timeout_s)
         self._idle: list[Connection] = []
         self._waiting: set[Connection] = set()  # Those with a parked wait, which `close` ends.
         self._calls = itertools.count(1)
+        self._session: Session | None = Session(path, instance, token, timeout_s, self.close)
+
+    @property
+    def recent(self) -> Recent | None:
+        session = self._session
+        return session.recent if session else None
 
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
@@ -45,14 +52,16 @@ class LocalTransport:
             if reply.HasField("reservation"):
                 # Not interruptible: the server frees the slots as soon as the connection ends.
                 on_cards = []
+                copies: list[tuple[Array, Array]] = []
                 for slot, payload in zip(reply.reservation.slots, streamed, strict=True):
                     if slot.HasField("region"):
                         mapping = session.mapping(slot.region, "write")
-                        payload.copy_to(mapping.bytes_at(slot.offset, payload.nbytes))
+                        copies += payload.copies_to(mapping.bytes_at(slot.offset, payload.nbytes))
                     elif slot.HasField("card"):
                         on_cards.append((slot, payload))
                     else:
                         connection.send_bytes(payload.parts)
+                copy_all(copies)
                 if on_cards:
                     _fill_cards(session, on_cards, partial(self._export, timeout_s))
                 with interruptible(connection.interrupt):

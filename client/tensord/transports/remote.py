@@ -47,6 +47,8 @@ _PATHS = {name: f"/{rpc.containing_service.full_name}/{name}" for name, rpc in R
 
 
 class GrpcTransport:
+    recent = None
+
     def __init__(
         self, address: str, token: str | None, tls: Tls | None, *, use_direct: bool
     ) -> None:

@@ -15,6 +15,7 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,11 +26,13 @@ from tensord.frames import Connection
 from tensord.mapping import Mapping, map_file
 from tensord.transports.base import CONNECT_TIMEOUT_S, array_on
 from tensord.transports.cards import Cards, Extent, Lease, Window
+from tensord.transports.recent import Recent
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_pb2 import Reason
 from tensord.v1.tensor_service_pb2 import Item
 
 _FLUSH_DELAY_S = 0.05
+_WATCH_S = 0.5
 _MAX_NOTES = 50_000  # In one request.
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -118,15 +121,26 @@ def _lease_died(watch: _CardWatch) -> None:
 
 
 class Session:
-    def __init__(self, path: str, instance: str, token: str | None, timeout_s: float) -> None:
+    def __init__(
+        self,
+        path: str,
+        instance: str,
+        token: str | None,
+        timeout_s: float,
+        on_loss: Callable[[], None],
+    ) -> None:
+        """`on_loss`, a method whose object it does not keep, is called if the server goes."""
         self.path = path
+        self._on_loss = weakref.WeakMethod(on_loss)
         self._anchor, joined, self._descriptors = open_connection(
-            path, instance, pb.Join(token=token), timeout_s
+            path, instance, pb.Join(token=token, stamps=True), timeout_s
         )
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         weakref.finalize(self, _close_descriptors, self._descriptors).atexit = False
-        if len(self._descriptors) != len(joined.regions):
+        if len(self._descriptors) != len(joined.regions) + 1:
             raise OSError("the shared memory did not arrive; raise `ulimit -n`")
+        self.recent = Recent(self._descriptors[-1], self._anchor)
+        os.close(self._descriptors.pop())
         self.id = joined.session
         self._spans = [region.nbytes for region in joined.regions]
         self._shared: dict[tuple[int, str], Mapping] = {}
@@ -140,9 +154,10 @@ class Session:
         self._abandoned: set[int] = set()
         self._kept: set[int] = set()  # Never to be dropped: a child relies on these very pins.
         self._heir: _Heir | None = None
-        self._flushing = self._woken = False
+        self._woken = False
         with _fork_lock:
             _sessions.add(self)
+            self._start_flushing()
 
     def mapping(self, region: int, access: str) -> Mapping:
         """The whole region, to "read" or to "write". It is kept, since page tables are dear."""
@@ -165,8 +180,6 @@ class Session:
         with _fork_lock:
             _watches[id(watch)] = watch
             self._live.add(watch.pin)
-            if not self._flushing:
-                self._start_flushing()
         return array
 
     def lease(self, item: Item, window: Window) -> Lease:
@@ -176,8 +189,6 @@ class Session:
         watch.session, watch.pin, watch.window, watch.extent = self, item.pin, window, extent(item)
         with _fork_lock:
             _card_watches[id(watch)] = watch
-            if not self._flushing:
-                self._start_flushing()
         return lease
 
     def note(self, request: pb.LocalRequest) -> bool:
@@ -196,10 +207,7 @@ class Session:
 
     def abandon(self, call: int) -> None:
         """Drops the pins of a call whose arrays will never reach the user."""
-        with _fork_lock:
-            self._abandoned.add(call)
-            if not self._flushing:
-                self._start_flushing()
+        self._abandoned.add(call)
         self._wake.put(True)
 
     def _drop(self, pin: int) -> None:
@@ -228,7 +236,6 @@ class Session:
                     del _card_watches[id(watch)]
 
     def _start_flushing(self) -> None:
-        self._flushing = True
         wake = self._wake
         session = weakref.ref(self, lambda _: wake.put(False))
         threading.Thread(
@@ -242,6 +249,11 @@ class Session:
                 self._anchor.send(request.SerializeToString())
                 self._anchor.receive()
             self.answered(request)
+
+    def _check_server(self) -> None:
+        """An idle client must not keep a dead server's memory."""
+        if not self._anchor.is_open() and (on_loss := self._on_loss()) is not None:
+            on_loss()
 
     def _prepare_heir(self) -> None:
         if live := list(self._live):
@@ -257,7 +269,7 @@ class Session:
         """In the child. Only inherited arrays use this session from here on."""
         self._wake = queue.SimpleQueue()
         self._dead, self._abandoned, self._ended = set(), set(), []
-        self._flushing = self._woken = False
+        self._woken = False
         if self._heir is not None:
             (self._anchor, self.id, pins), self._heir, self._kept = self._heir, None, set()
             for pin in set(pins) - self._live:  # Their arrays died as the heir was being made.
@@ -266,10 +278,14 @@ class Session:
 
 
 def _flush(session: "weakref.ref[Session]", wake: "queue.SimpleQueue[bool]") -> None:
-    while wake.get():
-        time.sleep(_FLUSH_DELAY_S)  # Most notes leave with a request in this time.
+    while True:
+        with suppress(queue.Empty):
+            if not wake.get(timeout=_WATCH_S):
+                return
+            time.sleep(_FLUSH_DELAY_S)  # Most notes leave with a request in this time.
         if (alive := session()) is not None:
             alive._send_notes()
+            alive._check_server()
         del alive
 
 

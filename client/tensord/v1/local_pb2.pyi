@@ -13,14 +13,16 @@ class Greeting(_message.Message):
     def __init__(self, instance: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("session", "inherit", "token")
+    __slots__ = ("session", "inherit", "token", "stamps")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     INHERIT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     inherit: _containers.RepeatedScalarFieldContainer[int]
     token: str
-    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ...) -> None: ...
+    stamps: bool
+    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ..., stamps: bool = ...) -> None: ...
 
 class Joined(_message.Message):
     __slots__ = ("session", "regions", "cards")

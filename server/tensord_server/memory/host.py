@@ -4,15 +4,18 @@ import ctypes
 import fcntl
 import mmap
 import os
+from functools import partial
 
 import numpy as np
 
 from tensord.dtypes import Array
 from tensord.errors import OutOfMemory
 from tensord.mapping import HUGE_PAGE_BYTES, map_file
+from tensord.parallel import run_all, threads_for
 from tensord.sizes import format_size
 from tensord_server.memory.backing import ADDRESS_FACTOR
 
+_COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
 _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
 _MAP_FIXED = 0x10
@@ -98,9 +101,18 @@ class SharedBacking(HostBacking):
         return mapping.bytes_at(0, nbytes)
 
     def commit(self, offset: int, nbytes: int) -> None:
-        # MADV_COLLAPSE makes huge pages even where they are set to `never`, but skips empty ones.
-        self._bytes[offset : offset + nbytes : HUGE_PAGE_BYTES] = 0
-        if self._advise(offset, nbytes, _MADV_COLLAPSE) == 0:
+        refused = []
+
+        def collapse(start: int) -> None:
+            # MADV_COLLAPSE makes huge pages even where they are set to `never`, but not empty ones.
+            length = min(_COMMIT_STEP_BYTES, offset + nbytes - start)
+            self._bytes[start : start + length : HUGE_PAGE_BYTES] = 0
+            if self._advise(start, length, _MADV_COLLAPSE):
+                refused.append(start)
+
+        starts = range(offset, offset + nbytes, _COMMIT_STEP_BYTES)
+        run_all([partial(collapse, start) for start in starts], threads_for(nbytes))
+        if not refused:
             return
         try:
             os.posix_fallocate(self.fd, offset, nbytes)

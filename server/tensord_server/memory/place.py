@@ -5,13 +5,14 @@ place, then a short wait for frees.
 """
 
 import bisect
+import functools
 import itertools
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from tensord.errors import OutOfMemory
 from tensord.results import CompactResult, PageMap, PlaceStats
@@ -25,6 +26,7 @@ from tensord_server.memory.ranges import Range
 ROOM_WAIT_S = 1.0  # Long enough for the pins of arrays that have just died to end.
 _RETRY_S = 0.05  # A block that becomes movable signals nothing, so a waiting request looks again.
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -36,17 +38,22 @@ class Fragmented(OutOfMemory):
         self.place = place
 
 
-def packing_if_need_be(action: Callable[[], T]) -> T:
-    """Runs an action, and if it finds a place fragmented, once more after packing that place.
+def packs_if_need_be(action: Callable[P, T]) -> Callable[P, T]:
+    """Makes an action that finds a place fragmented run once more, after packing that place.
 
     Compact cannot move what a request has claimed, so a request with many operands can be in its
     own way. The action must hold nothing, and have changed nothing, when it fails.
     """
-    try:
-        return action()
-    except Fragmented as error:
-        error.place.pack()
-    return action()
+
+    @functools.wraps(action)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return action(*args, **kwargs)
+        except Fragmented as error:
+            error.place.pack()
+        return action(*args, **kwargs)
+
+    return run
 
 
 class Place:

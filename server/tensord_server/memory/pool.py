@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from tensord.errors import InvalidArgument
+from tensord.errors import InvalidArgument, OutOfMemory
 from tensord.places import DEFAULT_PLACE, parse_place
 from tensord.sizes import parse_size
 from tensord_server.cgroup import memory_limit
@@ -125,10 +125,20 @@ class Scope:
         holder.place = copy.place
 
     def leave_readers(self, holder: Holder) -> None:
-        """Makes a holder that this scope has alone safe to write to, and to map."""
+        """Makes a holder that this scope has alone safe to write to."""
+        if holder.is_spilled and card_ordinal(holder.place) is not None:
+            self.relocate(holder, holder.place)  # The write will run on the card.
         # While a holder is mapped, fetches read copies, so all of its pins are mappings.
-        if holder.block.pins and not holder.mappings:
+        if not holder.block.pins or holder.mappings:
+            return
+        try:
             self.relocate(holder, holder.place)
-            self.pool.place(holder.place).copied_bytes += holder.nbytes
-        elif holder.is_spilled:
-            self.relocate(holder, holder.place)
+        except OutOfMemory as error:
+            if not holder.block.pins:  # They ended during the wait for room.
+                return
+            error.args = (
+                "fetched arrays pin this tensor, so a write must copy all of it first; drop them "
+                f"(`tensord pins` says who has them), or make room: {error}",
+            )
+            raise
+        self.pool.place(holder.place).copied_bytes += holder.nbytes

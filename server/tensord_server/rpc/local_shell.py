@@ -25,10 +25,12 @@ from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
 from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.reads import Reading, Readings
+from tensord_server.store.stamp_table import StampTable
 
 MAX_CONNECTIONS = 4096
 LANE = "local"
 _JOIN_TIMEOUT_S = 30.0
+_REFUSAL_TIMEOUT_S = 1.0  # For a connection past the limit, which is only told so.
 
 
 class _Broken(Exception):
@@ -43,6 +45,9 @@ class LocalShell:
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
         self.regions: dict[Allocator, int] = {a: number for number, a in enumerate(mappable)}
         self.cards = LocalCards(service.store.pool)
+        self._stamps = StampTable()
+        with service.store.catalog.lock:
+            service.store.catalog.stamps = self._stamps
         self._acceptor = Acceptor(listener.socket, self._serve, LANE)
         self._acceptor.start()
 
@@ -50,6 +55,7 @@ class LocalShell:
         """Ends the connections but not their pins, since the clients still map the pages."""
         self.sessions.freeze()
         self._acceptor.stop()
+        self._stamps.close()
 
     def _serve(self, connection: Connection) -> None:
         connection.send(pb.Greeting(instance=self.service.hello.instance).SerializeToString())
@@ -61,10 +67,11 @@ class LocalShell:
                 _send_error(connection, "a frame", cause)
 
     def _converse(self, connection: Connection) -> None:
-        connection.socket.settimeout(_JOIN_TIMEOUT_S)
+        is_over = len(self._acceptor) > MAX_CONNECTIONS
+        connection.socket.settimeout(_REFUSAL_TIMEOUT_S if is_over else _JOIN_TIMEOUT_S)
         join = parse(pb.Join, connection.receive())
         connection.socket.settimeout(None)
-        if len(self._acceptor) > MAX_CONNECTIONS:
+        if is_over:
             raise Unavailable(f"the server has its limit of {MAX_CONNECTIONS} local connections")
         owner = _peer(connection.socket)
         if join.session:
@@ -72,14 +79,15 @@ class LocalShell:
         else:
             session = self.sessions.start(owner, self.service.authenticate(join.token, LANE))
         try:
-            self._welcome(connection, session, afresh=not join.session)
+            self._welcome(connection, session, join)
             conversation = _Conversation(self, connection, session)
             while True:
                 conversation.answer(parse(pb.LocalRequest, connection.receive()))
         finally:
             self.sessions.leave(session)
 
-    def _welcome(self, connection: Connection, session: Session, *, afresh: bool) -> None:
+    def _welcome(self, connection: Connection, session: Session, join: pb.Join) -> None:
+        afresh = not join.session
         cards = self.cards.describe(session.role) if afresh else ()
         joined = pb.Joined(session=session.id, cards=cards)
         descriptors = []
@@ -92,6 +100,8 @@ class LocalShell:
                     fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
                     opened.callback(os.close, fd)
                 descriptors.append(fd)
+            if afresh and join.stamps:
+                descriptors.append(self._stamps.fd)
             reply = pb.LocalReply(body=joined.SerializeToString())
             connection.send(reply.SerializeToString(), descriptors)
 
@@ -151,6 +161,7 @@ class _Conversation:
             if self._connection.receive():
                 raise InvalidArgument("an upload must end with an empty frame")
         except (OSError, TensordError) as error:
+            self._shell.sessions.forsake(self._session, holders)
             raise _Broken from error
         finally:
             self._session.reserved.difference_update(on_cards)

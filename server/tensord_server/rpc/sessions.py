@@ -2,13 +2,16 @@
 
 import secrets
 import threading
+from collections import deque
 from collections.abc import Collection, Iterable
 
 from tensord.errors import Unavailable
 from tensord_server.memory.allocator import Block
-from tensord_server.memory.holders import Owner, Pin
+from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.rpc.access import Role
 from tensord_server.store.store import Store
+
+_ABANDONED_CALLS = 4096  # How many are remembered, in case they have yet to make their pins.
 
 
 class Session:
@@ -20,7 +23,7 @@ class Session:
         self.role = role
         self.connections = 0
         self.pins: dict[int, tuple[Pin, int]] = {}  # By the client's number, with the call.
-        self.abandoned: set[int] = set()
+        self.abandoned: deque[int] = deque(maxlen=_ABANDONED_CALLS)
         self.reserved: set[Block] = set()  # On cards, while the client fills them.
 
 
@@ -61,15 +64,15 @@ class Sessions:
         with self._lock:
             numbered = {pin.id: (pin, call) for pin in pins}
             session.pins.update(numbered)
-            if call in session.abandoned:
+            if session.abandoned and call in session.abandoned:
                 self._drop(session, numbered)
 
     def drop(self, session: Session, numbers: Iterable[int], calls: Collection[int]) -> None:
         with self._lock:
             self._drop(session, numbers)
             if calls:
-                session.abandoned.update(calls)
-                lost = session.abandoned
+                lost = set(calls)
+                session.abandoned.extend(lost)
                 self._drop(session, [n for n, (_, call) in session.pins.items() if call in lost])
 
     def blocks(self, session: Session) -> list[Block]:
@@ -81,6 +84,14 @@ class Sessions:
         """From now on a closed connection is the server's doing, and its client still reads."""
         with self._lock:
             self._frozen = True
+
+    def forsake(self, session: Session, reserved: Iterable[Holder]) -> None:
+        """An upload has broken off. If that is the server's doing, its client may still be copying.
+
+        So those blocks are pinned for good, and no call that is still running can be given them.
+        """
+        if self._frozen:
+            self._store.pool.ledger.pin_all(((holder, "") for holder in reserved), session.owner)
 
     def _enter(self, session: Session) -> Session:
         session.connections += 1

@@ -3,6 +3,7 @@
 Callers hold `lock` around each use, never for long and never while bytes are copied.
 """
 
+import itertools
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ from sortedcontainers import SortedDict, SortedList
 from tensord.errors import Conflict, NotAllocated, NotFound, OutOfMemory
 from tensord_server.memory.holders import Holder, Ledger
 from tensord_server.store.names import check_name, prefixes, span
+from tensord_server.store.stamp_table import StampTable
 from tensord_server.tensors.tensor import Blank, Tensor
 
 
@@ -90,6 +92,7 @@ class Catalog:
         # Events to set when a name under a prefix is bound, or when a holder is written to.
         self.watchers: dict[Hashable, set[threading.Event]] = {}
         self.changes: Changes | None = None  # Kept while a snapshot follows the catalog.
+        self.stamps: StampTable | None = None  # Kept while there is a local lane.
         self._ledger = ledger
         self.max_tensors = max_tensors
         self._order = SortedList()
@@ -147,6 +150,8 @@ class Catalog:
             added += (record is not None) - (prefix in self.sets)
         self.check_room(added)
         self.revision += 1
+        if self.stamps is not None:
+            self.stamps.note_names(itertools.chain(bind, drop), self.revision)
         old = [self._unbind(name) for name in drop]
         for name, entry in bind.items():
             if (previous := self.entries.get(name)) is None:
@@ -173,6 +178,8 @@ class Catalog:
     def touch(self, holder: Holder) -> None:
         """Records a write in place, which all the holder's aliases see."""
         self.revision += 1
+        if self.stamps is not None:
+            self.stamps.note_write(self.revision)
         holder.revision = self.revision
         if self.changes is not None:
             self.changes.touched.add(holder)

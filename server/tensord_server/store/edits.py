@@ -7,6 +7,7 @@ from itertools import chain
 import pyarrow as pa
 
 from tensord.errors import AlreadyExists, Conflict, InvalidArgument
+from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import copy_range, zero
 from tensord_server.ops import cards
@@ -27,12 +28,15 @@ _PADDING_STRINGS = 1 << 16  # Empty strings added at a time.
 _Edit = Callable[[Scope, Tensor | Blank], Tensor | Blank]
 
 
-def _edit(store: Store, name: str, edit: _Edit, *, alone: bool = False) -> Status:
+@packs_if_need_be
+def _edit(
+    store: Store, name: str, edit: _Edit, *, alone: bool = False, read: bool = True
+) -> Status:
     """Rebinds a name to what `edit` makes of its tensor, again if the name changed meanwhile."""
     catalog = store.catalog
     while True:
         with Scope(store.pool) as scope:
-            entry = store.claim_names(scope, (name,), name if alone else None)[name]
+            entry = store.claim_names(scope, (name,), name if alone else None, read=read)[name]
             tensor = edit(scope, entry.tensor)
             with catalog.lock:
                 if tensor is entry.tensor:
@@ -114,7 +118,7 @@ def set_lod(store: Store, name: str, levels: Sequence[Sequence[int]]) -> Status:
     def edit(scope: Scope, old: Tensor | Blank) -> Tensor | Blank:
         return replace(old, lod=check_lod(levels, old.dtype, old.shape))
 
-    return _edit(store, name, edit)
+    return _edit(store, name, edit, read=False)
 
 
 def clear(store: Store, name: str) -> Status:
@@ -123,7 +127,7 @@ def clear(store: Store, name: str) -> Status:
             return old
         return Blank(old.dtype, old.shape, old.place, old.layout, old.lod)
 
-    return _edit(store, name, edit)
+    return _edit(store, name, edit, read=False)
 
 
 def share_data(store: Store, name: str, source: str) -> Status:
@@ -166,6 +170,7 @@ def split(
         return [Status(part, entry, revision) for part, entry in bind.items()]
 
 
+@packs_if_need_be
 def save(store: Store, name: str, program: Program, if_revision: int | None) -> Status:
     catalog = store.catalog
     with catalog.lock:

@@ -11,6 +11,7 @@ from tensord.limits import INLINE_BYTES, MAX_INFOS
 from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.backings import card_ordinal
 from tensord_server.memory.holders import Holder, Owner, Pin
+from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import device_of
 from tensord_server.ops.program import Evaluation, Program
@@ -96,11 +97,14 @@ def fetch(store: Store, owner: Owner, name: str, *, with_status: bool = False) -
         entry = store.claim_names(scope, (name,))[name]
         if with_status:
             readings.status = Status(name, entry, entry.revision)
-        readings.items.append(reading := Reading(entry.allocated(name)))
+        reading = Reading(entry.allocated(name))
+        reading.revision = 0 if reading.tensor.holder.mappings else entry.revision
+        readings.items.append(reading)
         readings.read(scope, ((reading, name),))
     return readings
 
 
+@packs_if_need_be
 def evaluate(store: Store, owner: Owner, program: Program) -> Readings:
     readings = Readings(store, owner)
     with Scope(store.pool) as scope:
@@ -126,19 +130,26 @@ def fetch_all(store: Store, owner: Owner, prefix: str, known: Mapping[str, int])
         readings.attrs = record.attrs if record else {}
         readings.revision = catalog.set_revision(prefix)
         if not readings.revision:
-            hint = "fetch() reads that tensor" if prefix in catalog.entries else "see list()"
+            hint = (
+                "fetch() reads that tensor" if prefix in catalog.entries else "check its spelling"
+            )
             raise NotFound(f"nothing lies under the prefix {prefix!r}; {hint}")
         return {name: catalog.entries[name] for name in catalog.under(prefix)}
 
+    def is_known(name: str, entry: Entry) -> bool:
+        # In this order, because the end of a mapping raises the revision first.
+        is_mapped = entry.holder is not None and entry.holder.mappings
+        return not is_mapped and known.get(name[len(prefix) + 1 :]) == entry.revision
+
     with Scope(store.pool) as scope:
-        entries = store.claim(scope, members)
+        entries = store.claim(scope, members, unread=is_known)
         first_on: dict[Holder, int] = {}
         items, wanted, start = readings.items, [], len(prefix) + 1
         for position, (name, entry) in enumerate(entries.items()):
             tensor = entry.allocated(name)
             reading = Reading(tensor, name[start:], entry.revision)
             items.append(reading)
-            if known and known.get(reading.key) == reading.revision and not tensor.holder.mappings:
+            if known and is_known(name, entry):
                 continue
             earlier = first_on.setdefault(tensor.holder, position)
             twin = items[earlier].tensor

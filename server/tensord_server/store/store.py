@@ -25,18 +25,19 @@ class Store:
         look_up: Callable[[], dict[str, Entry]],
         alone: str | None = None,
         *,
-        is_use: bool = True,
+        unread: Callable[[str, Entry], bool] | None = None,
     ) -> dict[str, Entry]:
         """Claims the holders of some entries, to share or, for the name `alone`, to write.
 
         `look_up` runs under the catalog's lock. The entries returned were all current at one moment
         at which the claim was held, so the caller sees the store as it was then.
 
-        A use brings spilled holders home. Where they do not fit, they are used from the disk.
+        Spilled holders come home, but for those whose bytes the caller leaves `unread`. Where they
+        do not fit, they are used from the disk.
         """
-        entries = self._claim(scope, look_up, alone, is_use)
-        if self.pool.spill is not None and is_use:
-            holders = (entry.holder for entry in entries.values())
+        entries = self._claim(scope, look_up, alone)
+        if self.pool.spill is not None:
+            holders = (e.holder for name, e in entries.items() if not (unread and unread(name, e)))
             if spilled := {holder for holder in holders if holder and holder.is_spilled}:
                 self.pool.ledger.recount(spilled, ())
                 scope.unclaim()
@@ -44,11 +45,11 @@ class Store:
                     self.pool.spill.bring_home(spilled)
                 finally:
                     self.pool.ledger.recount((), spilled)
-                entries = self._claim(scope, look_up, alone, is_use)
+                entries = self._claim(scope, look_up, alone)
         return entries
 
     def _claim(
-        self, scope: Scope, look_up: Callable[[], dict[str, Entry]], alone: str | None, is_use: bool
+        self, scope: Scope, look_up: Callable[[], dict[str, Entry]], alone: str | None
     ) -> dict[str, Entry]:
         ledger = self.pool.ledger
         while True:
@@ -57,18 +58,24 @@ class Store:
                 exclusive = entries[alone].holder if alone is not None else None
                 shared = {h for e in entries.values() if (h := e.holder) and h is not exclusive}
                 held = scope.claim
-                if held is not None and held.exclusive is exclusive and held.shared == shared:
+                # Names bound during the wait join the claim. Queuing anew could go on for ever.
+                if (
+                    held
+                    and held.exclusive is exclusive
+                    and ledger.extend(held, shared.difference(held.shared))
+                ):
                     return entries
                 scope.unclaim()
-                scope.claim = claim = Claim(shared, exclusive, is_use)
+                scope.claim = claim = Claim(shared, exclusive)
                 if ledger.claim(claim):
                     return entries
             ledger.wait(claim)
 
     def claim_names(
-        self, scope: Scope, names: Collection[str], alone: str | None = None
+        self, scope: Scope, names: Collection[str], alone: str | None = None, *, read: bool = True
     ) -> dict[str, Entry]:
-        return self.claim(scope, lambda: {name: self.catalog.get(name) for name in names}, alone)
+        get, unread = self.catalog.get, None if read else lambda *_: True
+        return self.claim(scope, lambda: {name: get(name) for name in names}, alone, unread=unread)
 
     def unpin(self, pins: Collection[Pin]) -> None:
         """Ends pins. The end of a live mapping counts as a write, since it may have made some."""

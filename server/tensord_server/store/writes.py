@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tensord.errors import InvalidArgument
 from tensord_server.memory.holders import Holder, Owner
+from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.ops.program import Evaluation, Program, Stored
 from tensord_server.ops.registry import Operation
@@ -39,6 +40,7 @@ def write(
                 return status
 
 
+@packs_if_need_be
 def _try_write(
     store: Store, name: str, operation: Operation, program: Program, if_revision: int | None
 ) -> Status | None:
@@ -66,6 +68,7 @@ def _try_write(
         return status
 
 
+@packs_if_need_be
 def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
     """Pins a dense tensor's block for a client to write to, giving it zeros first if need be."""
     while True:
@@ -81,6 +84,8 @@ def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
                 )
             if not isinstance(tensor, Blank):
                 scope.leave_readers(tensor.holder)
+                if tensor.holder.is_spilled:
+                    scope.relocate(tensor.holder, tensor.place)
                 pin = store.pool.ledger.pin(tensor.holder, owner, name, mutable=True)
                 with store.catalog.lock:
                     store.catalog.touch(tensor.holder)

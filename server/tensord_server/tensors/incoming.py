@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from tensord import strings
 from tensord.dtypes import DType, Shape
-from tensord.errors import InvalidArgument
+from tensord.errors import InvalidArgument, OutOfMemory
 from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.holders import Holder
+from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import device_of, fill
 from tensord_server.tensors.crossing import copy_holder
@@ -34,7 +35,7 @@ def receive(
     scope: Scope, values: Sequence[tuple[Incoming, str]], receiver: Receiver
 ) -> list[Holder]:
     """Puts each value in a new holder on the place given with it."""
-    holders = [scope.allocate(place, value.nbytes) for value, place in values]
+    holders = _allocate_all(scope, values)
     awaited = []
     for (value, _), holder in zip(values, holders, strict=True):
         if value.data is None:
@@ -52,6 +53,18 @@ def receive(
             scope.discard([staged])
         else:
             _check_strings(value, holder)
+    return holders
+
+
+@packs_if_need_be
+def _allocate_all(scope: Scope, values: Sequence[tuple[Incoming, str]]) -> list[Holder]:
+    holders: list[Holder] = []
+    try:
+        for value, place in values:
+            holders.append(scope.allocate(place, value.nbytes))
+    except OutOfMemory:
+        scope.discard(holders)
+        raise
     return holders
 
 
