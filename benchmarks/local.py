@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 import tensord
-from benchmarks.measure import MIB, Row, take_turns
-from benchmarks.servers import tensord_server
+from benchmarks.measure import MIB, Row, Sample, take_turns
+from benchmarks.servers import first_fetch, tensord_server
 
 
 def run() -> Iterator[Row]:
@@ -16,12 +16,15 @@ def run() -> Iterator[Row]:
         store.feed("large", large)
         store.feed("small", large[:MIB])
         fetches = take_turns(
-            {"256 MiB": lambda: store.fetch("large"), "1 MiB": lambda: store.fetch("small")},
+            {"256 MiB": first_fetch(store, "large"), "1 MiB": first_fetch(store, "small")},
             repeats=200,
             check=lambda array: np.array_equal(array, large[: len(array)]),
         )
         yield Row(
-            "fetch 256 MiB, beside a fetch of 1 MiB", fetches["256 MiB"], fetches["1 MiB"], 0.5
+            "fetch 256 MiB, beside a fetch of 1 MiB",
+            Sample("", fetches["256 MiB"].values),
+            fetches["1 MiB"],
+            0.5,
         )
         feeds = take_turns(
             {"": lambda: store.feed("large", large), "np.copyto": lambda: np.copyto(target, large)}

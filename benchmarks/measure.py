@@ -49,7 +49,8 @@ class Row:
         verdict = ""
         if self.target is not None:
             verdict = f"{self.target:.2g}, {'met' if self.ratio >= self.target else 'MISSED'}"
-        return f"| {self.work} | {self.ours} | {self.peer} | {self.ratio:.2f} | {verdict} |"
+        ours = str(self.ours).strip()
+        return f"| {self.work} | {ours} | {self.peer} | {self.ratio:.2f} | {verdict} |"
 
 
 HEADER = "| work | tensord | beside | ratio | target |\n| --- | --- | --- | --- | --- |"

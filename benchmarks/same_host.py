@@ -9,7 +9,7 @@ import numpy as np
 import tensord
 from benchmarks.measure import KIB, MIB, Row, Sample, take_turns
 from benchmarks.peers import Peer, redis_peer, vineyard_client, vineyard_peer
-from benchmarks.servers import tensord_server
+from benchmarks.servers import first_fetch, tensord_server
 from tensord.dtypes import Array
 
 
@@ -50,14 +50,20 @@ def run() -> Iterator[Row]:
         redis_peer() as redis,
         vineyard_peer() as vineyard,
     ):
-        peers = {"": tensord_peer(store), "Vineyard": vineyard}
+        ours = tensord_peer(store)
+        peers = {"": ours, "first": Peer(ours.put, first_fetch(store, "x")), "Vineyard": vineyard}
         puts, gets = both_ways({**peers, "Redis": redis}, large[:KIB], repeats=500)
-        yield Row("same host, fetch 1 KiB", gets[""], best(gets), 1.5)
-        yield Row("same host, feed 1 KiB", puts[""], best(puts), 1.3)
+        first = Sample("", gets.pop("first").values)
+        del puts["first"]
+        yield Row("fetch 1 KiB again, unchanged", gets[""], best(gets), 1.5)
+        yield Row("fetch 1 KiB, first time", first, best(gets), 1.5)
+        yield Row("feed 1 KiB", puts[""], best(puts), 1.3)
         puts, _ = both_ways(peers, large)
-        _, gets = both_ways(peers, large, rounds=7, repeats=5)
-        yield Row("same host, fetch 256 MiB", gets[""], gets["Vineyard"], 10)
-        yield Row("same host, feed 256 MiB, warm", puts[""], puts["Vineyard"], 1.2)
+        _, gets = both_ways(peers, large, rounds=7, repeats=50)
+        first = Sample("", gets["first"].values)
+        yield Row("fetch 256 MiB again, unchanged and still held", gets[""], gets["Vineyard"], 10)
+        yield Row("fetch 256 MiB, first time", first, gets["Vineyard"], 10)
+        yield Row("feed 256 MiB into warm pages", puts[""], puts["Vineyard"], 1.2)
     yield _new_pages(large)
     yield _trimmed(large[: 64 * KIB])
 
@@ -76,7 +82,7 @@ def _new_pages(array: Array) -> Row:
             },
             rounds=5,
         )
-    return Row("same host, feed 256 MiB, new pages", samples[""], samples["Vineyard"], 2)
+    return Row("feed 256 MiB into new pages", samples[""], samples["Vineyard"], 2)
 
 
 def _trimmed(array: Array) -> Row:

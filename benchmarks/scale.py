@@ -11,7 +11,7 @@ import numpy as np
 
 import tensord
 from benchmarks.measure import KIB, MIB, Row, Sample, take_turns
-from benchmarks.servers import tensord_server
+from benchmarks.servers import first_fetch, tensord_server
 
 SMALL = np.arange(256, dtype=np.uint8)
 BATCH = 50_000
@@ -58,8 +58,8 @@ def _million() -> Iterator[Row]:
         _fill(few, 1000)
         samples = take_turns(
             {
-                "fetch": _at_random(count, full.fetch),
-                "fetch, 1,000": _at_random(1000, few.fetch),
+                "fetch": _at_random(count, lambda name: first_fetch(full, name)()),
+                "fetch, 1,000": _at_random(1000, lambda name: first_fetch(few, name)()),
                 "feed": _at_random(count, lambda name: full.feed(name, SMALL)),
                 "feed, 1,000": _at_random(1000, lambda name: few.feed(name, SMALL)),
             },
@@ -82,11 +82,12 @@ def _hammer(
 ) -> None:
     """Fetches a small tensor from the barrier until `stop`, and reports the time of each call."""
     with tensord.connect(address) as store:
+        fetch = first_fetch(store, "small")
         barrier.wait()
         times = [time.perf_counter()]
         while not stop.is_set():
             for _ in range(20):
-                store.fetch("small")
+                fetch()
                 times.append(time.perf_counter())
     results.put(np.diff(times).tolist())
 

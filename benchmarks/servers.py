@@ -3,10 +3,13 @@
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import tensord
+from tensord.dtypes import Array
 
 
 class Running(NamedTuple):
@@ -50,3 +53,16 @@ def tensord_server(capacity: str) -> Iterator[Running]:
     options = ["--listen", "127.0.0.1:0", "--place", f"cpu={capacity}"]
     with process([*command, *options], r" on (\S+)") as running:
         yield running
+
+
+def first_fetch(store: tensord.Store, name: str) -> Callable[[], Array]:
+    """Fetches as a client does that has not seen the value, which takes a round trip."""
+    recent = store._link.transport().recent
+    assert recent is not None
+
+    def fetch() -> Array:
+        recent._values.clear()
+        array: Array = store.fetch(name)
+        return array
+
+    return fetch

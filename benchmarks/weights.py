@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 import tensord
-from benchmarks.measure import Row, take_turns
+from benchmarks.measure import Row, Sample, take_turns
 from benchmarks.servers import tensord_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,5 +35,10 @@ def run() -> Iterator[Row]:
         if any(fetched[key].tobytes() != value.tobytes() for key, value in weights.items()):
             raise RuntimeError("the fetched weights differ")
     what = f"the {len(weights)} tensors of SmolLM2-135M"
-    yield Row(f"fetch {what}", samples["fetch_all"], samples["one copy"], 4)
-    yield Row(f"publish {what} into warm pages", samples["publish"], samples["one copy"], 0.5)
+    yield Row(f"fetch {what}", Sample("", samples["fetch_all"].values), samples["one copy"], 4)
+    yield Row(
+        f"publish {what} into warm pages",
+        Sample("", samples["publish"].values),
+        samples["one copy"],
+        0.5,
+    )
