@@ -18,7 +18,12 @@ def tensord_peer(store: tensord.Store) -> Peer:
 
 
 def both_ways(
-    peers: Mapping[str, Peer], array: Array, *, rounds: int = 15, repeats: int = 1
+    peers: Mapping[str, Peer],
+    array: Array,
+    *,
+    rounds: int = 15,
+    repeats: int = 1,
+    get_repeats: int = 1,
 ) -> tuple[dict[str, Sample], dict[str, Sample]]:
     """The times of puts, and of gets whose every byte is checked."""
     puts = take_turns(
@@ -30,7 +35,7 @@ def both_ways(
     gets = take_turns(
         {label: peer.get for label, peer in peers.items()},
         rounds=rounds,
-        repeats=repeats,
+        repeats=get_repeats,
         check=lambda got: got.flags.c_contiguous and np.array_equal(got, array),
     )
     return puts, gets
@@ -52,14 +57,13 @@ def run() -> Iterator[Row]:
     ):
         ours = tensord_peer(store)
         peers = {"": ours, "first": Peer(ours.put, first_fetch(store, "x")), "Vineyard": vineyard}
-        puts, gets = both_ways({**peers, "Redis": redis}, large[:KIB], repeats=500)
+        puts, gets = both_ways({**peers, "Redis": redis}, large[:KIB], repeats=500, get_repeats=500)
         first = Sample("", gets.pop("first").values)
         del puts["first"]
         yield Row("fetch 1 KiB again, unchanged", gets[""], best(gets), 1.5)
         yield Row("fetch 1 KiB, first time", first, best(gets), 1.5)
         yield Row("feed 1 KiB", puts[""], best(puts), 1.3)
-        puts, _ = both_ways(peers, large)
-        _, gets = both_ways(peers, large, rounds=7, repeats=50)
+        puts, gets = both_ways(peers, large, rounds=11, get_repeats=50)
         first = Sample("", gets["first"].values)
         yield Row("fetch 256 MiB again, unchanged and still held", gets[""], gets["Vineyard"], 10)
         yield Row("fetch 256 MiB, first time", first, gets["Vineyard"], 10)

@@ -11,6 +11,7 @@ from typing import Self
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
 from tensord.sizes import format_size
+from tensord.transports.link import hosted
 from tensord_server.cgroup import memory_limit
 from tensord_server.memory.janitor import Janitor
 from tensord_server.rpc.access import Access, ServerTls
@@ -100,6 +101,9 @@ class Server:
             if snapshots is not None:
                 after_last_call.callback(snapshots.take)
             self.address = remote.address
+            if self.socket_path is not None:
+                hosted[self.address] = self.socket_path, service.hello.instance
+                cleanup.callback(hosted.pop, self.address)
             self._cleanup = cleanup.pop_all()
 
     @property

@@ -27,7 +27,7 @@ def test_a_socket_out_of_reach_falls_back_to_grpc():
     with ServerProcess() as server:
         os.unlink(server.socket_path)
         with tensord.connect(server.address) as store:
-            assert store.transport == "grpc"
+            assert store.transport == "remote"
             assert_same(store.feed("x", np.ones(MIB)).fetch(), np.ones(MIB))
         with pytest.raises(tensord.Unavailable, match="cannot map"):
             tensord.connect(server.address, transport="local")

@@ -117,7 +117,7 @@ def test_a_name_with_an_address_that_this_host_lacks(monkeypatch):
 def test_without_memfd_it_serves_grpc_alone(monkeypatch, tmp_path):
     monkeypatch.delattr(os, "memfd_create")
     with Server(PLACES) as server, tensord.connect(server.address) as store:
-        assert (server.socket_path, store.transport) == (None, "grpc")
+        assert (server.socket_path, store.transport) == (None, "remote")
         assert_same(store.feed("x", np.arange(MIB)).fetch(), np.arange(MIB))
         store.delete("x")
         until(lambda: store.stats().allocated_bytes == 0)

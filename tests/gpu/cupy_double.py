@@ -17,7 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from gpu.driver_double import BIAS, BrokenRule, host_bytes, require
 
 UFUNCS = """abs negative exp sqrt add subtract multiply divide equal not_equal less less_equal
-    greater greater_equal maximum minimum isnan matmul"""
+    greater greater_equal maximum minimum isnan where matmul"""
 FUNCTIONS = """sum mean min max sort append concatenate take_along_axis flatnonzero count_nonzero
     broadcast_to"""
 METHODS = "reshape astype argmax argsort any sum cumsum"
@@ -159,7 +159,7 @@ def make_cupy(driver):
         setattr(cupy, name, lambda *a, name=name, **k: kernel(getattr(np, name), *a, **k))
     cupy.ndarray, cupy.take, cupy.copyto, cupy.add.at = ndarray, take, copyto, add_at
     cupy.cuda = SimpleNamespace(
-        Device=lambda card: setting("card", card),
+        Device=lambda card: SimpleNamespace(use=lambda: setattr(thread, "card", card)),
         using_allocator=lambda allocator: setting("allocator", allocator),
         UnownedMemory=unowned_memory,
         MemoryPointer=lambda memory, at: SimpleNamespace(

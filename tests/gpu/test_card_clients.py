@@ -49,7 +49,8 @@ def client(double):
 
     @contextmanager
     def start(server, script, uuids="ba", token=""):
-        environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+        paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         if not double and "a" not in uuids:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         source = PRELUDE + textwrap.dedent(script) + "\nassert not driver or not driver.broken"
@@ -227,3 +228,26 @@ def test_descriptors_are_only_for_writers_and_for_their_own_pages(double, client
         ]:
             cards, error = export(server, tokens["write"], **request)
             assert (cards, cause in str(error)) == (["gpu:0"], True)
+
+
+def test_an_interrupted_fetch_leaves_no_page_mapped(store, server, client):
+    script = """
+    from tensord.transports import local
+    lease_all = local._lease_all
+    def interrupted(*arguments):
+        interrupted.leases = lease_all(*arguments)
+        raise KeyboardInterrupt
+    local._lease_all = interrupted
+    try:
+        store.fetch("x", framework="torch")
+    except KeyboardInterrupt:
+        local._lease_all = lease_all
+    until(lambda: not store.stats("gpu:0").pinned_bytes)
+    store.delete("x")
+    assert store.release("gpu:0").released_bytes
+    pause()
+    assert np.unique(to_numpy(store.fetch("y", framework="torch"))).tolist() == [2]
+    """
+    store.feed("x", np.full(4 * MIB, 1, "uint8"))
+    with client(server, script) as process, paused(process):
+        store.feed("y", np.full(4 * MIB, 2, "uint8"))

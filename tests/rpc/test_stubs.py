@@ -97,7 +97,8 @@ def test_lists_and_payloads_agree(tensors, dtype):
         fetched = tensors.Fetch(pb.FetchRequest(name=name, with_info=True))
         assert (list(fetched.values), fetched.info.name) == ([listed], name)
         _, items, _ = download(tensors.FetchStream(pb.FetchRequest(name=name)))
-        assert items == [pb.Item(**meta, data=data)]
+        (info,) = tensors.Stat(pb.StatRequest(names=[name])).tensors
+        assert items == [pb.Item(**meta, data=data, revision=info.revision)]
 
 
 def test_a_large_value_streams_both_ways(tensors):

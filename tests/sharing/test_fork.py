@@ -46,7 +46,7 @@ def test_forked_workers_use_the_inherited_client_handle_and_array(address, trans
         array = store.fetch("x")
 
         def work(number):
-            assert store.transport == transport
+            assert store.transport == ("local" if sys.argv[1] == "embedded" else transport)
             assert (array == value).all() and (handle.fetch() == value).all()
             revision = store.publish(f"out/{number}", {"y": value + number})
             assert store.wait(f"out/{number}") == revision

@@ -9,19 +9,19 @@ import os
 import sys
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensord.cuda import Card, Driver
 from tensord.errors import TensordError
-from tensord.frames import MAX_DESCRIPTORS
 from tensord.v1.local_pb2 import CardRegion
 
 # Asks the server for descriptors of these pages of a card. The caller closes them.
 Exporter = Callable[[int, Sequence[int]], list[int]]
 Extent = tuple[int, int]
+
+_EXPORT_PAGES = 64  # Each is a descriptor of the server's for a moment, and many clients may ask.
 
 
 class Window:
@@ -41,31 +41,44 @@ class Window:
         self.close = weakref.finalize(self, _unreserve, card, address, nbytes, os.getpid())
         self.close.atexit = False
         self._lock = threading.Lock()
-        self._uses: Counter[int] = Counter()
+        self._users: dict[int, set[int]] = {}  # Of each mapped page.
 
-    def hold(self, extents: Iterable[Extent], export: Exporter) -> None:
-        """Maps the pages under the extents, or none of them."""
-        wanted = Counter(page for extent in extents for page in self._pages(extent))
+    def hold(self, extents: Mapping[int, Extent], export: Exporter) -> None:
+        """Maps the pages under each user's extent. However this ends, `let_go` undoes it."""
         with self._lock:
-            missing = sorted(wanted.keys() - self._uses.keys())
+            wanted = {page for extent in extents.values() for page in self._pages(extent)}
+            missing = sorted(wanted - self._users.keys())
             mapped: list[int] = []
             try:
-                for start in range(0, len(missing), MAX_DESCRIPTORS):
-                    self._import(missing[start : start + MAX_DESCRIPTORS], export, mapped)
+                for start in range(0, len(missing), _EXPORT_PAGES):
+                    self._import(missing[start : start + _EXPORT_PAGES], export, mapped)
+                for user, extent in extents.items():
+                    for page in self._pages(extent):
+                        self._users.setdefault(page, set()).add(user)
             except BaseException:
-                self._unmap(mapped)
+                self._unmap(page for page in mapped if page not in self._users)
                 raise
-            self._uses.update(wanted)
 
-    def let_go(self, extents: Iterable[Extent]) -> None:
-        """Waits for this process's work on the card, and unmaps the pages with no other use."""
-        pages = Counter(page for extent in extents for page in self._pages(extent))
+    def let_go(self, extents: Mapping[int, Extent]) -> bool:
+        """Waits for this process's work on the card, and unmaps the pages with no other user.
+
+        It is safe to repeat. While a graph is being captured nobody may wait: it returns False.
+        """
         try:
             self.card.synchronize()
-        finally:
-            with self._lock:
-                self._uses -= pages
-                self._unmap(pages.keys() - self._uses.keys())
+        except TensordError as error:  # Otherwise the context has failed, and runs no more work.
+            if "STREAM_CAPTURE" in str(error):
+                return False
+        with self._lock:
+            for user, extent in extents.items():
+                for page in self._pages(extent):
+                    if (users := self._users.get(page)) is not None:
+                        users.discard(user)
+                        if not users:
+                            del self._users[page]
+                            with suppress(TensordError):
+                                self._unmap([page])
+        return True
 
     def _import(self, pages: Sequence[int], export: Exporter, mapped: list[int]) -> None:
         card, size = self.card, self._page_bytes
@@ -164,11 +177,10 @@ class Cards:
         assert card is not None
         whole = min(start for start, _ in extents), max(end for _, end in extents)
         window = Window(card, number, self._regions[number].page_bytes, whole, writable=True)
+        users = dict(enumerate(extents))
         try:
-            window.hold(extents, export)
-            try:
-                yield window
-            finally:
-                window.let_go(extents)
+            window.hold(users, export)
+            yield window
         finally:
+            window.let_go(users)
             window.close()

@@ -30,6 +30,9 @@ _READS = frozenset(
 
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 _inherited: list[Transport] = []  # A parent's gRPC channels, which a child must not even close.
+# The local lanes of the servers in this process, and in those that it was forked from, by address.
+hosted: dict[str, tuple[str, str]] = {}
+_hosted_by_parents: dict[str, tuple[str, str]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +140,8 @@ class Link:
         address, choice = self.options.address, self.options.transport
         if address.startswith("unix:"):
             return self._open_local(address.removeprefix("unix:"), "")
+        # gRPC cannot make itself safe for a fork while it serves, and may crash in the child.
+        self._lane = _hosted_by_parents.get(address.replace("localhost:", "127.0.0.1:"), self._lane)
         if self._lane is not None:  # So that a forked child needs no gRPC.
             try:
                 return self._open_local(*self._lane)
@@ -199,6 +204,7 @@ def _no_server(address: str, cause: object) -> Unavailable:
 
 
 def _after_fork_in_child() -> None:
+    _hosted_by_parents.update(hosted)
     for link in list(_links):
         link._forget()
 

@@ -14,7 +14,7 @@ from tensord.parallel import copy_all
 from tensord.payloads import Payload
 from tensord.transports.base import RESPONSES, Delivery, Lost, own_array, serialize
 from tensord.transports.cancel import interruptible
-from tensord.transports.cards import Exporter, Extent, Lease, Window
+from tensord.transports.cards import Exporter, Lease, Window
 from tensord.transports.recent import Recent
 from tensord.transports.session import Session, extent, open_connection, server_error
 from tensord.v1 import local_pb2 as pb
@@ -71,7 +71,7 @@ class LocalTransport:
 
         session = self._session
         cards = session.cards.for_feed() if streamed and session and session.cards else ()
-        return self._exchange(method, request, timeout_s, finish, pins=False, cards=cards)
+        return self._exchange(method, request, timeout_s, finish, cards=cards)
 
     def download(
         self, method: str, request: Message, timeout_s: float | None, access: str
@@ -80,10 +80,10 @@ class LocalTransport:
             if reply.HasField("error"):
                 return reply
             first = Download.FromString(reply.body)
-            items = first.items[:]
+            items[:] = first.items[:]
             while reply.more:
                 reply = _receive(connection)
-                items += Download.FromString(reply.body).items
+                items.extend(Download.FromString(reply.body).items)
             awaited: list[Array] = []
             windows = _windows(session, items) if cards else None
             arrays = [
@@ -100,6 +100,7 @@ class LocalTransport:
             export = partial(self._export, timeout_s)
             return Delivery(first, items, arrays, _lease_all(session, items, windows, export))
 
+        items: list[Item] = []
         mapping = "read" if access == "clone" else access
         while True:
             session = self._session
@@ -107,7 +108,7 @@ class LocalTransport:
             cards = offered.for_fetch() if offered and access in ("private", "clone") else ()
             try:
                 delivery: Delivery = self._exchange(
-                    method, request, timeout_s, finish, pins=True, cards=cards
+                    method, request, timeout_s, finish, pinned=items, cards=cards
                 )
             except _NoCard:
                 continue
@@ -128,9 +129,7 @@ class LocalTransport:
 
         request = pb.ExportPagesRequest(card=card, pages=pages)
         try:
-            self._exchange(
-                "ExportPages", request, timeout_s, finish, pins=False, descriptors=descriptors
-            )
+            self._exchange("ExportPages", request, timeout_s, finish, descriptors=descriptors)
         except BaseException:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -144,7 +143,7 @@ class LocalTransport:
         timeout_s: float | None,
         finish: Callable[[Session, Connection, pb.LocalReply], Any],
         *,
-        pins: bool,
+        pinned: Sequence[Item] | None = None,
         cards: Sequence[int] = (),
         descriptors: list[int] | None = None,
     ) -> Any:
@@ -173,8 +172,8 @@ class LocalTransport:
             result = finish(session, connection, _receive(connection))
         except BaseException as error:
             connection.close()
-            if pins:
-                session.abandon(envelope.call)
+            if pinned is not None:
+                session.abandon(envelope.call, pinned)
             if isinstance(error, ConnectionError):
                 raise Lost(error, sent=sent) from error
             raise
@@ -216,22 +215,17 @@ def _windows(session: Session, items: Sequence[Item]) -> dict[int, Window]:
 def _lease_all(
     session: Session, items: Sequence[Item], windows: dict[int, Window], export: Exporter
 ) -> dict[int, tuple[int, Lease | None]]:
-    """Maps every page or none: after a failure the pins end, and no page may outstay its pin."""
+    """The leases come first, so that no failure leaves a page mapped past its pin."""
     placed = {at: item for at, item in enumerate(items) if item.HasField("card")}
-    held: list[tuple[Window, list[Extent]]] = []
-    try:
-        for number, window in windows.items():
-            extents = [extent(i) for i in placed.values() if i.pin and i.card == number]
-            window.hold(extents, export)
-            held.append((window, extents))
-    except BaseException:
-        for window, extents in held:
-            window.let_go(extents)
-        raise
-    return {
+    leases = {
         at: (windows[i.card].card.ordinal, session.lease(i, windows[i.card]) if i.pin else None)
         for at, i in placed.items()
     }
+    for number, window in windows.items():
+        window.hold(
+            {i.pin: extent(i) for i in placed.values() if i.pin and i.card == number}, export
+        )
+    return leases
 
 
 def _fill_cards(

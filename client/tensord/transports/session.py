@@ -15,7 +15,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -116,7 +116,7 @@ _card_watches: dict[int, _CardWatch] = {}
 
 def _lease_died(watch: _CardWatch) -> None:
     if id(watch) in _card_watches:  # Those that a child inherits are its parent's business.
-        watch.session._ended.append(watch)
+        watch.session._ended[watch.pin] = watch
         watch.session._wake_flusher()
 
 
@@ -147,7 +147,7 @@ class Session:
         for region in range(len(self._spans)):
             self.mapping(region, "read")
         self.cards = Cards(joined.cards) if joined.cards else None
-        self._ended: list[_CardWatch] = []
+        self._ended: dict[int, _CardWatch] = {}  # By pin.
         self._settling = threading.Lock()
         self._live: set[int] = set()
         self._dead: set[int] = set()
@@ -183,7 +183,7 @@ class Session:
         return array
 
     def lease(self, item: Item, window: Window) -> Lease:
-        """The bytes of a pinned item that the window holds. The lease takes over both."""
+        """The bytes of a pinned item. The lease's end ends the window's hold, and then the pin."""
         lease = Lease(window, extent(item))
         watch = _CardWatch(lease, _lease_died)
         watch.session, watch.pin, watch.window, watch.extent = self, item.pin, window, extent(item)
@@ -193,20 +193,26 @@ class Session:
 
     def note(self, request: pb.LocalRequest) -> bool:
         """Adds the pending notes to a request. If there are any, call `answered` afterwards."""
+        abandoned = list(self._abandoned)
         if self._ended:
             self._settle()
-        if not self._dead and not self._abandoned:
+            abandoned = [] if self._ended else abandoned  # Their pages may still be mapped.
+        if not self._dead and not abandoned:
             return False
         request.unpin.extend(list(self._dead)[:_MAX_NOTES])
-        request.abandon.extend(list(self._abandoned))
+        request.abandon.extend(abandoned)
         return True
 
     def answered(self, request: pb.LocalRequest) -> None:
         self._dead.difference_update(request.unpin[:])
         self._abandoned.difference_update(request.abandon[:])
 
-    def abandon(self, call: int) -> None:
-        """Drops the pins of a call whose arrays will never reach the user."""
+    def abandon(self, call: int, items: Iterable[Item]) -> None:
+        """Drops the pins of a call whose values, those read so far, will never reach the user."""
+        pins = {item.pin for item in items}
+        for watch in list(_card_watches.values()):
+            if watch.session is self and watch.pin in pins:
+                self._ended[watch.pin] = watch
         self._abandoned.add(call)
         self._wake.put(True)
 
@@ -222,18 +228,15 @@ class Session:
             self._wake.put(True)
 
     def _settle(self) -> None:
-        """Unmaps the pages of the leases that have died, and only then notes their pins."""
+        """Unmaps the pages of the leases that have ended, and only then notes their pins."""
         with self._settling:
-            ended = self._ended[:]
-            try:
-                for window in {watch.window for watch in ended}:
-                    with suppress(TensordError):  # A context that has failed runs no more work.
-                        window.let_go(watch.extent for watch in ended if watch.window is window)
-            finally:
-                self._dead.update(watch.pin for watch in ended)
-                del self._ended[: len(ended)]
-                for watch in ended:
-                    del _card_watches[id(watch)]
+            for window in {watch.window for watch in self._ended.copy().values()}:
+                ended = [w for w in self._ended.copy().values() if w.window is window]
+                if window.let_go({watch.pin: watch.extent for watch in ended}):
+                    for watch in ended:
+                        self._dead.add(watch.pin)
+                        _card_watches.pop(id(watch), None)
+                        del self._ended[watch.pin]
 
     def _start_flushing(self) -> None:
         wake = self._wake
@@ -268,7 +271,7 @@ class Session:
     def _become_heir(self) -> None:
         """In the child. Only inherited arrays use this session from here on."""
         self._wake = queue.SimpleQueue()
-        self._dead, self._abandoned, self._ended = set(), set(), []
+        self._dead, self._abandoned, self._ended = set(), set(), {}
         self._woken = False
         if self._heir is not None:
             (self._anchor, self.id, pins), self._heir, self._kept = self._heir, None, set()

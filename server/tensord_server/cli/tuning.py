@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import resource
+from contextlib import suppress
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -12,6 +14,10 @@ def before_boot() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+    # Each local connection is a descriptor, and so is each page of a card while it is exported.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.disable()  # A restore makes millions of objects and no garbage.
 
 

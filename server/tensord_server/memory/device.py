@@ -139,7 +139,8 @@ class DeviceBacking:
             return self._pointer(self.address + offset, nbytes, owner)
 
         cuda = self.cupy.cuda
-        with cuda.Device(self.card.ordinal), cuda.using_allocator(allocator), self.card.finishing():
+        self._use()
+        with cuda.using_allocator(allocator), self.card.finishing():
             yield
 
     def gather(
@@ -151,11 +152,16 @@ class DeviceBacking:
         """
         nbytes = math.prod(shape) * dtype.itemsize
         with self.staging.pair() as (buffer, _):
-            with self.cupy.cuda.Device(self.card.ordinal), self.card.finishing():
+            self._use()
+            with self.card.finishing():
                 pointer = self._pointer(self.card.address_of(buffer.ctypes.data), nbytes, buffer)
                 packed = self.cupy.ndarray(shape, dtype, pointer)
                 self.cupy.copyto(packed, self.array(offset, shape, strides, dtype))
             yield buffer[:nbytes]
+
+    def _use(self) -> None:
+        # Not as a `with`, whose exit would go back to card 0 and so make a context there.
+        self.cupy.cuda.Device(self.card.ordinal).use()
 
     def _pointer(self, address: int, nbytes: int, owner: object, offset: int = 0) -> Any:
         memory = self.cupy.cuda.UnownedMemory(address, nbytes, owner, self.card.ordinal)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from tensord.errors import OutOfMemory
 from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.memory.holders import Holder
@@ -53,18 +54,28 @@ def _computing(work: Workspace) -> Iterator[None]:
     device = work.device
     assert device is not None
     dropped: list[Holder] = []
+    refusals: list[OutOfMemory] = []
 
     def allocate(nbytes: int) -> tuple[int, object]:
         if done := dropped[:]:
             device.card.synchronize()  # Kernels may still be using them.
             del dropped[: len(done)]
             work.scope.discard(done)
-        holder, owner = work.scope.allocate(work.place, nbytes), _Temporary()
+        try:
+            holder, owner = work.scope.allocate(work.place, nbytes), _Temporary()
+        except OutOfMemory as error:
+            refusals.append(error)
+            raise
         weakref.finalize(owner, dropped.append, holder)
         return holder.block.offset, owner
 
-    with device.computing(allocate):
-        yield
+    try:
+        with device.computing(allocate):
+            yield
+    except MemoryError:  # Through CuPy's C++, a refusal comes back as a bare MemoryError.
+        if refusals:
+            raise refusals.pop() from None
+        raise
 
 
 def _staged(work: Workspace, argument: Any) -> Any:

@@ -100,13 +100,23 @@ def argmax(
     for start in range(0, len(runs), step):
         rows = runs[start : start + step]
         places = [
-            rows[:, left : left + block].astype(wide, copy=False).argmax(1) + left
+            _first_max(work, rows[:, left : left + block].astype(wide, copy=False)) + left
             for left in range(0, rows.shape[1], block)
         ]
         if len(places) > 1:  # One long run: the best of its blocks' best.
-            places = [places[int(rows[0, work.xp.concatenate(places)].astype(wide).argmax())]]
+            best = rows[0, work.xp.concatenate(places)].astype(wide).reshape(1, -1)
+            places = [places[int(_first_max(work, best)[0])]]
         found[start : start + step] = places[0]
     return out
+
+
+def _first_max(work: Workspace, rows: Array) -> Array:
+    """Each row's argmax. Of several NaNs, NumPy takes the first and CuPy takes any."""
+    found: Array = rows.argmax(1)
+    if work.device is not None and rows.dtype.kind == "f":
+        nan = work.xp.isnan(rows)
+        found = work.xp.where(nan.any(1), nan.argmax(1), found)
+    return found
 
 
 @operation("topk")
