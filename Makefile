@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 JOBS ?= 3
 BIN := $(VENV)/bin
 # The stubs come from an old generator, in an environment of its own: its output loads on every
@@ -10,7 +11,7 @@ SERVICES := $(wildcard protos/tensord/v1/*_service.proto)
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$(1) $(SERVICES)
 
-.PHONY: run install test test-oldest lint format stubs check-stubs
+.PHONY: bench run install test test-oldest lint format stubs check-stubs
 
 run: install
 	$(BIN)/tensord serve $(ARGS)
@@ -27,10 +28,15 @@ test-oldest:
 
 # Builds docker/Dockerfile with buildah, and uses a server started from it. Needs root.
 IMAGE_DIR ?= build/image
-.PHONY: test-image
+.PHONY: bench test-image
 test-image: install
 	PYTHON=$(abspath $(BIN))/python scripts/build_image.sh $(IMAGE_DIR)
 	$(BIN)/python scripts/check_image.py $(IMAGE_DIR)
+
+# The peers bring many packages, so they have an environment of their own. Redis must be installed.
+bench:
+	$(MAKE) install VENV=.venv-bench EXTRAS=bench
+	.venv-bench/bin/python -W ignore -m benchmarks $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -51,7 +57,7 @@ check-stubs: .venv-protoc/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
 	touch $@
 
 .venv-protoc/installed:

@@ -64,6 +64,8 @@ def replay(name: str, events: list[Event], capacity: int) -> str:
     """Once with only the automatic Compact, and once with explicit ones along the way."""
     automatic, _ = _play(events, capacity, ())
     _, worst = _play(events, capacity, range(len(events) - 1, 0, -(len(events) // COMPACTIONS)))
+    if worst > 1:
+        raise RuntimeError(f"{name}: after a Compact the kernel held {worst} times the bound")
     asked = sum(size or 0 for _, size in events)
     fill, moved = automatic.peak_allocated_bytes / capacity, automatic.moved_bytes / asked
     return f"| {name} | {capacity // MIB:,} MiB | {fill:.1%} | {moved:.3f} | {worst:.3f} |"

@@ -162,6 +162,17 @@ def test_a_frozen_reader_loses_its_pin(store, stub, monkeypatch):
     assert store.pins() == []
 
 
+def test_a_cancelled_call_ends_its_transfer(store, stub, monkeypatch):
+    store.feed("x", np.tile(LARGE, 4))
+    monkeypatch.setattr(server_lane, "_STALL_S", 3600)
+    call = stub.FetchStream(pb.FetchRequest(name="x"), metadata=ASK)
+    next(call)
+    connection, _ = present(call)
+    with connection:
+        call.cancel()
+        until(lambda: not store.pins())
+
+
 def test_cancelled_transfers_leak_nothing(server, store):
     store.feed("x", LARGE)
 

@@ -33,6 +33,12 @@ class Ticket:
         self.arrivals: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         self.ended = threading.Event()
         self.completed = False
+        self._connection: Connection | None = None
+
+    def abort(self) -> None:
+        """For the end of the call. A reader that has left can look like one that is only slow."""
+        if self._connection is not None and not self.completed:
+            self._connection.interrupt()
 
     @contextmanager
     def transfer(self, caller_is_there: Callable[[], bool]) -> Iterator[Connection]:
@@ -45,6 +51,9 @@ class Ticket:
             except queue.Empty:
                 if time.monotonic() > deadline or not caller_is_there():
                     raise Unavailable(f"no connection brought the ticket in {TICKET_S} s") from None
+        self._connection = connection
+        if not caller_is_there():
+            raise Unavailable("the caller has gone")
         try:
             direct.prepare(connection.socket, _STALL_S)
             connection.send_bytes([np.frombuffer(direct.ACCEPTED, np.uint8)])

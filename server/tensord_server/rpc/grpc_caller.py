@@ -16,7 +16,7 @@ from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import encode
 from tensord_server.rpc.access import bearer
 from tensord_server.rpc.calls import failure
-from tensord_server.rpc.direct_lane import DirectLane
+from tensord_server.rpc.direct_lane import DirectLane, Ticket
 from tensord_server.rpc.service import Service
 from tensord_server.store.reads import Reading, Readings
 
@@ -54,7 +54,7 @@ class GrpcCaller:
         else:
             chunks.pour(map(_chunk, self.rest), (), 0)
             with self._direct.ticket() as ticket:
-                self._announce(ticket.text)
+                self._offer(ticket)
                 with ticket.transfer(self.is_there) as connection:
                     for buffer in inlets(holders):
                         connection.receive_bytes(buffer)
@@ -69,10 +69,14 @@ class GrpcCaller:
                 yield Download(chunk=chunk)
             return
         with self._direct.ticket() as ticket:
-            self._announce(ticket.text)
+            self._offer(ticket)
             yield from pages
             with ticket.transfer(self.is_there) as connection:
                 connection.send_bytes(encode.payloads(streamed))
+
+    def _offer(self, ticket: Ticket) -> None:
+        self._context.add_callback(ticket.abort)
+        self._announce(ticket.text)
 
     def _announce(self, ticket: str) -> None:
         self._context.send_initial_metadata(((direct.TICKET_METADATA, ticket),))
