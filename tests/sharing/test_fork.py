@@ -85,7 +85,9 @@ def test_a_pool_takes_and_returns_clients_handles_expressions_and_arrays(
                 return pool.apply_async(function, arguments).get(30)
 
             fetch = operator.methodcaller("fetch")
-            assert call(operator.attrgetter("transport"), store) == transport
+            hosts = sys.argv[1] == "embedded" and sys.argv[3] == "fork"
+            expected = "local" if hosts else transport
+            assert call(operator.attrgetter("transport"), store) == expected
             assert (call(fetch, handle) == value).all()
             assert call(fetch, (handle[:10] * 2).sum()) == 90
             assert call(np.sum, store.fetch("set/x")) == value.sum()
