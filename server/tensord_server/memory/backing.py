@@ -18,7 +18,6 @@ class Backing(Protocol):
 
     page_bytes: int
     alignment: int
-    on_host: bool  # Whether NumPy can use its bytes where they are.
     span_bytes: int  # The length of the range, in whole pages.
     fd: int | None  # A descriptor through which another process can map the range.
 
@@ -32,7 +31,7 @@ class Backing(Protocol):
         """Copies committed bytes. The two ranges may overlap."""
 
     def view(self, offset: int, nbytes: int) -> Array:
-        """Committed bytes as a writable uint8 array. Raises NeedsHost unless `on_host`."""
+        """Committed bytes as a writable uint8 array. A card's backing raises NeedsHost."""
 
     def close(self) -> None:
         """Lets go of the range. Pages that other processes map stay theirs."""

@@ -29,7 +29,6 @@ def page_size(capacity_bytes: int) -> int:
 
 class DeviceBacking:
     alignment = 256
-    on_host = False
     fd: int | None = None
 
     def __init__(self, card: Card, capacity_bytes: int) -> None:

@@ -32,7 +32,6 @@ class HostBacking:
 
     page_bytes = HUGE_PAGE_BYTES
     alignment = 64
-    on_host = True
     fd: int | None = None
 
     def __init__(self, capacity_bytes: int) -> None:

@@ -201,11 +201,16 @@ class Place:
     def _spill_for(self, nbytes: int) -> bool:
         """Spills down to the fill up to which Compact is cheap and sure; past it, it is neither."""
         allocator = self.allocator
-        slack = 0.03 * allocator.capacity_bytes + 2 * allocator.page_bytes
+        slack = allocator.capacity_bytes - self.sure_bytes
         needed = nbytes - self.free_bytes
         if self.evict is None or needed + slack <= 0:
             return False
         return self.evict(self, int(needed + slack), needed)
+
+    @property
+    def sure_bytes(self) -> float:
+        """Up to this fill, with nothing pinned, there is room for any request."""
+        return 0.97 * self.allocator.capacity_bytes - 2 * self.allocator.page_bytes
 
     @property
     def free_bytes(self) -> int:

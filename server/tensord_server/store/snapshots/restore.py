@@ -17,7 +17,6 @@ from tensord_server.store.snapshots.packs import Extent, PackReader
 from tensord_server.store.store import Store
 
 _LARGE_BYTES = 1 << 20  # From this size on, a seek costs little beside the read.
-_SURE_FILL = 0.97  # Less two pages: up to there, a place has room for any request.
 
 
 class Restored(NamedTuple):
@@ -106,6 +105,5 @@ def _landing(pool: Pool, extent: Extent, was_spilled: bool) -> Place:
     home, disk = pool.places[extent.place], pool.places.get("disk")
     if disk is None or not 0 < disk.allocator.aligned(extent.nbytes) <= disk.free_bytes:
         return home
-    allocator = home.allocator
-    limit = _SURE_FILL * allocator.capacity_bytes - 2 * allocator.page_bytes
-    return disk if was_spilled or allocator.allocated_bytes + extent.nbytes > limit else home
+    is_full = home.allocator.allocated_bytes + extent.nbytes > home.sure_bytes
+    return disk if was_spilled or is_full else home
