@@ -1,9 +1,9 @@
 """The element types, with their names, their codes on the wire and their NumPy forms."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -14,14 +14,13 @@ Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class DType:
     """One of the constants below, so compare with `is`."""
 
     name: str
     code: tensor_pb2.DType
     kind: str  # As in NumPy: b, i, u, f or c. And s for the two string types.
-    numpy: np.dtype[Any]  # For strings, an entry of the table of offsets.
     itemsize: int
 
     def __str__(self) -> str:
@@ -31,29 +30,38 @@ class DType:
     def is_string(self) -> bool:
         return self.kind == "s"
 
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """For strings, an entry of the table of offsets."""
+        if self.name not in _NOT_IN_NUMPY:
+            return np.dtype("int64" if self.is_string else self.name)
+        import ml_dtypes  # Not before it is needed: its release 0.7 takes a second to load.
 
-def _define(kind: str, scalar: Any, name: str = "") -> DType:
-    numpy = np.dtype(scalar)
-    name = name or numpy.name
-    return DType(name, getattr(tensor_pb2, f"DTYPE_{name.upper()}"), kind, numpy, numpy.itemsize)
+        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return found
+
+
+_NOT_IN_NUMPY = {"bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}
+
+
+def _define(kind: str, name: str, bits: int) -> DType:
+    return DType(name, getattr(tensor_pb2, f"DTYPE_{name.upper()}"), kind, bits // 8)
 
 
 DENSE = (
-    _define("b", "bool"),
-    *(_define("i", f"int{bits}") for bits in (8, 16, 32, 64)),
-    *(_define("u", f"uint{bits}") for bits in (8, 16, 32, 64)),
-    *(_define("f", f"float{bits}") for bits in (16, 32, 64)),
-    _define("f", ml_dtypes.bfloat16),
-    _define("f", ml_dtypes.float8_e4m3fn),
-    _define("f", ml_dtypes.float8_e5m2),
-    *(_define("c", f"complex{bits}") for bits in (64, 128)),
+    _define("b", "bool", 8),
+    *(_define("i", f"int{bits}", bits) for bits in (8, 16, 32, 64)),
+    *(_define("u", f"uint{bits}", bits) for bits in (8, 16, 32, 64)),
+    *(_define("f", f"float{bits}", bits) for bits in (16, 32, 64)),
+    *(_define("f", name, bits) for name, bits in _NOT_IN_NUMPY.items()),
+    *(_define("c", f"complex{bits}", bits) for bits in (64, 128)),
 )
-STRING = _define("s", "int64", "string")
-BYTES = _define("s", "int64", "bytes")
+STRING = _define("s", "string", 64)
+BYTES = _define("s", "bytes", 64)
 
 _BY_NAME = {dtype.name: dtype for dtype in (*DENSE, STRING, BYTES)}
 _BY_CODE = {int(dtype.code): dtype for dtype in _BY_NAME.values()}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DENSE}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DENSE if dtype.name not in _NOT_IN_NUMPY}
 
 INT64 = _BY_NAME["int64"]
 FLOAT32 = _BY_NAME["float32"]
@@ -72,7 +80,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
         return found
     if dtype.kind in "UTS":
         return BYTES if dtype.kind == "S" else STRING
-    if found := _BY_NUMPY.get(dtype.newbyteorder("=")):
+    if (found := _BY_NAME.get(dtype.name)) and found.numpy == dtype.newbyteorder("="):
         return found
     raise _unsupported(str(dtype))
 

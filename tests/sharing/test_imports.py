@@ -10,7 +10,8 @@ def test_sharing_arrays_loads_no_heavy_library(store, transport):
         store = tensord.connect(sys.argv[1], transport=sys.argv[2])
         store.publish("m", {"w": np.zeros(100_000), "b": [1, 2]})
         store.fetch_all("m")
-        print(*sorted({"pyarrow", "torch", "typer", "rich", "tensord_server"} & set(sys.modules)))
+        heavy = {"ml_dtypes", "pyarrow", "torch", "typer", "rich", "tensord_server"}
+        print(*sorted(heavy & set(sys.modules)))
         """,
         store.address,
         transport,

@@ -26,8 +26,7 @@ _NAMES = {
     "F8_E5M2": "float8_e5m2",
     "C64": "complex64",
 }
-_DTYPES = {code: parse_dtype(name).numpy for code, name in _NAMES.items()}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {name: code for code, name in _NAMES.items()}
 _HEADER_LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
 
@@ -52,10 +51,10 @@ def map_tensors(path: Path) -> Contents:
     header = json.loads(mapped[_HEADER_LENGTH.size : start].tobytes())
     header.pop(_METADATA, None)
     for key, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in _NAMES:
             raise InvalidArgument(f"{key!r} is {entry['dtype']}, a dtype that tensord lacks")
         begin, end = (start + offset for offset in entry["data_offsets"])
-        elements = mapped[begin:end].view(_DTYPES[entry["dtype"]])
+        elements = mapped[begin:end].view(parse_dtype(_NAMES[entry["dtype"]]).numpy)
         try:
             contents.tensors[key] = elements.reshape(entry["shape"])
         except ValueError as error:
@@ -74,7 +73,7 @@ def check(contents: Contents) -> None:
     for key, array in contents.tensors.items():
         if key == _METADATA:
             raise InvalidArgument(f"safetensors reserves the key {key!r}; save to .npz")
-        if array.dtype not in _CODES:
+        if str(array.dtype) not in _CODES:
             kind = "strings" if array.dtype.kind in "OS" else array.dtype
             raise InvalidArgument(f"safetensors cannot hold {key!r}, of {kind}; save to .npz")
 
@@ -88,7 +87,11 @@ def write_checked(path: Path, contents: Contents, advance: Advance) -> None:
     offset = 0
     for key, array in ordered:
         span = [offset, offset := offset + array.nbytes]
-        header[key] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        header[key] = {
+            "dtype": _CODES[str(array.dtype)],
+            "shape": array.shape,
+            "data_offsets": span,
+        }
     encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as stream:
