@@ -13,6 +13,7 @@ from tensord.limits import CHUNK_BYTES
 from tensord.places import parse_place
 from tensord.sizes import format_size, parse_size
 from tensord.v1 import tensor_pb2
+from tensord.v1 import tensor_service_pb2 as pb
 
 
 def test_sizes_are_read():
@@ -81,8 +82,25 @@ def test_cut_and_pour_are_inverses():
         words[:0].reshape(0, 3).astype(">u4"),
     ]
     cut = list(chunks.cut(arrays))
-    assert all(0 < len(chunk.data) <= CHUNK_BYTES for chunk in cut)
+    for kind in (pb.Download, pb.FeedStreamRequest, pb.WriteStreamRequest, pb.PublishStreamRequest):
+        parsed = [kind.FromString(message) for message in cut]
+        assert [message.SerializeToString() for message in parsed] == cut
+        sizes = [len(message.chunk.data) for message in parsed]
+        assert all(0 < size <= CHUNK_BYTES for size in sizes)
+        assert [message.chunk.offset for message in parsed] == [0, *np.cumsum(sizes[:-1])]
     buffers = [np.empty(array.nbytes, "u1") for array in arrays]
-    chunks.pour(cut, buffers, sum(map(len, buffers)))
+    chunks.pour(cut, pytest.fail, buffers, sum(map(len, buffers)))
     for array, buffer in zip(arrays, buffers, strict=True):
         assert np.array_equal(buffer.view("<u4").reshape(array.shape), array)
+
+
+@pytest.mark.parametrize("size", [1, 2, 123, 124, 127, 128, 16_379, 16_384])
+def test_a_chunk_reads_the_same_however_it_was_encoded(size):
+    # The data ends as an offset of 0 is written, and so does a field that this release lacks.
+    data = (random_bytes(size).tobytes() + b"\x10\x00")[-size:]
+    plain, placed = (pb.Download(chunk={"data": data, **more}) for more in ({}, {"offset": 0}))
+    messages = [plain.SerializeToString(), placed.SerializeToString()]
+    for message in [*messages, *(message + b"\x7a\x02\x10\x00" for message in messages)]:
+        buffer = np.empty(size, "u1")
+        chunks.pour([message], pb.Download.FromString, [buffer], size)
+        assert buffer.tobytes() == data

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 from google.protobuf.message import Message
 
 from tensord import chunks, direct
@@ -32,6 +33,7 @@ import grpc
 T = TypeVar("T")
 
 _BLOCKED_S = 600.0  # Then the direct lane gets another try: the server may only have been busy.
+_HEAP_BYTES = 16 << 20
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A new channel must not inherit an old one's back-off.
@@ -67,6 +69,7 @@ class GrpcTransport:
                 credentials = grpc.ssl_channel_credentials(*pems)
                 self._channel = grpc.secure_channel(target, credentials, options)
         guard_forks()
+        _keep_heap_pages()
 
     @property
     def name(self) -> str:
@@ -132,9 +135,7 @@ class GrpcTransport:
     ) -> Any:
         kind: Any = message_class(RPCS[name].input_type)
         parts = (part for payload in streamed for part in payload.parts)
-        rest = (
-            kind(chunk=chunk).SerializeToString() for chunk in chunks.cut(() if lane else parts)
-        )
+        rest = chunks.cut(() if lane else parts)
         messages = itertools.chain([serialize(kind(header=request))], rest)
         stub: Any = self._channel.stream_unary(_PATHS[name], None, RESPONSES[name].FromString)
         with _open_call(stub.future(messages, timeout_s, self._metadata_for(lane))) as future:
@@ -149,12 +150,12 @@ class GrpcTransport:
     def _download(
         self, method: str, request: Message, timeout_s: float | None, lane: DirectLane | None
     ) -> Delivery:
-        stub: Any = self._channel.unary_stream(_PATHS[method], None, Download.FromString)
+        stub: Any = self._channel.unary_stream(_PATHS[method])
         with _open_call(stub(serialize(request), timeout_s, self._metadata_for(lane))) as stream:
-            first = next(stream)
+            first = Download.FromString(next(stream))
             items = list(first.items)
             while len(items) < first.item_count:
-                items += next(stream).items
+                items += Download.FromString(next(stream)).items
             awaited: list[Array] = []
             arrays = [own_array(item, awaited) for item in items]
             if lane and awaited and (ticket := _ticket(stream)):
@@ -166,8 +167,16 @@ class GrpcTransport:
                         connection.receive_bytes(buffer)
                 awaited = []
             # Reading to the end also waits for the server to drop its pins.
-            chunks.pour((message.chunk for message in stream), awaited, sum(map(len, awaited)))
+            chunks.pour(stream, Download.FromString, awaited, sum(map(len, awaited)))
         return Delivery(first, items, arrays)
+
+
+def _keep_heap_pages() -> None:
+    """Stops glibc from returning each chunk's buffers to the system, only to fault them in again.
+
+    Its thresholds follow the largest mapped block freed so far, unless the program has set them.
+    """
+    np.empty(_HEAP_BYTES, np.uint8)
 
 
 @contextmanager

@@ -9,8 +9,6 @@ import grpc
 
 from tensord import chunks, direct
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
-from tensord.v1.tensor_pb2 import Chunk
-from tensord.v1.tensor_service_pb2 import Download
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import encode
@@ -30,7 +28,8 @@ class GrpcCaller:
         pairs: Any = context.invocation_metadata()
         metadata = dict(pairs)
         self.role = service.authenticate(bearer(metadata.get("authorization", "")), self.lane)
-        self.rest: Iterator[Any] | None = None  # What follows an upload's header.
+        # What follows an upload's header, and how to parse it.
+        self.rest: tuple[Iterator[bytes], chunks.Parser] | None = None
         self._context = context
         self._direct = lane
         self._asks_direct = direct.ASK_METADATA in metadata
@@ -47,26 +46,25 @@ class GrpcCaller:
             if holders:
                 raise InvalidArgument("`streamed_bytes` needs the streaming form of this call")
         elif not self._asks_direct:
-            chunks.pour(map(_chunk, self.rest), inlets(holders), sum(h.nbytes for h in holders))
+            chunks.pour(*self.rest, inlets(holders), sum(h.nbytes for h in holders))
         elif self._direct is None:
             self._announce(direct.NO_TICKET)
             raise Unavailable("this server has no direct lane; send chunks")
         else:
-            chunks.pour(map(_chunk, self.rest), (), 0)
+            chunks.pour(*self.rest, (), 0)
             with self._direct.ticket() as ticket:
                 self._offer(ticket)
                 with ticket.transfer(self.is_there) as connection:
                     for buffer in inlets(holders):
                         connection.receive_bytes(buffer)
 
-    def deliver(self, readings: Readings) -> Iterator[Download]:
+    def deliver(self, readings: Readings) -> Iterator[bytes]:
         streamed: list[Reading] = []
-        pages = encode.download(readings, streamed)
+        pages = (page.SerializeToString() for page in encode.download(readings, streamed))
         pinned_bytes = sum(reading.nbytes for reading in readings.items if reading.pin)
         if self._direct is None or not self._asks_direct or pinned_bytes < direct.DIRECT_BYTES:
             yield from pages
-            for chunk in chunks.cut(encode.payloads(streamed)):
-                yield Download(chunk=chunk)
+            yield from chunks.cut(encode.payloads(streamed))
             return
         with self._direct.ticket() as ticket:
             self._offer(ticket)
@@ -80,13 +78,6 @@ class GrpcCaller:
 
     def _announce(self, ticket: str) -> None:
         self._context.send_initial_metadata(((direct.TICKET_METADATA, ticket),))
-
-
-def _chunk(message: Any) -> Chunk:
-    if not message.HasField("chunk"):
-        raise InvalidArgument("after its header, a stream may have only chunks")
-    chunk: Chunk = message.chunk
-    return chunk
 
 
 @contextmanager

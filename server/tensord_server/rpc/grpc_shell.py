@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -117,20 +118,20 @@ class GrpcShell:
         def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> Any:
             with reporting(name, context), self._stream():
                 caller = GrpcCaller(service, context, self._direct)
-                caller.rest = (parse(kind, data) for data in stream)
-                first = next(caller.rest, None)
-                if first is None or not first.HasField("header"):
+                caller.rest = stream, partial(parse, kind)
+                first = parse(kind, next(stream, b""))
+                if not first.HasField("header"):
                     raise InvalidArgument("a stream must begin with its header")
                 return service.call(name.removesuffix("Stream"), first.header, caller)
 
-        def download(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
+        def download(data: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
             with reporting(name, context), self._stream():
                 caller = GrpcCaller(service, context, self._direct)
                 with service.call(name, parse(kind, data), caller) as readings:
                     yield from caller.deliver(readings)
 
         if method.output_type is tensor_service_pb2.Download.DESCRIPTOR:
-            return grpc.unary_stream_rpc_method_handler(download, None, serialize)
+            return grpc.unary_stream_rpc_method_handler(download)
         if "header" in method.input_type.fields_by_name:
             return grpc.stream_unary_rpc_method_handler(upload, None, serialize)
         return grpc.unary_unary_rpc_method_handler(unary, None, serialize)
