@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks.measure import HEADER
 
-SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale")
+SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale", "floors")
 ON_REQUEST = ("gpu",)  # They need hardware that most machines lack.
 
 

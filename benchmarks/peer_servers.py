@@ -1,5 +1,6 @@
-"""The servers of two peers that have no program of their own: Arrow Flight and a bare socket."""
+"""The servers of the peers that have no program of their own."""
 
+import os
 import socket
 import struct
 import sys
@@ -7,6 +8,10 @@ from typing import Any
 
 import numpy as np
 from pyarrow import flight
+
+from tensord.frames import Connection
+from tensord.v1 import local_pb2, tensor_pb2
+from tensord.v1 import tensor_service_pb2 as pb
 
 COMMAND = struct.Struct("<cQ")  # b"p" to put or b"g" to get, and the number of bytes.
 
@@ -42,5 +47,25 @@ def serve_socket() -> None:
         connection.sendall(b".")
 
 
+def serve_messages() -> None:
+    """Answers the local lane's Feed and FetchStream from a dict: no checks, locks or allocator."""
+    with socket.create_server(f"\0messages-{os.getpid()}", family=socket.AF_UNIX) as listener:
+        print(f"listening on messages-{os.getpid()}", flush=True)
+        connection = Connection(listener.accept()[0])
+    stored: dict[str, tensor_pb2.Value] = {}
+    while True:
+        request = local_pb2.LocalRequest.FromString(connection.receive())
+        if request.method == "Feed":
+            feed = pb.FeedRequest.FromString(request.body)
+            value = stored[feed.name] = feed.value
+            info = tensor_pb2.TensorInfo(name=feed.name, dtype=value.dtype, shape=value.shape)
+            body = info.SerializeToString()
+        else:
+            value, page = stored[pb.FetchRequest.FromString(request.body).name], pb.Download()
+            page.items.add(dtype=value.dtype, shape=value.shape, data=value.data)
+            body = page.SerializeToString()
+        connection.send(local_pb2.LocalReply(body=body).SerializeToString())
+
+
 if __name__ == "__main__":
-    {"flight": serve_flight, "socket": serve_socket}[sys.argv[1]]()
+    {"flight": serve_flight, "socket": serve_socket, "messages": serve_messages}[sys.argv[1]]()

@@ -82,7 +82,7 @@ def vineyard_peer() -> Iterator[Peer]:
 
 @contextmanager
 def flight_peer(batch_bytes: int) -> Iterator[Peer]:
-    with _peer_server("flight") as running, flight.connect(f"grpc://{running.address}") as client:
+    with peer_server("flight") as running, flight.connect(f"grpc://{running.address}") as client:
         nbytes = 0
 
         def put(array: Array) -> None:
@@ -104,7 +104,7 @@ def flight_peer(batch_bytes: int) -> Iterator[Peer]:
 
 @contextmanager
 def socket_peer() -> Iterator[Peer]:
-    with _peer_server("socket") as running:
+    with peer_server("socket") as running:
         host, port = running.address.split(":")
         with closing(socket.create_connection((host, int(port)))) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -127,6 +127,6 @@ def socket_peer() -> Iterator[Peer]:
 
 
 @contextmanager
-def _peer_server(name: str) -> Iterator[Running]:
+def peer_server(name: str) -> Iterator[Running]:
     with process([sys.executable, "-m", "benchmarks.peer_servers", name], r"on (\S+)") as running:
         yield running
