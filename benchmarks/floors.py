@@ -92,7 +92,8 @@ def _new_pages(array: Array) -> Row:
         np.copyto(backing.view(offset, array.nbytes), array)
 
     with closing(backing), vineyard_peer() as vineyard:
-        contenders = {"": commit_and_copy, "Vineyard": partial(vineyard.put, array)}
-        samples = take_turns(contenders, rounds=5)
+        samples = take_turns(
+            {"": commit_and_copy, "Vineyard": partial(vineyard.put, array)}, rounds=5
+        )
     work = "floor: 256 MiB of new huge pages, and a copy"
     return Row(work, samples[""], samples["Vineyard"], 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import ml_dtypes  # noqa: F401  It teaches NumPy the checkpoint's bfloat16.
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
