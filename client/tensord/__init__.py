@@ -18,6 +18,8 @@ from tensord.expressions import concat, stack
 from tensord.handles import DenseTensor, Expression, StringTensor, Tensor
 from tensord.modules import attach
 from tensord.results import (
+    ClusterInfo,
+    ClusterSet,
     CompactResult,
     PageMap,
     PinInfo,
@@ -31,6 +33,8 @@ from tensord.store import Store, connect
 
 __all__ = [
     "AlreadyExists",
+    "ClusterInfo",
+    "ClusterSet",
     "CompactResult",
     "Conflict",
     "DenseTensor",

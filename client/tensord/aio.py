@@ -204,6 +204,7 @@ class Store(_Twin[store.Store]):
     release = _plain(store.Store.release)
     compact = _plain(store.Store.compact)
     snapshot = _plain(store.Store.snapshot)
+    cluster = _plain(store.Store.cluster)
 
 
 class Connecting:

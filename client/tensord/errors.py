@@ -44,7 +44,7 @@ class NotAllocated(TensordError):
 
 
 class Conflict(TensordError):
-    """`if_revision` did not match, or a live mapping is in the way."""
+    """`if_revision` did not match, a live mapping is in the way, or a cluster set is."""
 
     reason = "CONFLICT"
     status = "ABORTED"

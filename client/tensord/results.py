@@ -96,6 +96,24 @@ class SnapshotResult:
     total_bytes: int
 
 
+@dataclass(frozen=True, slots=True)
+class ClusterSet:
+    """The newest version under a prefix, and the addresses of the servers that hold it."""
+
+    prefix: str
+    revision: int
+    replicas: int
+    tensors: int
+    nbytes: int
+    holders: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterInfo:
+    servers: tuple[str, ...]
+    sets: tuple[ClusterSet, ...]
+
+
 class TensorSet(dict[str, Any]):
     """The tensors under a prefix by key, all from one revision."""
 

@@ -21,6 +21,8 @@ from tensord.payloads import Payload, Upload, to_payload
 from tensord.places import DEFAULT_PLACE, parse_place
 from tensord.requests import build, lod_levels, optional_place
 from tensord.results import (
+    ClusterInfo,
+    ClusterSet,
     CompactResult,
     PageMap,
     PinInfo,
@@ -34,6 +36,7 @@ from tensord.results import (
 )
 from tensord.transports.link import Link, Options
 from tensord.v1 import admin_service_pb2 as admin
+from tensord.v1 import cluster_service_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 
 Lod = Iterable[Iterable[int]]
@@ -231,11 +234,14 @@ class Store:
         lod: Mapping[str, Lod] | None = None,
         ttl: float | None = None,
         if_revision: int | None = None,
+        replicas: int | None = None,
     ) -> int:
         """Binds every `prefix`/key at one revision, which it returns.
 
         `replace` drops the prefix's other names and attrs. Identical views, such as tied weights,
         are stored once. `attrs` are strings that come back with `fetch_all`; `lod` is by key.
+        With `replicas`, every server of the cluster shows the set and none can change it. The call
+        then returns once so many servers hold it.
         """
         request = build(
             pb.PublishRequest,
@@ -245,6 +251,7 @@ class Store:
             attrs=dict(_mapping(attrs, "attrs")),
             ttl_seconds=ttl,
             if_revision=if_revision,
+            replicas=replicas,
         )
         streamed = _add_members(request, mapping, _mapping(lod, "lod"))
         return int(self._link.call("Publish", request, streamed).revision)
@@ -326,6 +333,15 @@ class Store:
     def snapshot(self) -> SnapshotResult:
         """Writes the store to the server's data folder, and returns once that is durable."""
         return from_message(SnapshotResult, self._link.call("Snapshot", admin.SnapshotRequest()))
+
+    def cluster(self) -> ClusterInfo:
+        """The servers and the sets of the server's cluster."""
+        found = self._link.call("Cluster", cluster_service_pb2.ClusterRequest())
+        sets = (
+            ClusterSet(s.prefix, s.revision, s.replicas, s.tensors, s.nbytes, tuple(s.holders))
+            for s in found.sets
+        )
+        return ClusterInfo(tuple(found.servers), tuple(sets))
 
 
 def _place_request(place: str) -> admin.PlaceRequest:

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from tensord.addresses import split_address
+from tensord.credentials import Tls
 from tensord.errors import InvalidArgument
-from tensord.limits import MAX_TENSORS
+from tensord.limits import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S, MAX_TENSORS
 from tensord.sizes import format_size
 from tensord.transports.link import hosted
 from tensord_server.cgroup import memory_limit
@@ -21,6 +23,9 @@ from tensord_server.rpc.service import Service
 from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.store import Store
 
+if TYPE_CHECKING:
+    from tensord_server.cluster import Node
+
 log = logging.getLogger(__name__)
 
 
@@ -30,7 +35,9 @@ class Server:
     `places` maps each place to its capacity, such as {"cpu": "1GiB"}. By default there is `cpu`,
     with half of the memory that the machine or its cgroup allows. Port 0 in `listen` or `http`
     takes any free port, and `address` and `http_address` say which. `tokens` maps the roles read,
-    write and admin to a token or a list of them. The other options are those of `tensord serve`.
+    write and admin to a token or a list of them. `etcd` is a URL or several, and `etcd_tls` has
+    the files of `--etcd-ca`, `--etcd-cert` and `--etcd-key`. The other options are those of
+    `tensord serve`.
     """
 
     def __init__(
@@ -50,6 +57,12 @@ class Server:
         tokens: Mapping[str, str | Iterable[str]] | None = None,
         tls: ServerTls | None = None,
         insecure: bool = False,
+        etcd: str | Iterable[str] | None = None,
+        advertise: str | None = None,
+        cluster_name: str = DEFAULT_CLUSTER_NAME,
+        lease: int = DEFAULT_LEASE_S,
+        etcd_tls: Tls | None = None,
+        peer_ca: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(places, Mapping | None):
             raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {places!r:.80}')
@@ -57,6 +70,12 @@ class Server:
             raise InvalidArgument(f"max_tensors must be at least 1, not {max_tensors!r}")
         if snapshot_every is not None and data_dir is None:
             raise InvalidArgument("snapshots at an interval need a data folder; give --data-dir")
+        if etcd is None and (advertise or etcd_tls or peer_ca):
+            raise InvalidArgument("the options of a cluster need --etcd URL")
+        if peer_ca and tls is None:
+            raise InvalidArgument("--peer-ca is for servers that serve TLS; give --tls-cert too")
+        if etcd is not None:
+            _check_advertised(advertise, listen)
         access = Access(tokens or {})
         for address in (listen,) if http is None else (listen, http):
             access.check_exposure(address, insecure=insecure)
@@ -80,7 +99,22 @@ class Server:
             if release_after is not None:
                 allocators = [place.allocator for place in store.pool.places.values()]
                 cleanup.callback(Janitor(allocators, release_after).stop)
-            service = Service(store, access, snapshots.take if snapshots else None)
+            node = None
+            if etcd is None:
+                with store.catalog.lock:
+                    store.catalog.unshare()
+            else:
+                node = _node_class()(
+                    store,
+                    _split_urls(etcd),
+                    name=cluster_name,
+                    lease_s=lease,
+                    etcd_tls=etcd_tls,
+                    peer_token=access.peer_token(),
+                    peer_tls=tls.for_peers(peer_ca) if tls else None,
+                )
+            overrides = node.handlers.by_method() if node else None
+            service = Service(store, access, snapshots.take if snapshots else None, overrides)
             if hasattr(os, "memfd_create"):
                 listener = UnixListener(socket, socket_mode, socket_group)
                 cleanup.callback(listener.close)
@@ -92,10 +126,15 @@ class Server:
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.waits.close)
+            if node is not None:
+                cleanup.callback(node.stop)
+                node.start(
+                    advertise.strip() if advertise else remote.address, service.hello.instance
+                )
             if http is not None:  # Last to start and first to stop, since it reports health.
                 from tensord_server.monitor import Monitor
 
-                monitor = Monitor(service, http, tls)
+                monitor = Monitor(service, http, tls, node)
                 cleanup.callback(monitor.stop)
                 self.http_address = monitor.address
             if snapshots is not None:
@@ -124,6 +163,29 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def _node_class() -> "type[Node]":
+    try:
+        from tensord_server.cluster import Node
+    except ModuleNotFoundError as error:
+        raise InvalidArgument(
+            f"--etcd needs {error.name}; install tensord with its extra `cluster`"
+        ) from None
+    return Node
+
+
+def _split_urls(etcd: str | Iterable[str]) -> list[str]:
+    return ",".join([etcd] if isinstance(etcd, str) else etcd).replace(",", " ").split()
+
+
+def _check_advertised(advertise: str | None, listen: str) -> None:
+    host, port = split_address(advertise or listen)
+    if host in ("0.0.0.0", "::") or (advertise and not port):
+        raise InvalidArgument(
+            f"other servers cannot call {advertise or listen}; "
+            "give --advertise HOST:PORT, an address of this one that they can reach"
+        )
 
 
 def _warn_of_odd_places(capacities: Mapping[str, int]) -> None:

@@ -1,6 +1,6 @@
 """What every transport does, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,20 +15,24 @@ from tensord.payloads import Payload
 from tensord.sizes import format_size
 from tensord.transports.cards import Lease
 from tensord.transports.recent import Recent
-from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
+from tensord.v1 import admin_service_pb2, cluster_service_pb2, message_class, tensor_service_pb2
 from tensord.v1.tensor_service_pb2 import Download, Item
 
 CONNECT_TIMEOUT_S = 10.0
 
-RPCS = {
-    method.name: method
-    for module in (tensor_service_pb2, admin_service_pb2)
+SERVICES = [
+    service
+    for module in (tensor_service_pb2, admin_service_pb2, cluster_service_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
-    for method in service.methods
-}
+]
+RPCS = {method.name: method for service in SERVICES for method in service.methods}
 RESPONSES: dict[str, Any] = {
     name: message_class(method.output_type) for name, method in RPCS.items()
 }
+
+
+# Given a download's items, the flat uint8 arrays that its streamed bytes are to fill, in turn.
+Landing = Callable[[Sequence[Item]], Iterable[Array]]
 
 
 class Lost(Exception):

@@ -15,7 +15,7 @@ from tensord.addresses import split_address
 from tensord.credentials import Tls, check_token
 from tensord.errors import InvalidArgument, TensordError, Timeout, Unavailable
 from tensord.payloads import Payload
-from tensord.transports.base import Delivery, Lost, Transport, connect_timeout
+from tensord.transports.base import Delivery, Landing, Lost, Transport, connect_timeout
 from tensord.transports.fork_gate import Displaced
 from tensord.transports.local import LocalTransport
 from tensord.transports.remote import GrpcTransport
@@ -24,9 +24,8 @@ from tensord.v1.tensor_service_pb2 import HelloRequest, WaitRequest
 T = TypeVar("T")
 
 TRANSPORTS = ("auto", "local", "remote", "grpc")
-_READS = frozenset(
-    {"FetchStream", "FetchAll", "Stat", "List", "Wait", "Places", "Stats", "Pins", "Map"}
-)
+_READS = {"FetchStream", "FetchAll", "Stat", "List", "Wait", "Places", "Stats", "Pins", "Map"}
+_READS |= {"Cluster", "Hold", "Describe", "Pull"}
 
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 _inherited: list[Transport] = []  # A parent's gRPC channels, which a child must not even close.
@@ -91,6 +90,16 @@ class Link:
     def download(self, method: str, request: Message, access: str) -> Delivery:
         timeout_s = self.options.timeout_s
         return self._attempt(method, lambda t: t.download(method, request, timeout_s, access))
+
+    def download_into(self, method: str, request: Message, land: Landing) -> None:
+        """A download from another host, straight into the caller's memory."""
+
+        def run(transport: Transport) -> object:
+            if not isinstance(transport, GrpcTransport):
+                raise InvalidArgument(f"{method} needs the network, not the local lane")
+            return transport.download_into(method, request, self.options.timeout_s, land)
+
+        self._attempt(method, run)
 
     def close(self) -> None:
         with self._lock:

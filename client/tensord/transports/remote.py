@@ -18,12 +18,12 @@ from tensord.dtypes import Array
 from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unavailable, from_reason
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.payloads import Payload
-from tensord.transports.base import RESPONSES, RPCS, Delivery, Lost, own_array, serialize
+from tensord.transports.base import RESPONSES, RPCS, Delivery, Landing, Lost, own_array, serialize
 from tensord.transports.cancel import cancellation, interruptible
 from tensord.transports.direct_lane import Blocked, DirectLane
 from tensord.transports.fork_gate import Displaced, guard_forks, no_fork
 from tensord.v1 import message_class
-from tensord.v1.tensor_service_pb2 import Download
+from tensord.v1.tensor_service_pb2 import Download, Item
 
 # gRPC reads this as it loads. Without it, a channel made in a forked child can hang.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "1")
@@ -103,8 +103,21 @@ class GrpcTransport:
                 "mutable_data() needs shared memory, and this client uses gRPC; "
                 "connect on the server's host, or write with t[index] = value"
             )
+        arrays: list[Array | None] = []
+
+        def land(items: Sequence[Item]) -> list[Array]:
+            awaited: list[Array] = []
+            arrays[:] = [own_array(item, awaited) for item in items]
+            return awaited
+
+        return Delivery(*self.download_into(method, request, timeout_s, land), arrays)
+
+    def download_into(
+        self, method: str, request: Message, timeout_s: float | None, land: Landing
+    ) -> tuple[Download, list[Item]]:
+        """The first message and the items. A call that starts over calls `land` again."""
         with no_fork(), _translated():
-            return self._directly(partial(self._download, method, request, timeout_s))
+            return self._directly(partial(self._download, method, request, timeout_s, land))
 
     def close(self) -> None:
         if lane := self._direct:
@@ -148,27 +161,31 @@ class GrpcTransport:
             return future.result()
 
     def _download(
-        self, method: str, request: Message, timeout_s: float | None, lane: DirectLane | None
-    ) -> Delivery:
+        self,
+        method: str,
+        request: Message,
+        timeout_s: float | None,
+        land: Landing,
+        lane: DirectLane | None,
+    ) -> tuple[Download, list[Item]]:
         stub: Any = self._channel.unary_stream(_PATHS[method])
         with _open_call(stub(serialize(request), timeout_s, self._metadata_for(lane))) as stream:
             first = Download.FromString(next(stream))
             items = list(first.items)
             while len(items) < first.item_count:
                 items += Download.FromString(next(stream)).items
-            awaited: list[Array] = []
-            arrays = [own_array(item, awaited) for item in items]
-            if lane and awaited and (ticket := _ticket(stream)):
+            buffers, nbytes = land(items), sum(item.streamed_bytes for item in items)
+            if lane and nbytes and (ticket := _ticket(stream)):
                 with (
                     lane.transfer(ticket, timeout_s) as connection,
                     interruptible(connection.interrupt),
                 ):
-                    for buffer in awaited:
+                    for buffer in buffers:
                         connection.receive_bytes(buffer)
-                awaited = []
+                buffers, nbytes = (), 0
             # Reading to the end also waits for the server to drop its pins.
-            chunks.pour(stream, Download.FromString, awaited, sum(map(len, awaited)))
-        return Delivery(first, items, arrays)
+            chunks.pour(stream, Download.FromString, buffers, nbytes)
+        return first, items
 
 
 def _keep_heap_pages() -> None:

@@ -277,7 +277,7 @@ class RenameRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., new_name: _Optional[str] = ..., replace: bool = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("prefix", "members", "place", "merge", "attrs", "ttl_seconds", "if_revision")
+    __slots__ = ("prefix", "members", "place", "merge", "attrs", "ttl_seconds", "if_revision", "replicas")
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -292,6 +292,7 @@ class PublishRequest(_message.Message):
     ATTRS_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IF_REVISION_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     members: _containers.RepeatedCompositeFieldContainer[Member]
     place: str
@@ -299,7 +300,8 @@ class PublishRequest(_message.Message):
     attrs: _containers.ScalarMap[str, str]
     ttl_seconds: float
     if_revision: int
-    def __init__(self, prefix: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., place: _Optional[str] = ..., merge: bool = ..., attrs: _Optional[_Mapping[str, str]] = ..., ttl_seconds: _Optional[float] = ..., if_revision: _Optional[int] = ...) -> None: ...
+    replicas: int
+    def __init__(self, prefix: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., place: _Optional[str] = ..., merge: bool = ..., attrs: _Optional[_Mapping[str, str]] = ..., ttl_seconds: _Optional[float] = ..., if_revision: _Optional[int] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("key", "value", "same_as", "lod")

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tensord import TensordError
-from tensord_server.cli import names, places, serve, snapshot, top, transfer
+from tensord_server.cli import cluster, names, places, serve, snapshot, top, transfer
 from tensord_server.cli.client import client_command
 from tensord_server.cli.output import complain
 
@@ -20,7 +20,7 @@ for _command in (
     *(names.ls, names.stat, names.rm),
     *(transfer.load, transfer.save),
     *(places.stats, places.pins, places.map_, places.release, places.compact),
-    *(top.top, snapshot.snapshot),
+    *(top.top, snapshot.snapshot, cluster.cluster),
 ):
     app.command(_command.__name__.rstrip("_"))(client_command(_command))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tensord import DenseTensor, InvalidArgument, NotFound, Store, Tensor, TensorInfo
+from tensord import DenseTensor, InvalidArgument, NotFound, Store, Tensor, TensorInfo, Unavailable
 from tensord.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.output import columns, counted
@@ -79,7 +79,10 @@ def rm(
     """Delete tensors. If one of the names is wrong, none is deleted."""
     deleted = 0
     with client.connect() as store:
+        shared = _cluster_sets(store) if recursive else set()
         for name in names:
+            if name.removesuffix("/") in shared:  # Listing it would pull it first.
+                continue
             if not (recursive and name and store.list(name)):
                 find(store, name, "add -r to delete them all")
         for name in names:
@@ -90,6 +93,12 @@ def rm(
                     store.delete(name)
                     deleted += 1
     client.report({"deleted": deleted}, [f"deleted {counted(deleted, 'tensor')}"])
+
+
+def _cluster_sets(store: Store) -> set[str]:
+    with suppress(Unavailable):
+        return {one.prefix for one in store.cluster().sets}
+    return set()
 
 
 def find(store: Store, name: str, advice: str) -> Tensor:

@@ -12,9 +12,9 @@ from typer import Option
 
 import tensord_server
 from tensord.addresses import DEFAULT_ADDRESS
-from tensord.credentials import read_tokens
+from tensord.credentials import Tls, read_tokens
 from tensord.errors import InvalidArgument
-from tensord.limits import MAX_TENSORS
+from tensord.limits import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S, MAX_TENSORS
 from tensord.sizes import format_size
 from tensord_server.cli import tuning
 from tensord_server.cli.logs import LogFormat, LogLevel, start_logging
@@ -81,6 +81,36 @@ def serve(
         Path | None, _option("tls-client-ca", "Admit only clients that this authority signed.")
     ] = None,
     insecure: Annotated[bool, _option("insecure", "Listen beyond loopback with no token.")] = False,
+    etcd: Annotated[
+        list[str] | None,
+        _option(
+            "etcd", "Join a cluster. Repeat it, or use commas, for more endpoints.", metavar="URL"
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        _option(
+            "advertise",
+            "Where other servers reach this one.",
+            metavar="HOST:PORT",
+            show_default="--listen",
+        ),
+    ] = None,
+    cluster_name: Annotated[
+        str, _option("cluster-name", "Keeps clusters on one etcd apart.")
+    ] = DEFAULT_CLUSTER_NAME,
+    lease: Annotated[
+        int, _option("lease", "A server that is silent so long is lost.", metavar="SECONDS")
+    ] = DEFAULT_LEASE_S,
+    etcd_ca: Annotated[Path | None, _option("etcd-ca", "Trust this authority for etcd.")] = None,
+    etcd_cert: Annotated[Path | None, _option("etcd-cert", "Show etcd this certificate.")] = None,
+    etcd_key: Annotated[Path | None, _option("etcd-key", "That certificate's key.")] = None,
+    peer_ca: Annotated[
+        Path | None,
+        _option(
+            "peer-ca", "Trust this authority for the other servers.", show_default="--tls-client-ca"
+        ),
+    ] = None,
     log_level: Annotated[
         LogLevel, _option("log-level", "At debug, refused calls are logged.", case_sensitive=False)
     ] = LogLevel.info,
@@ -108,6 +138,12 @@ def serve(
         tokens={role: read_tokens(path) for role, path in token_files.items() if path},
         tls=_parse_tls(tls_cert, tls_key, tls_client_ca),
         insecure=insecure,
+        etcd=etcd or None,
+        advertise=advertise,
+        cluster_name=cluster_name,
+        lease=lease,
+        etcd_tls=Tls(etcd_ca, etcd_cert, etcd_key) if etcd_ca or etcd_cert or etcd_key else None,
+        peer_ca=peer_ca,
     ) as server:
         tuning.after_boot()
         sizes = ", ".join(f"{name} {format_size(size)}" for name, size in server.capacities.items())

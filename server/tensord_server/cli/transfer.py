@@ -42,6 +42,10 @@ def load(
         # TENSORD_PLACE is serve's, and holds a capacity.
         Option(envvar="TENSORD_LOAD_PLACE", metavar="PLACE", help="Where the tensors go."),
     ] = None,
+    replicas: Annotated[
+        int | None,
+        Option(envvar="TENSORD_REPLICAS", metavar="N", help="Make it a cluster set, on N servers."),
+    ] = None,
 ) -> None:
     """Store a file's tensors at one revision, in place of what the prefix had."""
     if not source:
@@ -53,12 +57,19 @@ def load(
         dropped = 0
         with progress(f"storing {prefix}"):
             if isinstance(found, Contents):
-                keys = (
-                    info.name[len(prefix.removesuffix("/")) + 1 :] for info in store.list(prefix)
-                )
+                # Listing a cluster set would pull it, only to replace it.
+                present = store.list(prefix) if replicas is None else []
+                keys = (info.name[len(prefix.removesuffix("/")) + 1 :] for info in present)
                 dropped = sum(key != "" and key not in found.tensors for key in keys)
-                revision = store.publish(prefix, found.tensors, place, attrs=found.attrs)
+                revision = store.publish(
+                    prefix, found.tensors, place, attrs=found.attrs, replicas=replicas
+                )
                 count, nbytes = len(found.tensors), found.nbytes
+            elif replicas is not None:
+                raise InvalidArgument(
+                    f"{source} is one tensor, and only a set has replicas; "
+                    "load a .safetensors or .npz file, or a folder"
+                )
             else:
                 tensor = store.feed(prefix, found, place)
                 revision, count, nbytes = tensor.revision, 1, tensor.nbytes

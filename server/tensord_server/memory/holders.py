@@ -22,6 +22,7 @@ from tensord_server.memory.allocator import Allocator, Block
 class Holder:
     __slots__ = (
         "block",
+        "digest",
         "id",
         "mappings",
         "nbytes",
@@ -40,6 +41,7 @@ class Holder:
         self.used = number  # When it was last claimed, on the ledger's counter.
         self.nbytes = nbytes  # Every one of these was fed or zeroed; the block's padding was not.
         self.revision = 0  # Of the last write in place. The store sets it.
+        self.digest = b""  # Set once it is in a cluster set. From then on it is never written.
         self.refs = 1
         self.readers = 0
         self.writing = True

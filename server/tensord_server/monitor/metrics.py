@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -19,6 +20,9 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from tensord_server.rpc.service import Service
+
+if TYPE_CHECKING:
+    from tensord_server.cluster import Node
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -54,7 +58,7 @@ class _Series:
 
 
 class Metrics(Collector):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, node: "Node | None" = None) -> None:
         self._service = service
         self._lock = threading.Lock()
         self._calls: dict[tuple[str, str], _Series] = {}
@@ -62,6 +66,10 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()  # Its own: a process may run several servers.
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+        if node is not None:
+            from tensord_server.monitor.cluster_metrics import ClusterMetrics
+
+            self._registry.register(ClusterMetrics(node))
 
     def observe(self, method: str, lane: str, seconds: float, reason: str) -> None:
         bucket = bisect_left(_BOUNDS_S, seconds)

@@ -10,7 +10,7 @@ import ssl
 from email.message import Message
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensord.addresses import split_address
 from tensord.errors import PermissionDenied
@@ -20,6 +20,9 @@ from tensord_server.monitor.metrics import CONTENT_TYPE, Metrics
 from tensord_server.monitor.survey import Surveyor
 from tensord_server.rpc.access import ServerTls, bearer
 from tensord_server.rpc.service import Service
+
+if TYPE_CHECKING:
+    from tensord_server.cluster import Node
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -38,14 +41,16 @@ class _Reply(NamedTuple):
 class Monitor:
     """Serves from its making until `stop`."""
 
-    def __init__(self, service: Service, listen: str, tls: ServerTls | None) -> None:
+    def __init__(
+        self, service: Service, listen: str, tls: ServerTls | None, node: "Node | None" = None
+    ) -> None:
         context = None if tls is None else tls.context()
         self._needs_certificate = tls is not None and tls.client_ca is not None
         if context is not None and self._needs_certificate:
             # A probe has no certificate. One that is shown must still be the authority's.
             context.verify_mode = ssl.CERT_OPTIONAL
         self._service = service
-        self._metrics = Metrics(service)
+        self._metrics = Metrics(service, node)
         self._surveyor = Surveyor(service.store)
         self._listener = Listener(listen, context, self._serve)
         self._own_names = {"localhost", split_address(listen)[0].lower()}

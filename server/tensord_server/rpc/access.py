@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from tensord.addresses import split_address
-from tensord.credentials import check_token, read_pem
+from tensord.credentials import Tls, check_token, read_pem
 from tensord.errors import InvalidArgument, PermissionDenied
 
 
@@ -29,6 +29,11 @@ class ServerTls:
     cert: str | os.PathLike[str]
     key: str | os.PathLike[str]
     client_ca: str | os.PathLike[str] | None = None
+
+    def for_peers(self, ca: str | os.PathLike[str] | None) -> Tls:
+        """How this server calls others that are set up as it is."""
+        read_pem(ca)
+        return Tls(ca or self.client_ca, *((self.cert, self.key) if self.client_ca else ()))
 
     def context(self) -> ssl.SSLContext:
         """For a server socket. Raises InvalidArgument if the files do not make one."""
@@ -54,12 +59,14 @@ class Access:
     def __init__(self, tokens: Mapping[str, str | Iterable[str]]) -> None:
         # Looked up by digest, so the time that a look-up takes says nothing about a token.
         self._roles: dict[bytes, Role] = {}
+        self._firsts: dict[Role, str] = {}
         for name, given in tokens.items():
             if name not in Role.__members__:
                 raise InvalidArgument("tokens are given by role: read, write or admin")
             listed = [given] if isinstance(given, str) else list(given)
             if not listed:
                 raise InvalidArgument(f"the role {name} is given no token")
+            self._firsts[Role[name]] = listed[0]
             for token in listed:
                 if self._roles.setdefault(_digest(check_token(token)), Role[name]).name != name:
                     raise InvalidArgument("one token is given for two roles; give each its own")
@@ -67,6 +74,13 @@ class Access:
     @property
     def is_open(self) -> bool:
         return not self._roles
+
+    def peer_token(self) -> str | None:
+        """What this server shows to the others of its cluster, which have the same tokens."""
+        token = self._firsts.get(Role.write) or self._firsts.get(Role.admin)
+        if token is None and not self.is_open:
+            raise InvalidArgument("servers need a write token to share sets; give --token-file")
+        return token
 
     def role_of(self, token: str) -> Role:
         if self.is_open:

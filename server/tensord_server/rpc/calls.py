@@ -36,12 +36,15 @@ class Caller(Protocol):
         """Whether the caller still waits for the reply."""
 
 
+Handler = Callable[[Store, Any, Caller], Any]
+
+
 @dataclass(frozen=True, slots=True)
 class Method:
     """A handler returns a message, or `Readings` for its shell to send as a download."""
 
     request: type[Message]
-    handle: Callable[[Store, Any, Caller], Any]
+    handle: Handler
     role: Role  # The least that may call it.
 
 

@@ -18,7 +18,8 @@ from tensord.credentials import read_pem
 from tensord.errors import InvalidArgument, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.threads import ElasticThreads
-from tensord.v1 import admin_service_pb2, message_class, tensor_service_pb2
+from tensord.transports.base import SERVICES
+from tensord.v1 import message_class, tensor_service_pb2
 from tensord_server.rpc.access import ServerTls
 from tensord_server.rpc.calls import parse
 from tensord_server.rpc.direct_lane import DirectLane
@@ -31,10 +32,6 @@ MAX_STREAMS = 512
 # Every open call holds a thread. Waits and streams can stay open, so there are threads beyond them.
 _THREADS = MAX_WAITS + MAX_STREAMS + 128
 _STOP_GRACE_S = 2.0
-_SERVICES = (
-    tensor_service_pb2.DESCRIPTOR.services_by_name["TensorService"],
-    admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"],
-)
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # Or a second server on the port would get half of the connections.
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -61,11 +58,11 @@ class GrpcShell:
             options=list(_OPTIONS.items()),
             maximum_concurrent_rpcs=_THREADS,
         )
-        for described in _SERVICES:
+        for described in SERVICES:
             handlers = {method.name: self._handler(method) for method in described.methods}
             generic = grpc.method_handlers_generic_handler(described.full_name, handlers)
             self._server.add_generic_rpc_handlers([generic])
-        names = [described.full_name for described in _SERVICES]
+        names = [described.full_name for described in SERVICES]
         for name in names:
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

@@ -2,17 +2,21 @@
 
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
 from tensord.errors import InvalidArgument, PermissionDenied, TensordError
 from tensord.results import SnapshotResult
 from tensord.v1 import admin_service_pb2, tensor_service_pb2
-from tensord_server.rpc import admin_handlers, tensor_handlers  # noqa: F401  They register.
+from tensord_server.rpc import (  # noqa: F401  They register.
+    admin_handlers,
+    cluster_handlers,
+    tensor_handlers,
+)
 from tensord_server.rpc.access import Access, Role
-from tensord_server.rpc.calls import METHODS, Caller, Method
+from tensord_server.rpc.calls import METHODS, Caller, Handler, Method
 from tensord_server.store.store import Store
 
 # Told of each call: its method, its lane, its handler's seconds, and the reason if it failed.
@@ -21,8 +25,13 @@ Observer = Callable[[str, str, float, str], None]
 
 class Service:
     def __init__(
-        self, store: Store, access: Access, snapshot: Callable[[], SnapshotResult] | None
+        self,
+        store: Store,
+        access: Access,
+        snapshot: Callable[[], SnapshotResult] | None,
+        overrides: Mapping[str, Handler] | None = None,
     ) -> None:
+        """`overrides` take the place of those methods' handlers, under the same roles."""
         self.store = store
         self.access = access
         self.observer: Observer | None = None
@@ -35,6 +44,8 @@ class Service:
             "Hello": Method(tensor_service_pb2.HelloRequest, lambda *_: self.hello, Role.read),
             "Snapshot": Method(admin_service_pb2.SnapshotRequest, self._take_snapshot, Role.admin),
         }
+        for name, handler in (overrides or {}).items():
+            self._methods[name] = replace(self._methods[name], handle=handler)
 
     def method(self, name: str) -> Method:
         if name not in self._methods:

@@ -12,6 +12,7 @@ from tensord_server.ops.registry import write as write_operations
 from tensord_server.rpc import decode, encode
 from tensord_server.rpc.access import Role
 from tensord_server.rpc.calls import Caller, handles
+from tensord_server.rpc.cluster_handlers import refuse_outside_cluster
 from tensord_server.rpc.decode import optional
 from tensord_server.store import edits, feeds, reads, writes
 from tensord_server.store.names import check_layout, check_prefix
@@ -185,6 +186,8 @@ def rename(store: Store, request: pb.RenameRequest, caller: Caller) -> TensorInf
 
 @handles("Publish", pb.PublishRequest, Role.write)
 def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.PublishResponse:
+    if request.HasField("replicas"):
+        refuse_outside_cluster()
     prefix = check_prefix(request.prefix)
     revision = feeds.publish(
         store,

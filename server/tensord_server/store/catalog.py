@@ -14,7 +14,7 @@ from sortedcontainers import SortedDict, SortedList
 
 from tensord.errors import Conflict, NotAllocated, NotFound, OutOfMemory
 from tensord_server.memory.holders import Holder, Ledger
-from tensord_server.store.names import check_name, prefixes, span
+from tensord_server.store.names import check_name, overlap, prefixes, span
 from tensord_server.store.stamp_table import StampTable
 from tensord_server.tensors.tensor import Blank, Tensor
 
@@ -51,6 +51,7 @@ class SetRecord:
     attrs: Mapping[str, str]
     expires: float | None = None
     revision: int = 0  # Of the last publish.
+    version: str = ""  # For this server's copy of a cluster set.
 
 
 class Status(NamedTuple):
@@ -93,6 +94,8 @@ class Catalog:
         self.watchers: dict[Hashable, set[threading.Event]] = {}
         self.changes: Changes | None = None  # Kept while a snapshot follows the catalog.
         self.stamps: StampTable | None = None  # Kept while there is a local lane.
+        # The prefixes of cluster sets, held here or not, each with its newest known revision.
+        self.shared: dict[str, int] = {}
         self._ledger = ledger
         self.max_tensors = max_tensors
         self._order = SortedList()
@@ -131,6 +134,30 @@ class Catalog:
         entry = self.entries.get(name)
         return entry.revision if entry else 0
 
+    def shared_over(self, prefix: str) -> str | None:
+        """The prefix of the cluster set that is this prefix, or covers it."""
+        return next((above for above in prefixes(prefix) if above in self.shared), None)
+
+    def version_at(self, prefix: str) -> str:
+        """The version of the cluster set that is bound at this very prefix, if one is."""
+        record = self.sets.get(prefix)
+        return record.version if record else ""
+
+    def own_name_under(self, prefix: str) -> str | None:
+        """A name of this server's own that lies where a cluster set belongs, and keeps it out."""
+        return None if self.version_at(prefix) else next(self.under(prefix), None)
+
+    def check_unshared(self, prefix: str, *, removal: bool = False) -> None:
+        """Refuses a change just below a prefix that a cluster set has.
+
+        Local names that lay there before the cluster took the prefix may still be removed.
+        """
+        if (shared := self.shared_over(prefix)) and (not removal or self.version_at(shared)):
+            raise Conflict(
+                f"{shared!r} is a cluster set, which cannot be changed; replace it with "
+                f"publish({shared!r}, ..., replicas=N), or remove it with delete_all({shared!r})"
+            )
+
     def check_room(self, added: int) -> None:
         if added > 0 and len(self.entries) + len(self.sets) + added > self.max_tensors:
             raise OutOfMemory(
@@ -145,6 +172,59 @@ class Catalog:
         sets: Mapping[str, SetRecord | None] | None = None,
     ) -> int:
         """Binds new entries, drops other names, and writes or (None) removes sets' records."""
+        if self.shared:
+            for names, removal in ((bind, False), (drop, True)):
+                for parent in {name.rpartition("/")[0] for name in names}:
+                    self.check_unshared(parent, removal=removal)
+            for prefix, record in (sets or {}).items():
+                self.check_unshared(prefix, removal=record is None)
+        return self._commit(bind, drop, sets)
+
+    def commit_shared(
+        self, prefix: str, bind: Mapping[str, Entry], record: SetRecord | None
+    ) -> None:
+        """Puts a cluster set, or nothing, in place of all that lies under a prefix.
+
+        The set keeps the record's revision, which may be below this store's. So the prefixes above
+        it, which have local revisions, count the change as they would a loss.
+        """
+        revision = record.revision if record else 0
+        self.revision = max(self.revision, revision - 1)
+        stale = [name for name in self.under(prefix) if name not in bind]
+        self._commit(bind, stale, {**dict.fromkeys(self.sets_under(prefix)), prefix: record})
+        if record is None:
+            return
+        record.revision = revision
+        for entry in bind.values():
+            entry.bound = revision
+        losses = {name: 0 for name in self._losses if overlap(name, prefix)}
+        losses.update(dict.fromkeys(prefixes(prefix.rpartition("/")[0]), self.revision))
+        for name, loss in losses.items():
+            if loss:
+                self._losses[name] = loss
+            else:
+                del self._losses[name]
+        if self.changes is not None:
+            self.changes.losses.update(losses)
+
+    def unshare(self) -> None:
+        """Makes restored copies of cluster sets this server's own, for a server in no cluster."""
+        for record in self.sets.values():
+            record.version = ""
+
+    def announce(self, shared: dict[str, int]) -> None:
+        """Sets `shared`, and wakes the waits that this concerns."""
+        news = [prefix for prefix, _ in shared.items() ^ self.shared.items()]
+        self.shared = shared
+        names = (key for key in self.watchers if isinstance(key, str)) if news else ()
+        self._wake([name for name in names if any(overlap(name, prefix) for prefix in news)])
+
+    def _commit(
+        self,
+        bind: Mapping[str, Entry],
+        drop: Collection[str],
+        sets: Mapping[str, SetRecord | None] | None,
+    ) -> int:
         added = sum(name not in self.entries for name in bind) - len(drop)
         for prefix, record in (sets or {}).items():
             added += (record is not None) - (prefix in self.sets)

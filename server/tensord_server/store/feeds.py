@@ -5,7 +5,8 @@ as it commits.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tensord.dtypes import DType, Shape
@@ -103,19 +104,17 @@ def publish(
 ) -> int:
     """Binds the items, whose names all begin with the prefix, at one revision."""
     catalog = store.catalog
-    names = {check_name(item.name) for item in items}
-    if len(names) < len(items):
-        ((twice, _),) = Counter(item.name for item in items).most_common(1)
-        raise InvalidArgument(f"the set has {twice!r} twice")
+    names = check_members(items)
     check_ttl(ttl_s)
 
     def check() -> tuple[list[str], dict[str, str]]:
+        catalog.check_unshared(prefix)
         if if_revision is not None:
             check_revision(prefix, catalog.set_revision(prefix), if_revision)
         record = catalog.sets.get(prefix)
         stale = [] if merge else [name for name in catalog.under(prefix) if name not in names]
         catalog.check_room(len(names.difference(catalog.entries)) - len(stale))
-        return stale, _check_attrs({**(record.attrs if record and merge else {}), **attrs})
+        return stale, check_attrs({**(record.attrs if record and merge else {}), **attrs})
 
     places: dict[Incoming, str] = {}
     with catalog.lock:
@@ -128,13 +127,8 @@ def publish(
     for where, nbytes in totals.items():
         store.pool.place(where).check_fits(nbytes)
     with Scope(store.pool) as scope:
-        try:
+        with needing_room(totals.total()):
             holders = dict(zip(places, receive(scope, list(places.items()), receiver), strict=True))
-        except OutOfMemory as error:
-            raise OutOfMemory(
-                f"the set's {format_size(totals.total())} must fit beside what is stored, its old "
-                f"version included. Partway through it, {error}"
-            ) from None
         with catalog.lock:
             stale, all_attrs = check()
             expires = deadline(ttl_s)
@@ -148,7 +142,27 @@ def publish(
             return catalog.commit(bind, stale, sets)
 
 
-def _check_attrs(attrs: dict[str, str]) -> dict[str, str]:
+@contextmanager
+def needing_room(nbytes: int) -> Iterator[None]:
+    """Puts the lack of room for one member in terms of the whole set."""
+    try:
+        yield
+    except OutOfMemory as error:
+        raise OutOfMemory(
+            f"the set's {format_size(nbytes)} must fit beside what is stored, its old "
+            f"version included. Partway through it, {error}"
+        ) from None
+
+
+def check_members(items: Sequence[Feed]) -> set[str]:
+    names = {check_name(item.name) for item in items}
+    if len(names) < len(items):
+        ((twice, _),) = Counter(item.name for item in items).most_common(1)
+        raise InvalidArgument(f"the set has {twice!r} twice")
+    return names
+
+
+def check_attrs(attrs: dict[str, str]) -> dict[str, str]:
     nbytes = sum(len(key.encode()) + len(value.encode()) for key, value in attrs.items())
     if nbytes > MAX_ATTRS_BYTES:
         raise InvalidArgument(f"attrs of {nbytes} bytes are over the limit of {MAX_ATTRS_BYTES}")

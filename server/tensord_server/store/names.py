@@ -44,6 +44,11 @@ def prefixes(name: str) -> Iterator[str]:
         name = name.rpartition("/")[0]
 
 
+def overlap(first: str, second: str) -> bool:
+    """Whether one of two prefixes covers the other."""
+    return f"{first}/".startswith(f"{second}/") or second.startswith(f"{first}/")
+
+
 def span(prefix: str) -> tuple[str, str]:
     """The names under a prefix sort between these two, since "0" follows "/"."""
     return prefix + "/", prefix + "0"

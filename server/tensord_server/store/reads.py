@@ -98,7 +98,8 @@ def fetch(store: Store, owner: Owner, name: str, *, with_status: bool = False) -
         if with_status:
             readings.status = Status(name, entry, entry.revision)
         reading = Reading(entry.allocated(name))
-        reading.revision = 0 if reading.tensor.holder.mappings else entry.revision
+        holder = reading.tensor.holder
+        reading.revision = 0 if holder.mappings or holder.digest else entry.revision
         readings.items.append(reading)
         readings.read(scope, ((reading, name),))
     return readings

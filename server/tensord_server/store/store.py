@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+from tensord.errors import Conflict
 from tensord_server.memory.holders import Claim, Pin
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.catalog import Catalog, Entry
@@ -56,6 +57,11 @@ class Store:
             with self.catalog.lock:
                 entries = look_up()
                 exclusive = entries[alone].holder if alone is not None else None
+                if exclusive is not None and exclusive.digest:
+                    raise Conflict(
+                        f"{alone!r} has the bytes of a cluster set, which cannot be changed; "
+                        "save a copy() under another name, and change that"
+                    )
                 shared = {h for e in entries.values() if (h := e.holder) and h is not exclusive}
                 held = scope.claim
                 # Names bound during the wait join the claim. Queuing anew could go on for ever.

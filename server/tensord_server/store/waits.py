@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tensord.errors import InvalidArgument, Timeout, Unavailable
 from tensord_server.store.catalog import Catalog
-from tensord_server.store.names import check_prefix
+from tensord_server.store.names import check_prefix, overlap
 
 MAX_WAITS = 1024  # Each parks a thread.
 _CALLER_CHECK_S = 0.25  # How soon a wait ends after its caller has gone.
@@ -30,7 +30,10 @@ class _Watch:
         """The name's revision. Unless it is above `after`, the next change sets `changed`."""
         if self.changed.is_set():
             catalog, name = self._catalog, self._name
-            self._revision = max(catalog.name_revision(name), catalog.set_revision(name))
+            announced = (at for prefix, at in catalog.shared.items() if overlap(prefix, name))
+            self._revision = max(
+                catalog.name_revision(name), catalog.set_revision(name), *announced
+            )
             if self._revision > after and self.waits == 1:
                 return self._revision
             self.stop()

@@ -101,6 +101,7 @@ def _lines(
             (prefix, record.revision, _shifted(record.expires, lead), dict(record.attrs))
             for prefix, record in contents.sets.items()
         ),
+        "versions": ((prefix, r.version) for prefix, r in contents.sets.items() if r.version),
         "losses": contents.losses.items(),
     }
     yield f"tensord snapshot {VERSION}"
@@ -172,6 +173,9 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any], lag: float) -> N
         case "sets":
             for prefix, revision, expires, attrs in rows:
                 contents.sets[prefix] = SetRecord(attrs, _shifted(expires, lag), revision)
+        case "versions":
+            for prefix, version in rows:
+                contents.sets[prefix].version = version
         case "losses":
             contents.losses.update(rows)
         case _:

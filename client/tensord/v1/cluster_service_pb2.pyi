@@ -1,0 +1,61 @@
+from tensord.v1 import tensor_service_pb2 as _tensor_service_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ClusterRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ClusterResponse(_message.Message):
+    __slots__ = ("servers", "sets")
+    SERVERS_FIELD_NUMBER: _ClassVar[int]
+    SETS_FIELD_NUMBER: _ClassVar[int]
+    servers: _containers.RepeatedScalarFieldContainer[str]
+    sets: _containers.RepeatedCompositeFieldContainer[ClusterSet]
+    def __init__(self, servers: _Optional[_Iterable[str]] = ..., sets: _Optional[_Iterable[_Union[ClusterSet, _Mapping]]] = ...) -> None: ...
+
+class ClusterSet(_message.Message):
+    __slots__ = ("prefix", "revision", "replicas", "tensors", "nbytes", "holders")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    revision: int
+    replicas: int
+    tensors: int
+    nbytes: int
+    holders: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, prefix: _Optional[str] = ..., revision: _Optional[int] = ..., replicas: _Optional[int] = ..., tensors: _Optional[int] = ..., nbytes: _Optional[int] = ..., holders: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class VersionRequest(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    def __init__(self, version: _Optional[str] = ...) -> None: ...
+
+class HoldResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Manifest(_message.Message):
+    __slots__ = ("set", "digests")
+    SET_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    set: _tensor_service_pb2.PublishRequest
+    digests: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, set: _Optional[_Union[_tensor_service_pb2.PublishRequest, _Mapping]] = ..., digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("version", "keys")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ...) -> None: ...

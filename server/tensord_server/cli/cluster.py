@@ -1,0 +1,34 @@
+"""`tensord cluster`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from tensord import ClusterInfo, ClusterSet
+from tensord.sizes import format_size
+from tensord_server.cli.client import Client
+from tensord_server.cli.output import columns
+
+
+def cluster(client: Client) -> None:
+    """List the cluster's servers, its sets and their holders."""
+    with client.connect() as store:
+        found = store.cluster()
+    client.report(asdict(found), _lines(found))
+
+
+def _lines(found: ClusterInfo) -> Iterator[str]:
+    servers = [("SERVER", "SETS", "SIZE")]
+    for address in found.servers:
+        held = [one.nbytes for one in found.sets if address in one.holders]
+        servers.append((address, f"{len(held):,}", format_size(sum(held))))
+    yield from columns(servers, right=(1, 2))
+    if found.sets:
+        header = ("SET", "REVISION", "TENSORS", "SIZE", "REPLICAS", "STATE", "HOLDERS")
+        yield ""
+        yield from columns([header, *map(_row, found.sets)], right=(2, 3, 4))
+
+
+def _row(one: ClusterSet) -> tuple[str, ...]:
+    state = "lost" if not one.holders else "short" if len(one.holders) < one.replicas else "ok"
+    figures = str(one.revision), f"{one.tensors:,}", format_size(one.nbytes), str(one.replicas)
+    return one.prefix, *figures, state, " ".join(one.holders)

@@ -1,0 +1,212 @@
+"""The few etcd calls that a cluster needs, on whichever of its endpoints answers.
+
+Keys are text, relative to the cluster's namespace. Every failure is `Unavailable`.
+"""
+
+import base64
+import json
+import logging
+import os
+import ssl
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import requests
+from etcd3gw.client import Etcd3Client
+from etcd3gw.exceptions import Etcd3Exception
+
+from tensord.credentials import Tls, read_pem
+from tensord.errors import InvalidArgument, Unavailable
+
+TIMEOUT_S = 3.0  # Of one request to one endpoint.
+MAX_TRANSACTION_ITEMS = 128  # etcd's default.
+_DEFAULT_PORT = 2379
+_NOT_FOUND = 5  # gRPC's status code.
+
+log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    """A key's value, None once deleted, and the etcd revision of that change."""
+
+    key: str
+    value: bytes | None
+    revision: int
+
+
+class Put(NamedTuple):
+    key: str
+    value: str
+    lease: int = 0
+
+
+class Compacted(Exception):
+    """etcd no longer has the changes that a watch asked for."""
+
+
+class Etcd:
+    def __init__(self, urls: Sequence[str], namespace: str, tls: Tls | None) -> None:
+        self._session = _session(tls)
+        self._clients = [_client(url, self._session, secure=tls is not None) for url in urls]
+        if not self._clients:
+            raise InvalidArgument("--etcd needs a URL, such as http://127.0.0.1:2379")
+        self._current = self._clients[0]
+        self._root = f"/{namespace}/v1/"
+        self._watch: requests.Response | None = None
+        self._closed = False
+
+    def read_all(self) -> tuple[int, list[Stored]]:
+        """etcd's revision, and every key at that revision."""
+        found = self._post("/kv/range", self._everything())
+        return int(found["header"]["revision"]), [self._stored(kv) for kv in found.get("kvs", ())]
+
+    def revision_of(self, key: str) -> int:
+        """The revision of the key's last change, or 0. A quorum answers, so it is never stale."""
+        found = self._post("/kv/range", {"key": self._key(key), "keys_only": True})
+        return int(found["kvs"][0]["mod_revision"]) if "kvs" in found else 0
+
+    def transact(
+        self, unchanged: Iterable[tuple[str, int]], puts: Iterable[Put], deletes: Iterable[str] = ()
+    ) -> int | None:
+        """Changes keys if some others are at these revisions (0: absent). Returns the new revision.
+
+        After a failure it is sent to the next endpoint, so None may follow its own success.
+        """
+        compare = [
+            {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+            for key, revision in unchanged
+        ]
+        success: list[Any] = [
+            {"request_put": {"key": self._key(key), "value": _encode(value), "lease": lease}}
+            for key, value, lease in puts
+        ]
+        success += ({"request_delete_range": {"key": self._key(key)}} for key in deletes)
+        reply = self._post("/kv/txn", {"compare": compare, "success": success})
+        return int(reply["header"]["revision"]) if reply.get("succeeded") else None
+
+    def grant(self, seconds: int) -> int:
+        return int(self._post("/lease/grant", {"TTL": seconds})["ID"])
+
+    def renew(self, lease: int) -> bool:
+        """False if the lease has lapsed."""
+        return "TTL" in self._post("/lease/keepalive", {"ID": lease})["result"]
+
+    def revoke(self, lease: int) -> None:
+        self._post("/kv/lease/revoke", {"ID": lease}, may_lack=True)
+
+    def watch(self, after: int, quiet_s: float) -> Iterator[list[Stored]]:
+        """The changes after a revision, in whole revisions. It ends after `quiet_s` without one.
+
+        etcd3gw's own watcher would hide both a compaction and a lost connection.
+        """
+        client, created = self._current, False
+        request = {"create_request": {**self._everything(), "start_revision": after + 1}}
+        try:
+            with self._session.post(
+                client.get_url("/watch"), json=request, stream=True, timeout=(TIMEOUT_S, quiet_s)
+            ) as self._watch:
+                for line in () if self._closed else self._watch.iter_lines(chunk_size=None):
+                    result = json.loads(line)["result"] if line else {}
+                    if "compact_revision" in result or result.get("canceled"):
+                        raise Compacted
+                    created = created or "created" in result
+                    if events := result.get("events"):
+                        yield [self._stored(e["kv"], e.get("type") == "DELETE") for e in events]
+        except (OSError, ValueError, KeyError) as error:
+            if not created:
+                raise Unavailable(_failure(client, error)) from None
+
+    def close(self) -> None:
+        """Ends the watch, and refuses later ones."""
+        self._closed = True
+        self.end_watch()
+        self._session.close()
+
+    def end_watch(self) -> None:
+        if (watch := self._watch) is not None:
+            with suppress(OSError, ValueError, RuntimeError):  # It has ended by itself.
+                watch.raw.shutdown()
+
+    def _post(self, path: str, request: dict[str, Any], *, may_lack: bool = False) -> Any:
+        failures = []
+        first = self._clients.index(self._current)
+        for client in self._clients[first:] + self._clients[:first]:
+            try:
+                reply = client.post(client.get_url(path), json=request)
+                if "header" not in reply.get("result", reply):
+                    raise ValueError(reply)
+            except (Etcd3Exception, OSError, ValueError, AttributeError) as error:
+                if may_lack and f'"code":{_NOT_FOUND}' in _text(error).replace(" ", ""):
+                    return None
+                failures.append(_failure(client, error))
+                continue
+            if failures and client is not self._current:
+                log.warning("%s; using %s", failures[0], client.base_url)
+                self._current = client
+                self.end_watch()
+            return reply
+        raise Unavailable("; ".join(failures))
+
+    def _key(self, key: str) -> str:
+        return _encode(self._root + key)
+
+    def _everything(self) -> dict[str, Any]:
+        return {"key": self._key(""), "range_end": _encode(self._root[:-1] + "0")}
+
+    def _stored(self, kv: dict[str, Any], deleted: bool = False) -> Stored:
+        key = base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._root)
+        value = None if deleted else base64.b64decode(kv.get("value", ""))
+        return Stored(key, value, int(kv["mod_revision"]))
+
+
+def _encode(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
+
+
+def _text(error: BaseException) -> str:
+    return str(getattr(error, "detail_text", None) or error)
+
+
+def _failure(client: Etcd3Client, error: BaseException) -> str:
+    while error.__context__ is not None:  # requests and urllib3 wrap the cause four times over.
+        error = error.__context__
+    return f"etcd at {client.base_url} is out of reach: {_text(error).strip():.200}"
+
+
+def _session(tls: Tls | None) -> requests.Session:
+    session = requests.Session()
+    session.trust_env = False  # $http_proxy would capture even 127.0.0.1.
+    if tls is not None:
+        for path in (tls.ca, tls.cert, tls.key):
+            read_pem(path)
+        try:
+            context = ssl.create_default_context(cafile=tls.ca)
+            if tls.cert and tls.key:
+                context.load_cert_chain(tls.cert, tls.key, password="")
+                session.cert = os.fspath(tls.cert), os.fspath(tls.key)
+        except ssl.SSLError as error:
+            raise InvalidArgument(
+                f"cannot use the TLS files for etcd: {error.reason or 'bad PEM'}. "
+                "The key must be the certificate's own, with no passphrase"
+            ) from None
+        session.verify = os.fspath(tls.ca) if tls.ca else True
+    return session
+
+
+def _client(url: str, session: requests.Session, *, secure: bool) -> Etcd3Client:
+    try:
+        parts = urlsplit(url if "://" in url else f"{'https' if secure else 'http'}://{url}")
+        port = parts.port or _DEFAULT_PORT
+    except ValueError:
+        raise InvalidArgument("an --etcd URL has a bad host or port") from None
+    if "@" in parts.netloc:  # The URL is not shown: it may hold a password.
+        raise InvalidArgument("an --etcd URL cannot name a user; use a client certificate")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.path.strip("/"):
+        raise InvalidArgument(f"{url!r} is not an etcd URL, such as http://127.0.0.1:2379")
+    if secure and parts.scheme == "http":
+        raise InvalidArgument(f"TLS files are given for etcd, so {url!r} must begin with https://")
+    return Etcd3Client(
+        parts.hostname, port, parts.scheme, timeout=TIMEOUT_S, api_path="/v3/", session=session
+    )

@@ -1,0 +1,201 @@
+"""The handlers of a server in a cluster: ClusterService, and the calls that may meet a set."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tensord.errors import Conflict, InvalidArgument, NotFound
+from tensord.v1 import cluster_service_pb2 as pb
+from tensord.v1 import expression_pb2, tensor_service_pb2
+from tensord_server.cluster.holdings import Holdings
+from tensord_server.cluster.keeper import Keeper
+from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.publisher import Publisher
+from tensord_server.cluster.pulls import Pulls
+from tensord_server.cluster.reading import Reader
+from tensord_server.rpc.calls import METHODS, Caller, Handler
+from tensord_server.rpc.decode import optional
+from tensord_server.store.names import check_prefix
+from tensord_server.store.reads import Readings
+from tensord_server.store.store import Store
+
+MAX_PULLS_SERVED = 2  # At once. More would only share the same link, and all finish late.
+_EDITS = ("Resize", "Allocate", "SetLod", "Clear", "Rename", "MutableData")
+_Names = Callable[[Any], tuple[str, list[str]]]  # What a request changes, and what it reads.
+
+
+@dataclass(slots=True)
+class _Served(Readings):
+    """A pull's bytes. Leaving it lets the next pull in."""
+
+    done: Callable[[], None] = lambda: None
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            Readings.__exit__(self)
+        finally:
+            self.done()
+
+
+class Handlers:
+    def __init__(
+        self,
+        mirror: Mirror,
+        holdings: Holdings,
+        pulls: Pulls,
+        keeper: Keeper,
+        publisher: Publisher,
+        reader: Reader,
+    ) -> None:
+        self.served_bytes = 0
+        self._mirror = mirror
+        self._holdings = holdings
+        self._pulls = pulls
+        self._keeper = keeper
+        self._publisher = publisher
+        self._reader = reader
+        self._serving = threading.BoundedSemaphore(MAX_PULLS_SERVED)
+        self._counting = threading.Lock()
+
+    def by_method(self) -> dict[str, Handler]:
+        names, reader = self._reader.bring_names, self._reader
+        reads: dict[str, Callable[[Any, Caller], None]] = {
+            "Fetch": lambda r, caller: names(_fetched(r), caller),
+            "FetchStream": lambda r, caller: names(_fetched(r), caller),
+            "Stat": lambda r, caller: names(r.names, caller),
+            "FetchAll": lambda r, caller: reader.bring_prefix(check_prefix(r.prefix), caller),
+            "List": lambda r, caller: reader.bring_covering(r.prefix.removesuffix("/"), caller),
+        }
+        changes: dict[str, _Names] = {
+            "Save": lambda r: (r.name, _stored(r.expression)),
+            "Split": lambda r: (f"{r.into.removesuffix('/')}/0", [r.name]),
+            "Write": lambda r: (r.name, _stored(r.operands)),
+            "ShareData": lambda r: (r.name, [r.source]),
+            **dict.fromkeys(_EDITS, lambda r: (r.name, [])),
+        }
+        return {
+            **{name: partial(self._read, name, bring) for name, bring in reads.items()},
+            **{name: partial(self._change, name, used) for name, used in changes.items()},
+            "Publish": self._publish,
+            "Delete": self._delete,
+            "Wait": self._wait,
+            "Cluster": self._cluster,
+            "Hold": self._hold,
+            "Describe": lambda _, request, __: self._holdings.find(request.version).manifest(),
+            "Pull": self._pull,
+        }
+
+    def _read(
+        self,
+        method: str,
+        bring: Callable[[Any, Caller], None],
+        store: Store,
+        request: Any,
+        caller: Caller,
+    ) -> Any:
+        """Again if a set was unbound meanwhile, to make room for its successor."""
+        while True:
+            evictions = self._holdings.evictions
+            bring(request, caller)
+            try:
+                result = METHODS[method].handle(store, request, caller)
+            except NotFound:
+                if self._holdings.evictions == evictions:
+                    raise
+                continue
+            if self._holdings.evictions == evictions:
+                return result
+            if isinstance(result, Readings):
+                result.__exit__()
+
+    def _change(
+        self, method: str, names: _Names, store: Store, request: Any, caller: Caller
+    ) -> Any:
+        target, operands = names(request)
+        _check_changeable(store, target)
+        self._reader.bring_names(operands, caller)
+        return METHODS[method].handle(store, request, caller)
+
+    def _publish(self, store: Store, request: Any, caller: Caller) -> Any:
+        if not request.HasField("replicas"):
+            return METHODS["Publish"].handle(store, request, caller)
+        revision = self._publisher.publish(request, caller.receive)
+        return tensor_service_pb2.PublishResponse(revision=revision)
+
+    def _delete(self, store: Store, request: Any, caller: Caller) -> Any:
+        if not request.recursive:
+            _check_changeable(store, request.name)
+            return METHODS["Delete"].handle(store, request, caller)
+        prefix, catalog = check_prefix(request.name), store.catalog
+        for shared in self._reader.touching(prefix):
+            with catalog.lock:
+                # The server's own tensors under a set's prefix go first, and the set stays.
+                if catalog.own_name_under(shared):
+                    continue
+                if shared != prefix:
+                    catalog.check_unshared(shared)
+            deleted = self._publisher.delete(prefix, optional(request, "if_revision"))
+            return tensor_service_pb2.DeleteResponse(deleted=deleted)
+        return METHODS["Delete"].handle(store, request, caller)
+
+    def _wait(self, store: Store, request: Any, caller: Caller) -> Any:
+        timeout_s = optional(request, "timeout_seconds")
+        revision = self._reader.wait(request.name, request.after, timeout_s, caller)
+        return tensor_service_pb2.WaitResponse(revision=revision)
+
+    def _cluster(self, *_: object) -> pb.ClusterResponse:
+        view = self._mirror.refresh()
+        response = pb.ClusterResponse(servers=sorted(view.servers))
+        for prefix, record in sorted(view.sets.items()):
+            response.sets.add(
+                prefix=prefix,
+                revision=record.revision,
+                replicas=record.replicas,
+                tensors=record.tensors,
+                nbytes=record.nbytes,
+                holders=view.holders(record.version),
+            )
+        return response
+
+    def _hold(self, store: Store, request: pb.VersionRequest, caller: Caller) -> pb.HoldResponse:
+        if (draft := self._mirror.refresh().drafts.get(request.version)) is None:
+            raise NotFound(f"no server is publishing the version {request.version!r:.80}")
+        self._pulls.finish(draft, "replica", caller.is_there)
+        self._keeper.report()
+        return pb.HoldResponse()
+
+    def _pull(self, store: Store, request: pb.PullRequest, caller: Caller) -> Readings:
+        keys = request.keys[:]
+        if len(set(keys)) < len(keys):
+            raise InvalidArgument("a pull may name each key once")
+        if not self._serving.acquire(blocking=False):
+            raise Conflict(f"this server is sending {MAX_PULLS_SERVED} pulls; ask another holder")
+        try:
+            readings = _Served(store, caller.owner, done=self._serving.release)
+            self._holdings.pin(request.version, keys, readings)
+        except BaseException:
+            self._serving.release()
+            raise
+        with self._counting:
+            self.served_bytes += sum(reading.nbytes for reading in readings.items)
+        return readings
+
+
+def _check_changeable(store: Store, name: str) -> None:
+    """Refuses a change to a set's member early, and whether or not the set is held here."""
+    catalog = store.catalog
+    with catalog.lock:
+        catalog.check_unshared(name.rpartition("/")[0], removal=name in catalog.entries)
+
+
+def _fetched(request: tensor_service_pb2.FetchRequest) -> list[str]:
+    return _stored(request.expression) if request.HasField("expression") else [request.name]
+
+
+def _stored(expression: expression_pb2.Expression) -> list[str]:
+    """The names that an expression reads."""
+    given = [*expression.results, *(a for step in expression.operations for a in step.arguments)]
+    leaves = (leaf for argument in given for leaf in (argument, *argument.list.items))
+    return [leaf.tensor for leaf in leaves if leaf.HasField("tensor")]

@@ -1,0 +1,117 @@
+"""Makes this server do its part of what etcd says, and etcd say what this server holds.
+
+After each change it follows the sets that it holds to their newest versions, and pulls those whose
+repair falls to it. A server that failed to pull a version marks it as declined for a while, which
+passes the repair to the next.
+"""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+
+from tensord.errors import Unavailable
+from tensord_server.cluster.etcd import MAX_TRANSACTION_ITEMS, Etcd, Put
+from tensord_server.cluster.holdings import Holdings
+from tensord_server.cluster.membership import Membership
+from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.pulls import Pulls
+from tensord_server.cluster.view import DECLINED, HELD, draft_key, mark_key, server_key
+
+_DECLINED_LEASES = 2
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(
+        self,
+        etcd: Etcd,
+        mirror: Mirror,
+        membership: Membership,
+        holdings: Holdings,
+        pulls: Pulls,
+        lease_s: int,
+        woken: threading.Event,
+    ) -> None:
+        self.drafts: set[str] = set()  # The versions that calls on this server are publishing.
+        self._etcd = etcd
+        self._mirror = mirror
+        self._membership = membership
+        self._holdings = holdings
+        self._pulls = pulls
+        self._lease_s = lease_s
+        self._woken = woken
+        self._reporting = threading.Lock()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="tensord-keeper", daemon=True)
+
+    def start(self) -> None:
+        with suppress(Unavailable):
+            self.report()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._woken.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def report(self) -> None:
+        """Brings this server's marks up to date, and removes the drafts that it has given up."""
+        address = self._membership.address
+        with self._reporting:
+            # The view comes first: whatever it has of this server's is older than the lines below.
+            view, lease = self._mirror.view, self._membership.lease
+            marks = dict.fromkeys(self._pulls.failed_at.copy(), DECLINED)
+            marks.update(dict.fromkeys(self._holdings.ids(), HELD))
+            puts = [
+                Put(mark_key(version, address), mark, lease)
+                for version, mark in marks.items()
+                if view.mark(version, address) != mark
+            ]
+            marked = (key.partition("/") for key in view.marks)
+            deletes = [mark_key(v, a) for v, _, a in marked if a == address and v not in marks]
+            deletes += (
+                draft_key(version)
+                for version, draft in view.drafts.items()
+                if draft.publisher == address and version not in self.drafts
+            )
+            step = MAX_TRANSACTION_ITEMS // 2
+            for start in range(0, max(len(puts), len(deletes)), step):
+                batch = puts[start : start + step], deletes[start : start + step]
+                with self._mirror.reaching():
+                    revision = self._etcd.transact(view.as_it_is(server_key(address)), *batch)
+                if revision is None:
+                    raise Unavailable(f"{address} has lost its lease in etcd; try again")
+                self._mirror.catch_up(revision)
+
+    def _run(self) -> None:
+        while not self._stopped:
+            self._woken.clear()
+            try:
+                self._mirror.check()
+                self._pull_what_is_due()
+                self.report()
+            except Unavailable:
+                pass
+            except Exception:
+                log.exception("the upkeep of the cluster's sets failed")
+            if not self._stopped:
+                self._woken.wait(self._lease_s / 4)
+
+    def _pull_what_is_due(self) -> None:
+        failed_at, view = self._pulls.failed_at, self._mirror.view
+        for version, moment in failed_at.copy().items():
+            if time.monotonic() - moment > _DECLINED_LEASES * self._lease_s:
+                del failed_at[version]
+        bound, held = self._holdings.bound(), self._holdings.ids()
+        for prefix, record in view.sets.items():
+            if record.version in held:
+                continue
+            if prefix in bound:
+                self._pulls.start(record, "follow")
+            elif record.version in failed_at:
+                continue
+            elif self._membership.address in view.repairers(record):
+                self._pulls.start(record, "repair")

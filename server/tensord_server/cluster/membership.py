@@ -1,0 +1,95 @@
+"""This server's lease, and the key that says it is alive. A lapsed lease is replaced at once."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from tensord.errors import InvalidArgument, TensordError, Unavailable
+from tensord.v1.tensor_service_pb2 import HelloRequest
+from tensord_server.cluster.etcd import TIMEOUT_S, Etcd, Put
+from tensord_server.cluster.mirror import RETRY_S, Mirror
+from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.view import Member, server_key, to_json
+
+log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(
+        self, etcd: Etcd, mirror: Mirror, peers: Peers, lease_s: int, on_join: Callable[[], None]
+    ) -> None:
+        self.address = ""
+        self._instance = ""
+        self._lease = 0
+        self._etcd = etcd
+        self._mirror = mirror
+        self._peers = peers
+        self._lease_s = lease_s
+        self._on_join = on_join
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tensord-lease", daemon=True)
+
+    @property
+    def lease(self) -> int:
+        """Raises Unavailable unless the cluster counts this server."""
+        lease = self._lease
+        if self._mirror.view.servers.get(self.address) != Member(self._instance, lease):
+            raise Unavailable(f"{self.address} has no lease in etcd just now; try again")
+        return lease
+
+    def start(self, address: str, instance: str) -> None:
+        self.address, self._instance = address, instance
+        with suppress(Unavailable):
+            self._join()
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Leaves at once, so that the others need not wait for the lease to lapse."""
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        with suppress(Unavailable), self._mirror.reaching():
+            if self._lease:
+                self._etcd.revoke(self._lease)
+
+    def _run(self) -> None:
+        pause_s = self._lease_s / 4 if self._lease else RETRY_S
+        while not self._stopped.wait(pause_s):
+            pause_s = self._lease_s / 4
+            try:
+                with self._mirror.reaching():
+                    if self._lease and not self._etcd.renew(self._lease):
+                        self._lease = 0
+                        self._mirror.distrust("this server's lease in etcd has lapsed")
+                member = self._mirror.view.servers.get(self.address)
+                if member != Member(self._instance, self._lease):
+                    self._join()
+            except Unavailable:
+                pause_s = RETRY_S
+            except Exception as error:
+                is_ours = not isinstance(error, TensordError)
+                log.error("cannot join the cluster: %s", error, exc_info=is_ours)
+
+    def _join(self) -> None:
+        """A key at this address is an earlier run's, unless its server still answers there."""
+        key, view = server_key(self.address), self._mirror.refresh()
+        earlier = view.servers.get(self.address)
+        if earlier and earlier.instance != self._instance and self._answers(earlier):
+            raise InvalidArgument(
+                f"another server advertises {self.address}; give each its own --advertise"
+            )
+        with self._mirror.reaching():
+            self._lease = self._lease or self._etcd.grant(self._lease_s)
+            if earlier and earlier.lease != self._lease:
+                self._etcd.revoke(earlier.lease)
+            member = to_json(Member(self._instance, self._lease))
+            revision = self._etcd.transact((), [Put(key, member, self._lease)])
+        self._mirror.catch_up(revision or 0)
+        log.info("joined the cluster as %s", self.address)
+        self._on_join()
+
+    def _answers(self, member: Member) -> bool:
+        with suppress(TensordError), closing(self._peers.link(self.address, TIMEOUT_S)) as link:
+            return bool(link.call("Hello", HelloRequest()).instance == member.instance)
+        return False

@@ -1,0 +1,151 @@
+"""Keeps a `View` of etcd current with a watch, and lets a call make sure that it is.
+
+While etcd is out of reach, calls fail at once and only the watch's thread tries again.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tensord.errors import Unavailable
+from tensord_server.cluster.etcd import TIMEOUT_S, Compacted, Etcd, Stored
+from tensord_server.cluster.view import CLOCK, View
+
+RETRY_S = 0.25
+_WATCH_LAG_S = 0.05  # A watch that is further behind than this is passed by with a fresh read.
+
+log = logging.getLogger(__name__)
+
+
+class Mirror:
+    def __init__(self, etcd: Etcd, quiet_s: float, on_change: Callable[[View], None]) -> None:
+        """`on_change` runs before any call that waited for the change goes on. It must be quick."""
+        self.view = View()
+        self.failure = "this server has yet to reach etcd"  # Empty while it can.
+        self._etcd = etcd
+        self._quiet_s = max(quiet_s, TIMEOUT_S)
+        self._on_change = on_change
+        self._changed = threading.Condition()
+        self._reading = threading.RLock()
+        self._synced_at = 0.0
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tensord-watch", daemon=True)
+
+    def start(self) -> None:
+        self._reconnect()
+        self._thread.start()
+
+    def stop(self) -> None:
+        """It closes the connection to etcd too."""
+        self._stopped.set()
+        self.failure = "this server is stopping"
+        self._etcd.close()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def sync(self) -> View:
+        """A view with every publish and delete that returned before this call, on any server."""
+        asked_at = time.monotonic()
+        self.check()
+        with self._reading, self.reaching():
+            if self._synced_at <= asked_at:  # Calls that wait together share one read.
+                started_at = time.monotonic()
+                self.catch_up(self._etcd.revision_of(CLOCK))
+                self._synced_at = started_at
+        return self.view
+
+    def refresh(self) -> View:
+        """As `sync`, and with the servers and the holders as they are now."""
+        self.check()
+        with self._reading, self.reaching():
+            self._read(anew=False)
+        return self.view
+
+    def catch_up(self, revision: int) -> View:
+        """A view at this revision, of a change in the namespace, or later."""
+        with self._changed:
+            if self._changed.wait_for(lambda: self.view.revision >= revision, _WATCH_LAG_S):
+                return self.view
+        return self.refresh()
+
+    def wait_for_change(self, since: View, timeout_s: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.view is not since, timeout_s)
+
+    def check(self) -> None:
+        if failure := self.failure:
+            raise Unavailable(failure)
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """For calls to etcd alone: one that fails spares later ones the wait."""
+        self.check()
+        try:
+            yield
+        except Unavailable as error:
+            self.distrust(str(error))
+            raise
+
+    def distrust(self, cause: str) -> None:
+        """Has calls fail until the view has been read anew."""
+        if not self.failure:
+            log.warning("%s", cause)
+            self.failure = cause
+            self._etcd.end_watch()
+
+    def _read(self, *, anew: bool) -> None:
+        """`anew` takes even a lower revision: etcd may have been restored from a backup."""
+        revision, keys = self._etcd.read_all()
+        view = View().after(keys, revision)
+        with self._changed:
+            if anew or revision > self.view.revision:
+                self._set(view)
+
+    def _apply(self, changes: list[Stored]) -> None:
+        with self._changed:
+            if news := [change for change in changes if change.revision > self.view.revision]:
+                self._set(self.view.after(news, news[-1].revision))
+
+    def _set(self, view: View) -> None:
+        self.view = view
+        self._on_change(view)
+        self._changed.notify_all()
+
+    def _reconnect(self) -> bool:
+        try:
+            with self._reading:
+                self._read(anew=True)
+        except Unavailable as error:
+            if not self.view.revision and str(error) != self.failure:
+                log.warning("%s; this server serves its own tensors until it can join", error)
+            self.failure = str(error)
+            return False
+        if self.failure and not self._stopped.is_set():
+            log.info("etcd is in reach")
+            self.failure = ""
+        return True
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                if not self.failure or self._reconnect():
+                    self._follow()
+            except Exception:
+                log.exception("the watch on etcd failed")
+                self.failure = "the watch on etcd failed; see the server's log"
+            if self.failure:
+                self._stopped.wait(RETRY_S)
+
+    def _follow(self) -> None:
+        """Until the watch ends. A failed one may be only one endpoint's, or a passing fault."""
+        try:
+            for changes in self._etcd.watch(self.view.revision, self._quiet_s):
+                self._apply(changes)
+        except Compacted:
+            log.info("etcd has compacted what this server missed; reading it all again")
+            self._reconnect()
+        except Unavailable:
+            if not self._stopped.is_set() and self._reconnect():
+                self._stopped.wait(RETRY_S)

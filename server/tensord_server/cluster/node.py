@@ -1,0 +1,73 @@
+"""One server's part in a cluster: puts the pieces together, and takes them apart in order."""
+
+import re
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from tensord.credentials import Tls
+from tensord.errors import InvalidArgument
+from tensord_server.cluster.etcd import Etcd
+from tensord_server.cluster.handlers import Handlers
+from tensord_server.cluster.holdings import Holdings
+from tensord_server.cluster.keeper import Keeper
+from tensord_server.cluster.membership import Membership
+from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.publisher import Publisher
+from tensord_server.cluster.pulls import Pulls
+from tensord_server.cluster.reading import Reader
+from tensord_server.cluster.view import View
+from tensord_server.store.store import Store
+
+_MIN_LEASE_S, _MAX_LEASE_S = 2, 3600  # etcd grants no shorter one.
+
+
+class Node:
+    """Until `start`, its `handlers` take etcd to be out of reach."""
+
+    def __init__(
+        self,
+        store: Store,
+        urls: Sequence[str],
+        *,
+        name: str,
+        lease_s: int,
+        etcd_tls: Tls | None,
+        peer_token: str | None,
+        peer_tls: Tls | None,
+    ) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+            raise InvalidArgument(f"a cluster's name is letters, digits and ._-, not {name!r:.80}")
+        if not isinstance(lease_s, int) or not _MIN_LEASE_S <= lease_s <= _MAX_LEASE_S:
+            raise InvalidArgument(
+                f"the lease must be {_MIN_LEASE_S} to {_MAX_LEASE_S} whole seconds, not {lease_s!r}"
+            )
+        etcd = Etcd(urls, name, etcd_tls)
+        self._woken = woken = threading.Event()
+        self._peers = peers = Peers(peer_token, peer_tls)
+        self.holdings = holdings = Holdings(store)
+        self.mirror = mirror = Mirror(etcd, lease_s, self._on_change)
+        self.pulls = pulls = Pulls(store.pool, holdings, mirror, peers, woken.set)
+        self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)
+        self._keeper = keeper = Keeper(etcd, mirror, membership, holdings, pulls, lease_s, woken)
+        publisher = Publisher(store, etcd, mirror, membership, holdings, peers, keeper)
+        reader = Reader(store, mirror, holdings, pulls)
+        self.handlers = Handlers(mirror, holdings, pulls, keeper, publisher, reader)
+
+    def start(self, address: str, instance: str) -> None:
+        """Joins before it returns, if etcd is in reach; otherwise as soon as it is."""
+        self.pulls.address = address
+        self.mirror.start()
+        self._membership.start(address, instance)
+        self._keeper.start()
+
+    def stop(self) -> None:
+        with ExitStack() as steps:
+            for step in (self.mirror, self._membership, self._keeper, self.pulls):
+                steps.callback(step.stop)
+
+    def _on_change(self, view: View) -> None:
+        self.holdings.settle(view)
+        self._peers.follow(view)
+        self._woken.set()

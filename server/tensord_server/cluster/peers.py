@@ -1,0 +1,69 @@
+"""Calls to the other servers, with the ordinary client. A call ends with its server's lease."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensord.credentials import Tls
+from tensord.errors import Unavailable
+from tensord.transports.cancel import Cancellation, Cancelled, cancellation
+from tensord.transports.link import Link, Options
+from tensord_server.cluster.view import Member, View
+
+_Peer = tuple[str, Member]  # With its address.
+
+
+class Peers:
+    def __init__(self, token: str | None, tls: Tls | None) -> None:
+        self._token = token
+        self._tls = tls
+        self._lock = threading.Lock()
+        self._servers: dict[str, Member] = {}
+        self._links: dict[_Peer, Link] = {}
+        self._calls: dict[Cancellation, _Peer] = {}
+        self._closed = False
+
+    def link(self, address: str, timeout_s: float | None = None) -> Link:
+        """Never by shared memory, which would tie this server to another's lifetime."""
+        return Link(Options(address, "remote", timeout_s, self._token, self._tls))
+
+    @contextmanager
+    def calling(self, address: str) -> Iterator[Link]:
+        call = Cancellation()
+        with self._lock:
+            if address not in self._servers:
+                raise Unavailable(f"{address} has left the cluster")
+            peer = self._calls[call] = address, self._servers[address]
+            if peer not in self._links:
+                self._links[peer] = self.link(address)
+            link = self._links[peer]
+        token = cancellation.set(call)
+        try:
+            yield link
+        except Cancelled:
+            raise Unavailable(f"{address} has left the cluster") from None
+        finally:
+            cancellation.reset(token)
+            with self._lock:
+                del self._calls[call]
+            self._close_unused()
+
+    def follow(self, view: View) -> None:
+        with self._lock:
+            self._servers = {} if self._closed else view.servers
+            for call, (address, member) in self._calls.items():
+                if self._servers.get(address) != member:
+                    call.cancel()
+        self._close_unused()
+
+    def close(self) -> None:
+        """Ends the calls under way, and refuses later ones."""
+        self._closed = True
+        self.follow(View())
+
+    def _close_unused(self) -> None:
+        with self._lock:
+            gone = self._links.keys() - self._servers.items() - set(self._calls.values())
+            links = [self._links.pop(peer) for peer in gone]
+        for link in links:
+            link.close()

@@ -1,0 +1,224 @@
+"""Publishes and deletes cluster sets.
+
+A publish stages the version here, announces it as a draft, and has other servers pull it. Then one
+transaction names it the newest, provided that the draft and its holders' leases still stand. A
+draft lives on its publisher's lease, so whatever becomes of that server, the others let go of it.
+"""
+
+import math
+import random
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+
+from tensord.errors import Conflict, InvalidArgument, NotFound, TensordError, Unavailable
+from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
+from tensord.parallel import run_all
+from tensord.v1.cluster_service_pb2 import VersionRequest
+from tensord.v1.tensor_service_pb2 import PublishRequest
+from tensord_server.cluster.etcd import Etcd, Put
+from tensord_server.cluster.holdings import Holdings, Version, seal
+from tensord_server.cluster.keeper import Keeper
+from tensord_server.cluster.membership import Membership
+from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.pulls import first_keys, members_on
+from tensord_server.cluster.view import CLOCK, Record, View, draft_key, mark_key, set_key, to_json
+from tensord_server.memory.pool import Scope
+from tensord_server.rpc import decode
+from tensord_server.store import feeds
+from tensord_server.store.catalog import check_revision
+from tensord_server.store.expiry import check_ttl
+from tensord_server.store.names import check_prefix, overlap
+from tensord_server.store.store import Store
+from tensord_server.tensors.incoming import Receiver, receive
+
+_MAX_TTL_S = 9_000_000_000  # The longest lease that etcd grants.
+
+
+class Publisher:
+    def __init__(
+        self,
+        store: Store,
+        etcd: Etcd,
+        mirror: Mirror,
+        membership: Membership,
+        holdings: Holdings,
+        peers: Peers,
+        keeper: Keeper,
+    ) -> None:
+        self._store = store
+        self._etcd = etcd
+        self._mirror = mirror
+        self._membership = membership
+        self._holdings = holdings
+        self._peers = peers
+        self._keeper = keeper
+
+    def publish(self, request: PublishRequest, receiver: Receiver) -> int:
+        prefix = check_prefix(request.prefix)
+        if not 1 <= request.replicas <= MAX_REPLICAS:
+            raise InvalidArgument(f"replicas must be 1 to {MAX_REPLICAS}, not {request.replicas}")
+        if request.merge:
+            raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")
+        check_ttl(decode.optional(request, "ttl_seconds"))
+        items = decode.members(prefix, request)
+        names, attrs = feeds.check_members(items), feeds.check_attrs(dict(request.attrs))
+        view = self._mirror.refresh()
+        self._check(view, prefix, request)
+        if request.replicas > len(view.servers):
+            raise InvalidArgument(
+                f"replicas={request.replicas} needs as many servers, and the cluster has "
+                f"{len(view.servers)}; start more, or ask for fewer"
+            )
+        pool, catalog, keys = self._store.pool, self._store.catalog, first_keys(prefix, items)
+        with catalog.lock:
+            catalog.check_room(len(names) + 1 - sum(1 for _ in catalog.under(prefix)))
+        present = view.sets[prefix].place if prefix in view.sets else ""
+        place = pool.place(request.place or (present if present in pool.places else ""))
+        place.check_fits(nbytes := sum(value.nbytes for value in keys))
+        record = Record(
+            prefix,
+            secrets.token_hex(16),
+            self._membership.address,
+            request.replicas,
+            place.name if request.place or not present else present,
+            len(items),
+            nbytes,
+        )
+        with self._drafting(record):
+            with Scope(pool) as scope, feeds.needing_room(nbytes):
+                values = [(value, place.name) for value in keys]
+                holders = dict(zip(keys, receive(scope, values, receiver), strict=True))
+                seal(members_on(prefix, items, holders).values())
+                digests = {keys[value]: holder.digest for value, holder in holders.items()}
+                kept = self._holdings.unchanged(prefix, place.name, digests)
+                try:
+                    holders = {value: kept.get(keys[value], new) for value, new in holders.items()}
+                    members = members_on(prefix, items, holders)
+                    self._stage(Version(record.version, prefix, attrs, members, True), record)
+                finally:
+                    pool.ledger.recount((), kept.values())
+            return self._commit(record, request)
+
+    def delete(self, prefix: str, if_revision: int | None) -> int:
+        """Deletes a set on every server, and returns the number of its members."""
+        while True:
+            view = self._mirror.refresh()
+            if (record := view.sets.get(prefix)) is None:
+                raise NotFound(f"there is no cluster set {prefix!r}; it has just been deleted")
+            check_revision(prefix, record.revision, if_revision)
+            clock, key = Put(CLOCK, str(view.last_revision)), set_key(prefix)
+            with self._deciding():
+                revision = self._etcd.transact(view.as_it_is(CLOCK, key), [clock], [key])
+            if revision is not None:
+                with suppress(Unavailable):
+                    self._mirror.catch_up(revision)
+                return record.tensors
+
+    def _check(self, view: View, prefix: str, request: PublishRequest) -> None:
+        for other in view.sets:
+            if other != prefix and overlap(other, prefix):
+                raise Conflict(
+                    f"{prefix!r} overlaps the cluster set {other!r}, and sets cannot nest; "
+                    f"choose another prefix, or delete_all({other!r})"
+                )
+        if request.HasField("if_revision"):
+            with self._store.catalog.lock:
+                local = 0 if prefix in view.sets else self._store.catalog.set_revision(prefix)
+            actual = view.sets[prefix].revision if prefix in view.sets else local
+            check_revision(prefix, actual, request.if_revision)
+
+    @contextmanager
+    def _drafting(self, record: Record) -> Iterator[None]:
+        """However it is left, the keeper removes what is left of the draft."""
+        self._keeper.drafts.add(record.version)
+        try:
+            yield
+        finally:
+            self._keeper.drafts.remove(record.version)
+            with suppress(Unavailable):
+                self._keeper.report()
+
+    @contextmanager
+    def _deciding(self) -> Iterator[None]:
+        self._mirror.check()
+        try:
+            with self._mirror.reaching():
+                yield
+        except Unavailable as error:
+            raise Unavailable(f"{error}; whether the change took effect is unknown") from None
+
+    def _stage(self, version: Version, record: Record) -> None:
+        if (size := version.manifest().ByteSize()) > MAX_MESSAGE_BYTES - (1 << 20):
+            raise InvalidArgument(
+                f"the set's keys, shapes and LoDs take {size} bytes, more than one message holds"
+            )
+        draft = Put(draft_key(record.version), to_json(record), self._membership.lease)
+        with self._mirror.reaching():
+            revision = self._etcd.transact((), [draft])
+        self._mirror.catch_up(revision or 0)
+        self._holdings.stage(version)
+
+    def _commit(self, draft: Record, request: PublishRequest) -> int:
+        self._keeper.report()
+        prefix, version = draft.prefix, draft.version
+        asked: dict[str, TensordError | None] = {draft.publisher: None}
+        sent = False
+        while True:
+            with self._deciding() if sent else nullcontext():
+                view = self._mirror.refresh()
+            if view.is_newest(prefix, version):
+                return view.sets[prefix].revision
+            if version not in view.drafts:
+                doubt = "; whether the change took effect is unknown" * sent
+                raise Unavailable(f"{draft.publisher} lost its lease during the publish{doubt}")
+            self._check(view, prefix, request)
+            if len(holders := view.holders(version)) < draft.replicas:
+                self._recruit(view, draft, asked)
+                continue
+            # Above the clock and the local revisions too, as a waiting reader's `after` may be one.
+            floor = max(view.last_revision, self._store.catalog.revision)
+            record = replace(draft, revision=max(floor + 1, time.time_ns() // 1000))
+            marks = (mark_key(version, holder) for holder in holders[: draft.replicas])
+            unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *marks)
+            with self._mirror.reaching():
+                ttl_s = min(math.ceil(request.ttl_seconds), _MAX_TTL_S)
+                lease = self._etcd.grant(ttl_s) if ttl_s else 0
+            puts = [Put(set_key(prefix), to_json(record), lease), Put(CLOCK, str(record.revision))]
+            with self._deciding():
+                sent = True
+                revision = self._etcd.transact(unchanged, puts, [draft_key(version)])
+            if revision is not None:
+                with suppress(Unavailable):
+                    self._mirror.catch_up(revision)
+                return record.revision
+
+    def _recruit(self, view: View, draft: Record, asked: dict[str, TensordError | None]) -> None:
+        """Asks as many servers as are missing, at once. Those with the last version go first."""
+        holders = view.holders(draft.version)
+        others = list(view.servers.keys() - {*asked, *holders})
+        if len(others) < (missing := draft.replicas - len(holders)):
+            errors = [error for error in asked.values() if error]
+            kinds = {type(error) for error in errors}
+            raise (kinds.pop() if len(kinds) == 1 else Unavailable)(
+                f"only {len(holders)} of the {draft.replicas} replicas could be made, so nothing "
+                f"was published. {'; '.join(map(str, errors)) or 'Servers have left'}"
+            )
+        last = view.sets.get(draft.prefix)
+        following = view.holders(last.version) if last else []
+        random.shuffle(others)
+        others.sort(key=lambda other: other not in following)
+
+        def ask(address: str) -> None:
+            asked[address] = None
+            try:
+                with self._peers.calling(address) as link:
+                    link.call("Hold", VersionRequest(version=draft.version))
+            except TensordError as error:
+                asked[address] = error
+
+        run_all([partial(ask, address) for address in others[:missing]], missing)

@@ -1,0 +1,132 @@
+"""What etcd holds of a cluster, at one of its revisions. docs/cluster.md specifies the keys."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Self
+
+from tensord_server.cluster.etcd import Stored
+
+# Every publish and every delete rewrites this key, and so they happen one after another.
+CLOCK = "clock"
+HELD, DECLINED = "held", "declined"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One run of a server."""
+
+    instance: str
+    lease: int
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One version of a set. As a draft, which no reader sees yet, it has no revision."""
+
+    prefix: str
+    version: str
+    publisher: str
+    replicas: int
+    place: str
+    tensors: int
+    nbytes: int
+    revision: int = 0
+
+
+def server_key(address: str) -> str:
+    return f"servers/{address}"
+
+
+def set_key(prefix: str) -> str:
+    return f"sets/{prefix}"
+
+
+def draft_key(version: str) -> str:
+    return f"drafts/{version}"
+
+
+def mark_key(version: str, address: str) -> str:
+    return f"marks/{version}/{address}"
+
+
+def to_json(value: Member | Record) -> str:
+    return json.dumps(asdict(value), separators=(",", ":"))
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """It never changes, so any thread may keep one."""
+
+    revision: int = 0  # etcd's, as are those in `changed`.
+    changed: dict[str, int] = field(default_factory=dict)  # By key.
+    clock: dict[str, int] = field(default_factory=dict)
+    servers: dict[str, Member] = field(default_factory=dict)  # By address.
+    sets: dict[str, Record] = field(default_factory=dict)  # By prefix.
+    drafts: dict[str, Record] = field(default_factory=dict)  # By version.
+    marks: dict[str, str] = field(default_factory=dict)  # By "version/address".
+
+    def after(self, changes: Iterable[Stored], revision: int) -> Self:
+        tables: dict[str, Any] = {name: getattr(self, name).copy() for name in ("changed", *_READ)}
+        for key, value, changed in changes:
+            table, _, name = key.partition("/")
+            if table not in _READ:
+                continue
+            tables["changed"].pop(key, None)
+            tables[table].pop(name, None)
+            if value is not None:
+                tables["changed"][key] = changed
+                try:
+                    tables[table][name] = _READ[table](value)
+                except (ValueError, TypeError, KeyError):
+                    log.warning("etcd has a malformed value at %r, which is ignored", key)
+        return replace(self, revision=revision, **tables)
+
+    @property
+    def last_revision(self) -> int:
+        """The highest that any set has had."""
+        return self.clock.get("", 0)
+
+    def as_it_is(self, *keys: str) -> list[tuple[str, int]]:
+        """The condition of a transaction that the keys have not changed since."""
+        return [(key, self.changed.get(key, 0)) for key in keys]
+
+    def is_newest(self, prefix: str, version: str) -> bool:
+        return prefix in self.sets and self.sets[prefix].version == version
+
+    def wants(self, prefix: str, version: str) -> bool:
+        return version in self.drafts or self.is_newest(prefix, version)
+
+    def mark(self, version: str, address: str) -> str | None:
+        return self.marks.get(f"{version}/{address}")
+
+    def holders(self, version: str) -> list[str]:
+        return sorted(address for address in self.servers if self.mark(version, address) == HELD)
+
+    def repairers(self, record: Record) -> list[str]:
+        """The servers that are to make up a set's lost holders. Every server finds the same."""
+        holders = self.holders(record.version)
+        if not 0 < len(holders) < record.replicas:
+            return []
+        others = [address for address in self.servers if not self.mark(record.version, address)]
+        others.sort(key=lambda other: hashlib.sha256(f"{record.version}{other}".encode()).digest())
+        return others[: record.replicas - len(holders)]
+
+
+def _from_json(kind: Any, value: bytes) -> Any:
+    """Fields that a later release has added are passed over."""
+    found = json.loads(value)
+    return kind(*(known.type(found[known.name]) for known in fields(kind)))  # type: ignore[operator]
+
+
+_READ: dict[str, Any] = {
+    CLOCK: int,
+    "servers": lambda value: _from_json(Member, value),
+    "sets": lambda value: _from_json(Record, value),
+    "drafts": lambda value: _from_json(Record, value),
+    "marks": bytes.decode,
+}

@@ -1,0 +1,48 @@
+"""The metrics of a server in a cluster. A scrape reads the server's view, and never asks etcd."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tensord_server.cluster import Node
+from tensord_server.cluster.pulls import CAUSES
+
+
+class ClusterMetrics(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def collect(self) -> Iterator[Metric]:
+        node = self._node
+        view, pulls = node.mirror.view, node.pulls
+        held = [(len(view.holders(r.version)), r.replicas) for r in view.sets.values()]
+        for name, text, value in (
+            ("etcd_up", "Whether etcd is in reach.", not node.mirror.failure),
+            ("servers", "Servers with a lease.", len(view.servers)),
+            ("sets", "Cluster sets.", len(held)),
+            ("sets_held", "Sets that this server holds.", len(node.holdings.bound())),
+            ("sets_short", "Sets with too few holders.", sum(n < want for n, want in held)),
+            ("sets_lost", "Sets with no holder.", sum(not n for n, _ in held)),
+        ):
+            yield GaugeMetricFamily(f"tensord_cluster_{name}", text, value)
+        for name, text, total in (
+            ("pulled_bytes", "Bytes received in completed pulls.", pulls.pulled_bytes),
+            ("reused_bytes", "Bytes that pulls found unchanged.", pulls.reused_bytes),
+            (
+                "served_bytes",
+                "Bytes of the pulls that this server took on.",
+                node.handlers.served_bytes,
+            ),
+            ("pull_seconds", "Time in completed pulls.", pulls.seconds),
+            ("repairs", "Pulls that made up for a lost holder.", pulls.completed["repair"]),
+        ):
+            yield CounterMetricFamily(f"tensord_cluster_{name}", text, total)
+        for name, text, counts in (
+            ("pulls", "Completed pulls.", pulls.completed),
+            ("pull_failures", "Failed pulls.", pulls.failed),
+        ):
+            family = CounterMetricFamily(f"tensord_cluster_{name}", text, labels=["cause"])
+            for cause in CAUSES:
+                family.add_metric([cause], counts[cause])
+            yield family
