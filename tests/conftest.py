@@ -1,4 +1,6 @@
 import gc
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,3 +47,19 @@ def store(server, transport):
     with tensord.connect(server.address) as client:
         for top in {info.name.partition("/")[0] for info in client.list()}:
             client.delete_all(top)
+
+
+@pytest.fixture(scope="session")
+def pems(tmp_path_factory):
+    """Self-signed certificates for 127.0.0.1, each its own authority."""
+    if not shutil.which("openssl"):
+        pytest.skip("the openssl program is not installed")
+    folder = tmp_path_factory.mktemp("pems")
+    for name in ("server", "client", "stranger"):
+        command = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "
+            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1,DNS:{name}.test "
+            f"-keyout {name}.key -out {name}.pem"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder

@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
+from clusters import Cluster, Etcd
 from harness import ROOT, ServerProcess
 
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CLUSTER_PAGE = ROOT / "docs/cluster.md"
 # The checkpoint example downloads a model, and has a test of its own.
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "checkpoint" not in path.name]
 
@@ -24,7 +26,9 @@ def run(script, **environment):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if PYTHON_BLOCK.search(page.read_text())], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if PYTHON_BLOCK.search(page.read_text()) and page != CLUSTER_PAGE],
+    ids=lambda page: page.name,
 )
 def test_a_page_runs(page, tmp_path):
     source = "\n".join(PYTHON_BLOCK.findall(page.read_text()))
@@ -33,6 +37,15 @@ def test_a_page_runs(page, tmp_path):
     (script := tmp_path / "page.py").write_text(source)
     with ServerProcess(capacity="1GiB") as server:
         run(script, TENSORD_ADDRESS=server.address)
+
+
+def test_the_cluster_page_runs(tmp_path):
+    source = "\n".join(PYTHON_BLOCK.findall(CLUSTER_PAGE.read_text()))
+    with Etcd(tmp_path) as etcd, Cluster(etcd) as cluster:
+        addresses = {f"127.0.0.1:{port}": cluster.embed().address for port in (7471, 7472, 7473)}
+        source = re.sub(r"127\.0\.0\.1:\d+", lambda found: addresses[found[0]], source)
+        (script := tmp_path / "page.py").write_text(source)
+        run(script)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)

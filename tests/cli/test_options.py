@@ -30,6 +30,8 @@ def test_the_manual_has_every_option_with_its_variable(command):
         ("Dockerfile", r"(TENSORD_\w+)="),
         ("compose.yaml", r"- (--[\w-]+)"),
         ("daemonset.yaml", r"- (--[\w-]+)"),
+        ("compose.cluster.yaml", r"(?m)(?:^    - |\{)(--[\w-]+|TENSORD_\w+)"),
+        ("daemonset.cluster.yaml", r"name: (TENSORD_\w+)"),
     ],
 )
 def test_containers_give_serve_only_options_that_it_has(file, pattern):

@@ -3,7 +3,6 @@
 import base64
 import logging
 import os
-import shutil
 import socket
 import ssl
 import subprocess
@@ -45,26 +44,11 @@ def health_check(site):
     ).returncode
 
 
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """Self-signed certificates, each its own authority."""
-    if not shutil.which("openssl"):
-        pytest.skip("openssl is not on PATH")
-    folder = tmp_path_factory.mktemp("pem")
-    for name in ("server", "client", "stranger"):
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
-            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder
-
-
-def trusting(pem, identity=None):
+def trusting(pems, identity=None):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(pem / "server")
+    context.load_verify_locations(pems / "server.pem")
     if identity:
-        context.load_cert_chain(pem / identity, pem / f"{identity}.key")
+        context.load_cert_chain(pems / f"{identity}.pem", pems / f"{identity}.key")
     return context
 
 
@@ -127,23 +111,23 @@ def test_a_bad_request_is_refused_and_not_echoed(site, request_, status, capfd):
     assert site.get("/healthz").status == 200
 
 
-def test_https(start, pem):
-    site = start(tls=ServerTls(pem / "server", pem / "server.key"))
+def test_https(start, pems):
+    site = start(tls=ServerTls(pems / "server.pem", pems / "server.key"))
     with dial(site):  # It never starts its handshake.
-        assert site.get("/", context=trusting(pem)).status == 200
+        assert site.get("/", context=trusting(pems)).status == 200
     with pytest.raises(ConnectionError):
         site.get("/healthz")
 
 
-def test_under_mutual_tls_only_the_health_check_needs_no_certificate(start, pem):
-    site = start(tls=ServerTls(pem / "server", pem / "server.key", pem / "client"))
-    assert site.get("/healthz", context=trusting(pem)).status == 200
+def test_under_mutual_tls_only_the_health_check_needs_no_certificate(start, pems):
+    site = start(tls=ServerTls(pems / "server.pem", pems / "server.key", pems / "client.pem"))
+    assert site.get("/healthz", context=trusting(pems)).status == 200
     assert health_check(site) == 0
     for path in ("/", "/metrics"):
-        assert site.get(path, context=trusting(pem)).status == 403
-        assert site.get(path, context=trusting(pem, "client")).status == 200
+        assert site.get(path, context=trusting(pems)).status == 403
+        assert site.get(path, context=trusting(pems, "client")).status == 200
         with pytest.raises((ssl.SSLError, ConnectionError)):
-            site.get(path, context=trusting(pem, "stranger"))
+            site.get(path, context=trusting(pems, "stranger"))
 
 
 def test_the_images_health_check_follows_the_server(site):

@@ -6,7 +6,6 @@ import mmap
 import os
 import pickle
 import queue
-import shutil
 import stat
 import subprocess
 
@@ -25,7 +24,7 @@ from tensord_server.rpc.doorman import MAX_ANONYMOUS_CHECKS
 
 TOKENS = {"read": "secret-r", "write": ["secret-w", "secret-w2"], "admin": "secret-a"}
 READS = {"Hello", "Fetch", "FetchStream", "FetchAll", "Stat", "List", "Wait"}
-READS |= {"Places", "Stats", "Pins", "Map"}
+READS |= {"Places", "Stats", "Pins", "Map", "Cluster"}
 ADMIN = {"Release", "Compact", "Snapshot"}
 LARGE = random_bytes(2 * MIB)
 SMALL = {"cpu": "32MiB"}
@@ -35,22 +34,6 @@ SMALL = {"cpu": "32MiB"}
 def guarded():
     with Server(SMALL, tokens=TOKENS) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def pems(tmp_path_factory):
-    """Self-signed certificates for 127.0.0.1, each its own authority."""
-    if not shutil.which("openssl"):
-        pytest.skip("the openssl program is not installed")
-    folder = tmp_path_factory.mktemp("pems")
-    for name in ("server", "client", "stranger"):
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "
-            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1,DNS:{name}.test "
-            f"-keyout {name}.key -out {name}.pem"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 def run(*arguments):

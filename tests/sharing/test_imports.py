@@ -38,6 +38,7 @@ def test_the_export_lists():
     errors = """AlreadyExists Conflict InvalidArgument NotAllocated NotFound OutOfMemory
         PermissionDenied TensordError Timeout Unavailable"""
     records = "CompactResult PageMap PinInfo PlaceStats ReleaseResult TensorInfo TensorSet"
+    records += " ClusterInfo ClusterSet"
     twins = "DenseTensor Expression Store StringTensor Tensor connect"
     assert tensord.__all__ == sorted(
         f"{errors} {records} {twins} SnapshotResult Tls aio attach concat stack".split()

@@ -1,0 +1,360 @@
+"""Lost servers, lapsed leases, full places, and etcd out of reach."""
+
+import json
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tensord
+from clusters import LEASE_S, Cluster, Etcd, assert_set, free_port, holders, succeeds, weights
+from harness import MIB, random_bytes, until
+from tensord.frames import Connection
+from tensord_server import Server
+from tensord_server.cluster import etcd as etcd_module
+
+
+@pytest.fixture
+def halfway(monkeypatch):
+    """Calls what the test appends once this process has received the first tensor of a pull."""
+    actions, receive_bytes = [], Connection.receive_bytes
+
+    def receive(connection, target):
+        receive_bytes(connection, target)
+        if actions and threading.current_thread().name == "tensord-pull":
+            actions.pop()()
+
+    monkeypatch.setattr(Connection, "receive_bytes", receive)
+    return actions
+
+
+def test_killing_the_publisher_loses_nothing_and_the_set_is_repaired(cluster):
+    publisher, *others = (cluster.spawn() for _ in range(3))
+    revision = publisher.store.publish("m", given := weights(1), replicas=2)
+    publisher.kill()
+    until(lambda: holders(others[0], "m") == {m.address for m in others}, timeout=3 * LEASE_S)
+    assert sum(member.metric("repairs_total") for member in others) == 1
+    for member in others:
+        assert_set(found := member.store.fetch_all("m"), given)
+        assert found.revision == revision
+
+
+def test_one_server_repairs_and_a_full_one_passes_it_on(cluster):
+    first, second = cluster.embed(), cluster.embed()
+    first.store.publish("m", given := weights(1, 16), replicas=2)
+    small = [cluster.embed("8MiB") for _ in range(2)]
+    first.server.stop()
+    until(lambda: all(member.metric("pull_failures_total", cause="repair") for member in small))
+    assert (second.metric("sets_short"), holders(second, "m")) == (1, {second.address})
+    large = [cluster.embed() for _ in range(2)]
+    until(lambda: len(holders(second, "m")) >= 2)
+    second.server.stop()
+    until(lambda: holders(small[0], "m") == {member.address for member in large})
+    assert [member.metric("repairs_total") for member in large] == [1, 1]
+    assert_set(large[0].store.fetch_all("m"), given)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_source_that_dies_in_a_pull_is_replaced_by_another_holder(cluster, halfway, how):
+    publisher, source = cluster.embed(), cluster.spawn()
+    publisher.store.publish("m", given := weights(1, 4, 24 * MIB), replicas=2)
+    reader = cluster.embed()
+    halfway.append(lambda: source.signal(how))
+    assert_set(reader.store.fetch_all("m"), given)
+    assert not halfway
+    assert publisher.metric("served_bytes_total") == 2 * 96 * MIB
+    assert (reader.metric("pulls_total"), reader.allocated()) == (1, 96 * MIB)
+
+
+def test_when_the_only_holder_dies_in_a_pull_no_part_of_the_set_is_left(cluster, halfway):
+    source, reader = cluster.spawn(), cluster.embed()
+    source.store.publish("m", weights(1, 4, 24 * MIB), replicas=1)
+    halfway.append(source.kill)
+    with pytest.raises(tensord.Unavailable, match="cannot pull 'm': no holder could send it"):
+        reader.store.fetch_all("m")
+    assert (reader.store.list(), reader.allocated()) == ([], 0)
+    until(lambda: reader.metric("sets_lost"))
+    with pytest.raises(tensord.Unavailable, match="no server holds it"):
+        reader.store.fetch("m/w0")
+    assert reader.store.delete_all("m") == 4
+
+
+def test_a_replica_lets_go_of_a_draft_whose_publisher_died(cluster, halfway):
+    publisher, replica = cluster.spawn(), cluster.embed()
+    publisher.store.publish("m", old := weights(1), replicas=2)
+    halfway.append(lambda: publisher.signal(signal.SIGSTOP))
+    with ThreadPoolExecutor() as pool:  # The whole of this version fits the socket's buffers.
+        call = pool.submit(publisher.store.publish, "m", {"w": random_bytes(MIB)}, replicas=2)
+        until(lambda: not halfway and not cluster.keys("drafts"))
+        until(lambda: replica.allocated() == 4 * MIB)
+        assert_set(replica.store.fetch_all("m"), old)
+        publisher.signal(signal.SIGCONT)
+        with pytest.raises(tensord.Unavailable):
+            call.result()
+    assert_set(succeeds(lambda: publisher.store.fetch_all("m")), old)
+    until(lambda: publisher.allocated() == 4 * MIB)
+
+
+def test_a_server_with_no_room_says_so_and_keeps_nothing(cluster):
+    publisher, small = cluster.embed(), cluster.embed("16MiB")
+    small.store.feed("own", random_bytes(8 * MIB))
+    publisher.store.publish("m", old := weights(1), replicas=2)
+    with pytest.raises(tensord.OutOfMemory, match=r"only 1 of the 2 replicas .* needs room for 10"):
+        publisher.store.publish("m", weights(2, 10), replicas=2)
+    assert_set(small.store.fetch_all("m"), old)
+    assert publisher.allocated() == 4 * MIB
+    assert not cluster.keys("drafts")
+    publisher.store.publish("m", given := weights(3, 10), replicas=1)
+    with pytest.raises(tensord.OutOfMemory, match=f"{small.address} cannot pull 'm'"):
+        small.store.fetch_all("m")
+    assert (list(small.store), small.allocated()) == (["own"], 8 * MIB)
+    small.store.delete("own")
+    assert_set(small.store.fetch_all("m"), given)
+
+
+def test_a_publish_passes_over_a_server_that_is_full_or_dead(cluster):
+    publisher, roomy, dead = cluster.embed(), cluster.embed(), cluster.spawn(lease=20)
+    cluster.embed("8MiB")
+    dead.kill()
+    for number in range(4):
+        publisher.store.publish(f"m{number}", weights(number, 10), replicas=2)
+        assert holders(publisher, f"m{number}") == {publisher.address, roomy.address}
+
+
+def test_a_follower_needs_room_for_one_version_only(cluster):
+    publisher, reader = cluster.embed(), cluster.embed("32MiB")
+    frozen = {"frozen": random_bytes(10 * MIB)}
+    for seed in range(4):
+        publisher.store.publish("m", given := frozen | weights(seed, 2, 8 * MIB), replicas=1)
+        assert_set(reader.store.fetch_all("m", copy=True), given)
+        until(lambda: not reader.store.pins())
+    assert reader.metric("reused_bytes_total") == 3 * 10 * MIB
+
+
+def test_without_etcd_local_tensors_work_and_the_cluster_recovers(own_cluster):
+    first, second, third = members = [own_cluster.spawn(lease=4) for _ in range(3)]
+    revision = first.store.publish("m", given := weights(1), replicas=1)
+    fetched = second.store.fetch_all("m")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(third.store.wait, "m", after=revision, timeout=60)
+        until(lambda: b"tensord_waits 1" in third.page("metrics"))
+        own_cluster.etcd.stop()
+        for member in members:
+            store = member.store
+            store.feed("x", [1, 2]).fill(3)
+            store.publish("own", {"w": [4]})
+            assert (store.fetch("x").tolist(), store.wait("own")) == (
+                [3, 3],
+                store["own/w"].revision,
+            )
+            assert list(store.fetch_all("own")) == ["w"]
+            assert "absent" not in store
+            assert store.delete_all("own") == 1
+            for call in (
+                lambda store=store: store.fetch_all("m"),
+                lambda store=store: store.fetch_all("unheard-of"),
+                lambda store=store: store.fetch("m/w0"),
+                lambda store=store: store.wait("m"),
+                lambda store=store: store.publish("m", given, replicas=1),
+                lambda store=store: store.delete_all("m"),
+                store.cluster,
+            ):
+                with pytest.raises(tensord.Unavailable, match=r"etcd at http.* is out of reach"):
+                    call()
+            assert member.metric("etcd_up") == 0
+        assert_set(fetched, given)
+        own_cluster.etcd.start()
+        for member in (first, second):
+            assert succeeds(lambda m=member: m.store.fetch_all("m")).revision == revision
+        until(lambda: len(first.store.cluster().servers) == 3)
+        newer = succeeds(lambda: second.store.publish("m", weights(2), replicas=3))
+        assert waiting.result() == newer > revision
+    assert_set(third.store.fetch_all("m"), weights(2))
+    assert_set(fetched, given)
+
+
+def test_a_frozen_etcd_costs_one_timeout_and_a_server_may_start_before_etcd(
+    own_cluster, monkeypatch
+):
+    monkeypatch.setattr(etcd_module, "TIMEOUT_S", 1.0)
+    first = own_cluster.embed()
+    first.store.publish("m", given := weights(1), replicas=1)
+    own_cluster.etcd.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(tensord.Unavailable, match="timed out"):
+        first.store.fetch_all("m")
+    assert first.metric("etcd_up") == 0
+    late = own_cluster.embed()
+    assert late.store.feed("x", [1]).fetch().tolist() == [1]
+    own_cluster.etcd.process.send_signal(signal.SIGCONT)
+    until(lambda: late.address in succeeds(first.store.cluster).servers)
+    assert_set(succeeds(lambda: late.store.fetch_all("m")), given)
+
+
+def test_servers_rejoin_an_etcd_that_lost_its_data(own_cluster):
+    first, second = own_cluster.embed(lease=2), own_cluster.embed(lease=2)
+    for _ in range(3):
+        revision = first.store.publish("m", weights(1), replicas=2)
+    own_cluster.etcd.stop()
+    shutil.rmtree(own_cluster.etcd.data)
+    own_cluster.etcd.start()
+    until(lambda: len(succeeds(first.store.cluster).servers) == 2)
+    until(lambda: first.allocated() == second.allocated() == 0)
+    assert succeeds(lambda: second.store.publish("m", weights(2), replicas=2)) > revision
+    assert_set(first.store.fetch_all("m"), weights(2))
+
+
+def test_a_server_whose_lease_lapsed_rejoins_with_what_is_still_newest(cluster):
+    steady, sleeper = cluster.embed(), cluster.spawn()
+    for prefix in ("same", "replaced", "deleted"):
+        steady.store.publish(prefix, weights(1), replicas=2)
+    sleeper.signal(signal.SIGSTOP)
+    until(lambda: steady.store.cluster().servers == (steady.address,))
+    steady.store.publish("replaced", weights(2), replicas=1)
+    steady.store.delete_all("deleted")
+    sleeper.signal(signal.SIGCONT)
+    assert_set(succeeds(lambda: sleeper.store.fetch_all("replaced")), weights(2))
+    until(lambda: len(holders(steady, "same")) == len(holders(steady, "replaced")) == 2)
+    until(lambda: sleeper.allocated() == 8 * MIB)
+    assert sleeper.metric("pulls_total") == 4
+
+
+def test_a_restarted_server_holds_what_its_snapshot_has(cluster, tmp_path):
+    options = {"listen": f"127.0.0.1:{free_port()}", "lease": 60}
+    steady, first = cluster.embed(), cluster.spawn("--data-dir", tmp_path, **options)
+    revision = first.store.publish(
+        "only", only := {**weights(1), "s": np.array(["é"], object)}, replicas=1
+    )
+    for prefix in ("replaced", "deleted"):
+        first.store.publish(prefix, weights(2), replicas=2)
+    first.store.snapshot()
+    first.kill()
+    steady.store.publish("replaced", newer := {**weights(2), "w0": [1]}, replicas=1)
+    steady.store.delete_all("deleted")
+    again = cluster.spawn("--data-dir", tmp_path, **options)  # Long before the old lease lapses.
+    assert_set(found := steady.store.fetch_all("only"), only)
+    assert found.revision == again.store.fetch_all("only").revision == revision
+    assert_set(again.store.fetch_all("replaced"), newer)
+    assert again.metric("reused_bytes_total") == 3 * MIB
+    assert again.store.list("deleted") == []
+    with pytest.raises(tensord.Conflict):
+        again.store["only/w0"].fill(0)
+    again.server.stop()
+    # Outside the cluster the copy is the server's own, and what it writes never passes for the set.
+    with (
+        Server({"cpu": "64MiB"}, data_dir=tmp_path) as alone,
+        tensord.connect(alone.address) as store,
+    ):
+        assert_set(store.fetch_all("only"), only)
+        store["only/w0"].fill(0)
+    back = cluster.embed(data_dir=tmp_path)
+    with pytest.raises(tensord.Conflict, match="tensors of its own"):
+        back.store.fetch_all("only")
+    assert holders(back, "only") == {steady.address}
+
+
+def test_a_server_that_restarts_empty_is_no_holder_and_is_repaired(cluster):
+    options = {"listen": f"127.0.0.1:{free_port()}", "lease": 60}
+    steady, first = cluster.embed(), cluster.spawn(**options)
+    steady.store.publish("m", weights(1), replicas=2)
+    first.kill()
+    again = cluster.spawn(**options)
+    until(lambda: again.metric("repairs_total") and len(holders(steady, "m")) == 2)
+
+
+def test_a_watch_that_was_compacted_away_starts_from_a_fresh_read(cluster, monkeypatch, caplog):
+    caplog.set_level("INFO", "tensord_server")
+    watch, may_watch = etcd_module.Etcd.watch, threading.Event()
+
+    def late(etcd, *arguments):
+        may_watch.wait()
+        yield from watch(etcd, *arguments)
+
+    publisher = cluster.spawn(lease=20)
+    monkeypatch.setattr(etcd_module.Etcd, "watch", late)
+    try:
+        reader = cluster.embed()
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(reader.store.wait, "m", timeout=30)
+            until(lambda: len(reader.server._store.waits))
+            revision = publisher.store.publish("m", {"w": [1]}, replicas=1)
+            cluster.etcd.post(
+                "kv/compaction", revision=cluster.etcd.put("other", "x"), physical=True
+            )
+            may_watch.set()
+            assert waiting.result() == revision
+            waiting = pool.submit(reader.store.wait, "m", after=revision, timeout=30)
+            until(lambda: len(reader.server._store.waits))
+            assert publisher.store.publish("m", {"w": [2]}, replicas=1) == waiting.result()
+    finally:
+        may_watch.set()
+    assert "etcd has compacted" in caplog.text
+
+
+def test_the_cluster_goes_on_when_one_of_three_etcd_members_dies(tmp_path):
+    ports = [free_port() for _ in range(3)]
+    with (
+        Etcd(tmp_path, None, ports, 0) as doomed,
+        Etcd(tmp_path, None, ports, 1) as second,
+        Etcd(tmp_path, None, ports, 2) as third,
+        Cluster(doomed, second, third) as cluster,
+        ThreadPoolExecutor() as pool,
+    ):
+        until(doomed.is_up)
+        publisher, reader = cluster.embed(), cluster.embed()
+        revision = publisher.store.publish("m", weights(1), replicas=1)
+        waiting = pool.submit(reader.store.wait, "m", after=revision, timeout=60)
+        until(lambda: len(reader.server._store.waits))
+        doomed.stop()
+        succeeds(lambda: publisher.store.publish("m", weights(2), replicas=1))
+        assert waiting.result() > revision
+        assert_set(succeeds(lambda: reader.store.fetch_all("m")), weights(2))
+
+
+@pytest.mark.parametrize("took_effect", [False, True])
+def test_a_commit_whose_answer_is_lost_is_whole_or_nothing(cluster, monkeypatch, took_effect):
+    publisher, replica = cluster.embed(), cluster.embed()
+    publisher.store.publish("m", weights(1), replicas=2)
+    transact = etcd_module.Etcd.transact
+
+    def lossy(etcd, unchanged, puts, deletes=()):
+        is_commit = any(put.key == "clock" for put in puts)
+        revision = transact(etcd, unchanged, puts, deletes) if took_effect or not is_commit else 0
+        if is_commit:
+            raise tensord.Unavailable("the answer was lost")
+        return revision
+
+    monkeypatch.setattr(etcd_module.Etcd, "transact", lossy)
+    with pytest.raises(tensord.Unavailable, match="whether the change took effect is unknown"):
+        publisher.store.publish("m", weights(2), replicas=2)
+    for member in (publisher, replica):
+        assert_set(succeeds(lambda m=member: m.store.fetch_all("m")), weights(1 + took_effect))
+        until(lambda m=member: m.allocated() == 4 * MIB)
+    assert not cluster.keys("drafts")
+
+
+def test_stopping_ends_a_pull_and_leaves_no_thread(cluster, halfway):
+    before = set(threading.enumerate())
+    source, reader = cluster.spawn(lease=60), cluster.embed()
+    source.store.publish("m", weights(1, 4, 24 * MIB), replicas=1)
+    halfway.append(lambda: source.signal(signal.SIGSTOP))
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(reader.store.fetch_all, "m")
+        until(lambda: not halfway)
+        reader.server.stop()
+        assert isinstance(call.exception(), tensord.Unavailable)
+    assert list(cluster.keys("servers")) == [source.address]
+    ours = {"tensord-pull", "tensord-watch", "tensord-lease", "tensord-keeper"}
+    assert not ours & {thread.name for thread in set(threading.enumerate()) - before}
+
+
+def test_values_that_tensord_did_not_write_are_ignored(cluster):
+    member = cluster.embed()
+    for key in ("sets/bad", "servers/bad", "future/key"):
+        cluster.etcd.put(f"/{cluster.name}/v1/{key}", "[1]")
+    member.store.publish("bad", {"w": [1]}, replicas=1)
+    record = json.loads(cluster.keys("sets")["bad"])
+    cluster.etcd.put(f"/{cluster.name}/v1/sets/bad", json.dumps({**record, "later": 1}))
+    assert cluster.embed().store.fetch("bad/w").tolist() == [1]

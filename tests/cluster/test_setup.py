@@ -1,0 +1,146 @@
+"""Options, tokens and TLS, and what is refused."""
+
+import subprocess
+import sys
+
+import pytest
+
+import tensord
+from clusters import Cluster, Etcd, assert_set, free_port, weights
+from harness import finish, python
+from tensord.v1 import cluster_service_pb2 as pb
+from tensord_server import Server, ServerTls
+
+NOWHERE = "http://127.0.0.1:1"  # The options are refused before any call.
+
+
+def test_a_server_alone_refuses_cluster_calls_and_loads_none_of_it():
+    script = python(
+        """
+        import tensord_server
+        with tensord_server.Server({"cpu": "8MiB"}, http="127.0.0.1:0") as server:
+            store = tensord.connect(server.address)
+            for call in (store.cluster, lambda: store.publish("m", {"w": [1]}, replicas=1)):
+                try:
+                    call()
+                except tensord.Unavailable as error:
+                    print(error, store.list())
+        print({"etcd3gw", "requests", "tensord_server.cluster"} & set(sys.modules))
+        """
+    )
+    refusal = "this server is in no cluster; start it with --etcd URL []\n"
+    assert finish(script) == f"{refusal}{refusal}set()\n"
+
+
+def test_without_the_extra_the_error_names_it():
+    hide = "import sys; sys.modules['etcd3gw'] = None; from tensord_server.cli import main; main()"
+    arguments = ["serve", "--listen", "127.0.0.1:0", "--place", "cpu=8MiB", "--etcd", NOWHERE]
+    result = subprocess.run(
+        [sys.executable, "-c", hide, *arguments], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert "extra `cluster`" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"etcd": None, "advertise": "127.0.0.1:1"}, "need --etcd"),
+        ({"etcd": []}, "needs a URL"),
+        ({"etcd": "ftp://127.0.0.1"}, "not an etcd URL"),
+        ({"etcd": "http://127.0.0.1:1/v3"}, "not an etcd URL"),
+        ({"etcd": "http://127.0.0.1:port"}, "bad host or port"),
+        ({"etcd": "http://root:secret@127.0.0.1:1"}, "cannot name a user"),
+        ({"etcd_tls": tensord.Tls()}, "must begin with https"),
+        ({"etcd_tls": tensord.Tls("absent.pem")}, "cannot read absent.pem"),
+        ({"advertise": "127.0.0.1"}, "not HOST:PORT"),
+        ({"advertise": "127.0.0.1:0"}, "give --advertise"),
+        ({"listen": "0.0.0.0:0", "insecure": True}, "give --advertise"),
+        ({"lease": 1}, "2 to 3600"),
+        ({"cluster_name": "a/b"}, "letters, digits"),
+        ({"tokens": {"read": "secret"}}, "need a write token"),
+        ({"peer_ca": "ca.pem"}, "give --tls-cert"),
+    ],
+)
+def test_bad_options(options, cause):
+    with pytest.raises(tensord.InvalidArgument, match=cause) as refusal:
+        Server({"cpu": "8MiB"}, **{"etcd": NOWHERE, **options})
+    assert "secret" not in str(refusal.value)
+
+
+def test_bad_publishes_change_nothing(cluster):
+    first, second = cluster.embed(max_tensors=8), cluster.embed()
+    revision = first.store.publish("m", given := weights(1), replicas=2)
+    for kind, cause, options in (
+        (tensord.InvalidArgument, "the cluster has 2", {"replicas": 3}),
+        (tensord.InvalidArgument, "1 to 64", {"replicas": 0}),
+        (tensord.InvalidArgument, "replicas cannot be -1", {"replicas": -1}),
+        (tensord.InvalidArgument, "replicas cannot be 1.5", {"replicas": 1.5}),
+        (tensord.InvalidArgument, "replaced whole", {"replace": False}),
+        (tensord.InvalidArgument, "ttl must be", {"ttl": 0}),
+        (tensord.InvalidArgument, "no place gpu:0", {"place": "gpu"}),
+        (tensord.InvalidArgument, "not a name", {"mapping": {"a//b": [1]}}),
+        (tensord.OutOfMemory, "--max-tensors", {"mapping": weights(2, 8)}),
+        (tensord.OutOfMemory, "whole capacity", {"mapping": weights(2, 1, 129 << 20)}),
+    ):
+        with pytest.raises(kind, match=cause):
+            first.store.publish("m", **{"mapping": weights(2), "replicas": 1, **options})
+    for method, request in (
+        ("Hold", pb.VersionRequest(version="x")),
+        ("Describe", pb.VersionRequest()),
+        *[("Pull", pb.PullRequest(version="x"))] * 3,
+    ):
+        link = first.store._link
+        with pytest.raises(tensord.NotFound):
+            link.download(method, request, "read") if method == "Pull" else link.call(
+                method, request
+            )
+    for member in (first, second):
+        assert_set(found := member.store.fetch_all("m"), given)
+        assert (found.revision, member.allocated()) == (revision, 4 << 20)
+
+
+def test_a_second_server_cannot_take_a_live_one_s_address(cluster):
+    first = cluster.embed()
+    with pytest.raises(tensord.InvalidArgument, match="another server advertises"):
+        cluster.embed(advertise=first.address)
+    first.store.publish("m", {"w": [1]}, replicas=1)
+
+
+def test_advertise_is_what_the_others_call(cluster):
+    port = free_port()
+    first = cluster.spawn("--advertise", f"localhost:{port}", listen=f"127.0.0.1:{port}", lease=20)
+    second = cluster.embed()
+    second.store.publish("m", {"w": [1]}, replicas=2)
+    assert first.store.cluster().servers == (second.address, f"localhost:{port}")
+
+
+def test_servers_use_their_tokens_on_each_other(cluster):
+    tokens = {"read": "r", "write": ["w", "w2"]}
+    first, second = (cluster.embed(tokens=tokens, connect={"token": t}) for t in ("w2", "r"))
+    first.store.publish("m", given := weights(1), replicas=1)
+    assert_set(second.store.fetch_all("m"), given)
+    stranger = cluster.embed(tokens={"write": "secret"}, connect={"token": "secret"})
+    with pytest.raises(tensord.Unavailable, match="does not know this token"):
+        stranger.store.fetch_all("m")
+
+
+def test_mutual_tls_between_the_servers_and_to_etcd(tmp_path, pems, caplog):
+    own = pems / "server.pem", pems / "server.key"
+    client = pems / "client.pem", pems / "client.key"
+    with Etcd(tmp_path, pems) as etcd, Cluster(etcd) as cluster:
+        options = {"tls": ServerTls(*own, own[0]), "connect": {"tls": tensord.Tls(own[0], *own)}}
+        first, second = (
+            cluster.embed(etcd_tls=tensord.Tls(own[0], *client), **options) for _ in range(2)
+        )
+        first.store.publish("m", given := weights(1), replicas=2)
+        assert_set(second.store.fetch_all("m"), given)
+        plain = cluster.spawn(
+            "--etcd-ca", own[0], "--etcd-cert", client[0], "--etcd-key", client[1]
+        )
+        with pytest.raises(tensord.Unavailable, match="if it serves TLS"):
+            plain.store.fetch_all("m")
+        for tls in (tensord.Tls(own[0]), tensord.Tls(pems / "stranger.pem", *client)):
+            with pytest.raises(tensord.Unavailable, match="out of reach"):
+                cluster.embed(etcd_tls=tls).store.cluster()
+    assert "CERTIFICATE_VERIFY_FAILED" in caplog.text
