@@ -28,12 +28,12 @@ test-oldest:
 
 # Builds docker/Dockerfile with buildah, and uses a server started from it. Needs root.
 IMAGE_DIR ?= build/image
-.PHONY: bench test-image
+.PHONY: test-image
 test-image: install
 	PYTHON=$(abspath $(BIN))/python scripts/build_image.sh $(IMAGE_DIR)
 	$(BIN)/python scripts/check_image.py $(IMAGE_DIR)
 
-# The peers bring many packages, so they have an environment of their own. Redis must be installed.
+# The peers bring many packages, so they have an environment of their own. They need Redis and etcd.
 bench:
 	$(MAKE) install VENV=.venv-bench EXTRAS=bench
 	.venv-bench/bin/python -W ignore -m benchmarks $(ARGS)

@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks.measure import HEADER
 
-SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale", "floors")
+SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale", "cluster", "floors")
 ON_REQUEST = ("gpu",)  # They need hardware that most machines lack.
 
 

@@ -48,10 +48,10 @@ def process(command: Sequence[str], ready: str) -> Iterator[Running]:
 
 
 @contextmanager
-def tensord_server(capacity: str) -> Iterator[Running]:
+def tensord_server(capacity: str, *more: str) -> Iterator[Running]:
     command = [str(Path(sys.executable).with_name("tensord")), "serve", "--log-level", "warning"]
     options = ["--listen", "127.0.0.1:0", "--place", f"cpu={capacity}"]
-    with process([*command, *options], r" on (\S+)") as running:
+    with process([*command, *options, *more], r" on (\S+)") as running:
         yield running
 
 

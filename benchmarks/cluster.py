@@ -1,0 +1,71 @@
+"""A server's pull beside a client's remote fetch, and what etcd adds to a read and to a publish."""
+
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+import tensord
+from benchmarks.measure import GIB, KIB, Row, Sample, take_turns
+from benchmarks.servers import first_fetch, process, tensord_server
+
+TENSORS = 64
+
+
+@contextmanager
+def _etcd() -> Iterator[str]:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        url, peer = (f"http://127.0.0.1:{probe.getsockname()[1]}" for probe in (one, two))
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["etcd", f"--data-dir={folder}", f"--initial-cluster=default={peer}"]
+        command += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
+        command += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
+        with process(command, r"(ready) to serve"):
+            yield url
+
+
+def run() -> Iterator[Row]:
+    whole = np.random.default_rng(0).integers(0, 256, GIB, np.uint8)
+    given = {str(number): part for number, part in enumerate(np.split(whole, TENSORS))}
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        url = enter(_etcd())
+        source, puller = (enter(tensord_server("4GiB", "--etcd", url)).address for _ in range(2))
+        publisher, reader = (enter(tensord.connect(address)) for address in (source, puller))
+        remote = enter(tensord.connect(source, transport="remote"))
+
+        def publish_anew(label: str) -> None:
+            if label == "":  # Deleting the set leaves the puller with nothing of it.
+                publisher.delete_all("m")
+                publisher.publish("m", given, replicas=1)
+
+        publisher.publish("m", given, replicas=1)
+        samples = take_turns(
+            {"": lambda: reader.fetch_all("m"), "remote fetch": lambda: remote.fetch_all("m")},
+            rounds=9,
+            between=publish_anew,
+            check=lambda found: all(np.array_equal(found[key], given[key]) for key in given),
+        )
+        yield Row("pull 1 GiB in 64 tensors, and map it", samples[""], samples["remote fetch"], 0.8)
+        samples = take_turns(
+            {
+                "": lambda: publisher.publish("n", given, replicas=1),
+                "local publish": lambda: publisher.publish("own", given),
+            },
+            rounds=5,
+            between=lambda _: (
+                publisher.publish("n", {}, replicas=1) and publisher.publish("own", {})
+            ),
+        )
+        yield Row("publish 1 GiB with `replicas=1`", samples[""], samples["local publish"], None)
+        publisher.publish("small", {"x": whole[:KIB]}, replicas=2)
+        reader.feed("x", whole[:KIB])
+        small = {"": first_fetch(reader, "small/x"), "local tensor": first_fetch(reader, "x")}
+        samples = take_turns(small, repeats=50)
+        ours = Sample("", samples[""].values)
+        yield Row("fetch 1 KiB of a set that the server holds", ours, samples["local tensor"], None)
