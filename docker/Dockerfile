@@ -12,7 +12,7 @@ COPY LICENSE README.md pyproject.toml /src/
 COPY client /src/client
 COPY server /src/server
 RUN python3 -m venv /opt/tensord \
- && /opt/tensord/bin/pip install --no-cache-dir ${PIP_OPTIONS} /src
+ && /opt/tensord/bin/pip install --no-cache-dir ${PIP_OPTIONS} '/src[cluster]'
 
 FROM build AS build-gpu
 ARG PIP_OPTIONS=
