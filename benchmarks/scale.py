@@ -116,7 +116,7 @@ def _clients() -> Row:
     many, one = Sample("", []), Sample("1 client", [])
     with tensord_server("64MiB") as server, tensord.connect(server.address) as store:
         store.feed("small", np.zeros(KIB, np.uint8))
-        for sample, count in [(one, 1), (many, 32)] * 2:
+        for sample, count in [(one, 1), (many, 32)] * 5:
             elapsed, calls = _beside_clients(server.address, count, lambda: time.sleep(2))
             sample.values.append(elapsed / len(calls))
     return Row("32 clients fetching 1 KiB, time for each call of all", many, one, 1)

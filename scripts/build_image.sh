@@ -30,7 +30,8 @@ fi
 "$python" - >"$work/requirements.txt" <<'PYTHON'
 import pathlib, tomllib
 project = tomllib.loads(pathlib.Path("pyproject.toml").read_text())
-print(*project["build-system"]["requires"], *project["project"]["dependencies"], sep="\n")
+needed = project["project"]["dependencies"] + project["project"]["optional-dependencies"]["cluster"]
+print(*project["build-system"]["requires"], *needed, sep="\n")
 PYTHON
 # 3.11 is bookworm's Python.
 "$python" -m pip download --quiet --dest "$work/wheels" --python-version 3.11 --only-binary :all: \

@@ -33,7 +33,7 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         """For strings, an entry of the table of offsets."""
-        if self.name not in _NOT_IN_NUMPY:
+        if self.name not in NOT_IN_NUMPY:
             return np.dtype("int64" if self.is_string else self.name)
         import ml_dtypes  # Not before it is needed: its release 0.7 takes a second to load.
 
@@ -41,7 +41,7 @@ class DType:
         return found
 
 
-_NOT_IN_NUMPY = {"bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}
+NOT_IN_NUMPY = {"bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}  # With their bits.
 
 
 def _define(kind: str, name: str, bits: int) -> DType:
@@ -53,7 +53,7 @@ DENSE = (
     *(_define("i", f"int{bits}", bits) for bits in (8, 16, 32, 64)),
     *(_define("u", f"uint{bits}", bits) for bits in (8, 16, 32, 64)),
     *(_define("f", f"float{bits}", bits) for bits in (16, 32, 64)),
-    *(_define("f", name, bits) for name, bits in _NOT_IN_NUMPY.items()),
+    *(_define("f", name, bits) for name, bits in NOT_IN_NUMPY.items()),
     *(_define("c", f"complex{bits}", bits) for bits in (64, 128)),
 )
 STRING = _define("s", "string", 64)
@@ -61,7 +61,7 @@ BYTES = _define("s", "bytes", 64)
 
 _BY_NAME = {dtype.name: dtype for dtype in (*DENSE, STRING, BYTES)}
 _BY_CODE = {int(dtype.code): dtype for dtype in _BY_NAME.values()}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DENSE if dtype.name not in _NOT_IN_NUMPY}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DENSE if dtype.name not in NOT_IN_NUMPY}
 
 INT64 = _BY_NAME["int64"]
 FLOAT32 = _BY_NAME["float32"]

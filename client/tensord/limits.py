@@ -16,6 +16,8 @@ MAX_OPERATIONS = 1024  # In one expression, which bounds its depth too.
 MAX_ARGUMENTS = 65_536
 MAX_OPERAND_BYTES = 32 << 20  # An array inside an expression, which travels in one message.
 
+PACKED = 0.97  # The fill that Compact promises. A map shows a cell this full as live.
+
 # A smaller payload rides in the message: a copy of it costs less than a pin or a reservation.
 INLINE_BYTES = 64 << 10
 # Half of the 4 MiB that a stock gRPC client accepts.

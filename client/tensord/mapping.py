@@ -18,9 +18,11 @@ HUGE_PAGE_BYTES = 2 << 20
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+# Unlike the mmap module's methods, calls through ctypes let other threads run.
+libc = ctypes.CDLL(None, use_errno=True)
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
 
 class Mapping(NamedTuple):
@@ -43,7 +45,16 @@ def map_file(fd: int, start: int, end: int, access: str) -> Mapping:
     address = np.frombuffer(buffer, np.uint8).ctypes.data
     skip = (start - address) % slack if slack else 0
     sharing = mmap.MAP_PRIVATE | _MAP_NORESERVE if access == "private" else mmap.MAP_SHARED
-    if _libc.mmap(address + skip, length, protection, sharing | _MAP_FIXED, fd, start) == -1:
+    map_over(address + skip, length, protection, sharing, fd, start)
+    return Mapping(buffer, skip - start)
+
+
+def map_over(address: int, length: int, protection: int, flags: int, fd: int, start: int) -> None:
+    """Replaces whatever is mapped at those addresses."""
+    checked(libc.mmap(address, length, protection, flags | _MAP_FIXED, fd, start))
+
+
+def checked(result: int) -> None:
+    if result == -1:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
-    return Mapping(buffer, skip - start)

@@ -100,6 +100,21 @@ def test_bad_publishes_change_nothing(cluster):
         assert (found.revision, member.allocated()) == (revision, 4 << 20)
 
 
+def test_a_name_past_the_limit_is_refused_before_its_prefixes_are_searched(cluster):
+    store, name = cluster.embed().store, "a/" * 5_000_000 + "a"
+    store.publish("m", {"w": [1]}, replicas=1)
+    for call in (
+        store.fetch,
+        store.fetch_all,
+        store.__getitem__,
+        store.delete,
+        store.list,
+        store.wait,
+    ):
+        with pytest.raises(tensord.InvalidArgument, match="over the limit of 1024"):
+            call(name)
+
+
 def test_a_second_server_cannot_take_a_live_one_s_address(cluster):
     first = cluster.embed()
     with pytest.raises(tensord.InvalidArgument, match="another server advertises"):

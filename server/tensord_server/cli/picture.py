@@ -10,11 +10,11 @@ from typing import NamedTuple
 from rich.text import Text
 
 from tensord import PageMap
+from tensord.limits import PACKED
 from tensord.sizes import format_size
 from tensord_server.cli.output import counted
 
 _MAX_COLUMNS = 64
-_FULL = 0.97  # Compact promises no tighter packing, so a cell this full counts as live.
 
 
 class _State(NamedTuple):
@@ -56,7 +56,7 @@ def draw_map(pages: PageMap, width: int = 80, rows: int = 16, *, ascii_only: boo
         if any(pages.pinned_bytes[start : start + per_cell]):
             put(_PINNED, fill)
         else:
-            put(_LIVE if fill >= _FULL else _PARTLY if fill else _CACHED, fill)
+            put(_LIVE if fill >= PACKED else _PARTLY if fill else _CACHED, fill)
 
     picture.append("\n")
     for state in (_LIVE, _PARTLY, _PINNED, _CACHED):

@@ -15,10 +15,11 @@ from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.publisher import Publisher
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reading import Reader
+from tensord_server.rpc import decode
 from tensord_server.rpc.calls import METHODS, Caller, Handler
 from tensord_server.rpc.decode import optional
-from tensord_server.store.names import check_prefix
-from tensord_server.store.reads import Readings
+from tensord_server.store.names import check_name, check_prefix
+from tensord_server.store.reads import Readings, check_stat
 from tensord_server.store.store import Store
 
 MAX_PULLS_SERVED = 2  # At once. More would only share the same link, and all finish late.
@@ -64,7 +65,7 @@ class Handlers:
         reads: dict[str, Callable[[Any, Caller], None]] = {
             "Fetch": lambda r, caller: names(_fetched(r), caller),
             "FetchStream": lambda r, caller: names(_fetched(r), caller),
-            "Stat": lambda r, caller: names(r.names, caller),
+            "Stat": lambda r, caller: names(check_stat(r.names), caller),
             "FetchAll": lambda r, caller: reader.bring_prefix(check_prefix(r.prefix), caller),
             "List": lambda r, caller: reader.bring_covering(r.prefix.removesuffix("/"), caller),
         }
@@ -185,9 +186,9 @@ class Handlers:
 
 def _check_changeable(store: Store, name: str) -> None:
     """Refuses a change to a set's member early, and whether or not the set is held here."""
-    catalog = store.catalog
+    catalog, parent = store.catalog, check_name(name).rpartition("/")[0]
     with catalog.lock:
-        catalog.check_unshared(name.rpartition("/")[0], removal=name in catalog.entries)
+        catalog.check_unshared(parent, removal=name in catalog.entries)
 
 
 def _fetched(request: tensor_service_pb2.FetchRequest) -> list[str]:
@@ -195,7 +196,4 @@ def _fetched(request: tensor_service_pb2.FetchRequest) -> list[str]:
 
 
 def _stored(expression: expression_pb2.Expression) -> list[str]:
-    """The names that an expression reads."""
-    given = [*expression.results, *(a for step in expression.operations for a in step.arguments)]
-    leaves = (leaf for argument in given for leaf in (argument, *argument.list.items))
-    return [leaf.tensor for leaf in leaves if leaf.HasField("tensor")]
+    return decode.program(expression, streamed=True).names()

@@ -11,7 +11,7 @@ from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.rpc.calls import Caller
-from tensord_server.store.names import check_prefix, overlap
+from tensord_server.store.names import check_name, check_prefix, overlap
 from tensord_server.store.store import Store
 
 _Find = Callable[[], tuple[set[str], bool]]  # The sets that a call needs, and if a name is absent.
@@ -28,11 +28,12 @@ class Reader:
     def bring_names(self, names: Collection[str], caller: Caller) -> None:
         """With etcd out of reach, a name that is in no known set is simply absent."""
         catalog = self._catalog
+        parents = {name: check_name(name).rpartition("/")[0] for name in names}
 
         def find() -> tuple[set[str], bool]:
             sets, absent = set(), False
-            for name in names:
-                prefix = catalog.shared_over(name.rpartition("/")[0])
+            for name, parent in parents.items():
+                prefix = catalog.shared_over(parent)
                 if prefix and (catalog.version_at(prefix) or name not in catalog.entries):
                     sets.add(prefix)
                 absent = absent or name not in catalog.entries

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensord.dtypes import Array
 from tensord.errors import OutOfMemory
-from tensord.mapping import HUGE_PAGE_BYTES, map_file
+from tensord.mapping import HUGE_PAGE_BYTES, checked, libc, map_file, map_over
 from tensord.parallel import run_all, threads_for
 from tensord.sizes import format_size
 from tensord_server.memory.backing import ADDRESS_FACTOR
@@ -18,13 +18,6 @@ from tensord_server.memory.backing import ADDRESS_FACTOR
 _COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
 _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
-_MAP_FIXED = 0x10
-
-# Unlike the mmap module's methods, calls through ctypes let other threads run.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
 
 class HostBacking:
@@ -58,9 +51,9 @@ class HostBacking:
 
     def decommit(self, offset: int, nbytes: int) -> None:
         # Mapping afresh frees pages on every system; what madvise does to them varies.
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         protection = mmap.PROT_READ | mmap.PROT_WRITE
-        _check(_libc.mmap(self._address + offset, nbytes, protection, flags, -1, 0))
+        map_over(self._address + offset, nbytes, protection, flags, -1, 0)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         ctypes.memmove(self._address + target, self._address + source, nbytes)
@@ -73,10 +66,10 @@ class HostBacking:
 
     def punch(self, offset: int, nbytes: int) -> None:
         """Frees the part of a file that is mapped here."""
-        _check(self._advise(offset, nbytes, mmap.MADV_REMOVE))
+        checked(self._advise(offset, nbytes, mmap.MADV_REMOVE))
 
     def _advise(self, offset: int, nbytes: int, advice: int) -> int:
-        return int(_libc.madvise(self._address + offset, nbytes, advice))
+        return int(libc.madvise(self._address + offset, nbytes, advice))
 
 
 class SharedBacking(HostBacking):
@@ -128,12 +121,6 @@ class SharedBacking(HostBacking):
     def close(self) -> None:
         super().close()
         os.close(self.fd)
-
-
-def _check(result: int) -> None:
-    if result == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
 
 
 def host_backing(capacity_bytes: int) -> HostBacking:

@@ -15,6 +15,7 @@ from operator import attrgetter
 from typing import ParamSpec, TypeVar
 
 from tensord.errors import OutOfMemory
+from tensord.limits import PACKED
 from tensord.results import CompactResult, PageMap, PlaceStats
 from tensord.sizes import format_size
 from tensord_server.memory.allocator import Allocator
@@ -210,7 +211,7 @@ class Place:
     @property
     def sure_bytes(self) -> float:
         """Up to this fill, with nothing pinned, there is room for any request."""
-        return 0.97 * self.allocator.capacity_bytes - 2 * self.allocator.page_bytes
+        return PACKED * self.allocator.capacity_bytes - 2 * self.allocator.page_bytes
 
     @property
     def free_bytes(self) -> int:

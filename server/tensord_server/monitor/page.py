@@ -11,13 +11,13 @@ from datetime import timedelta
 from html import escape
 from importlib.resources import files
 
+from tensord.limits import PACKED
 from tensord.sizes import format_size
 from tensord_server.memory.holders import Pin
 from tensord_server.monitor.survey import SCAN_NAMES, Cell, PlaceView, Reader, Survey
 
 _REFRESH_S = 10
 _SHOWN_CHARACTERS = 200  # Of a name.
-_FULL = 0.97  # Compact promises no tighter packing, so a cell this full counts as live.
 _LEGEND = {"live": "live", "f1": "partly filled", "pinned": "pinned", "cached": "cached"}
 
 _STYLE = (files("tensord_server.monitor") / "page.css").read_text()
@@ -90,7 +90,7 @@ def _map(view: PlaceView) -> str:
 def _state(cell: Cell) -> str:
     if cell.pinned:
         return "pinned"
-    return "live" if cell.fill >= _FULL else f"f{int(cell.fill * 3)}" if cell.fill else "cached"
+    return "live" if cell.fill >= PACKED else f"f{int(cell.fill * 3)}" if cell.fill else "cached"
 
 
 def _largest(survey: Survey) -> str:

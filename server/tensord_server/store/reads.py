@@ -166,9 +166,14 @@ def fetch_all(store: Store, owner: Owner, prefix: str, known: Mapping[str, int])
     return readings
 
 
-def stat(store: Store, names: Sequence[str]) -> list[Status]:
+def check_stat(names: Sequence[str]) -> Sequence[str]:
     if len(names) > MAX_INFOS:
         raise InvalidArgument(f"a Stat of {len(names)} names is over the limit of {MAX_INFOS}")
+    return names
+
+
+def stat(store: Store, names: Sequence[str]) -> list[Status]:
+    check_stat(names)
     with store.catalog.lock:
         return [store.catalog.status(name) for name in names]
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from tensord import InvalidArgument
-from tensord.dtypes import Array, from_numpy
+from tensord.dtypes import NOT_IN_NUMPY, Array, from_numpy
 from tensord.limits import CHUNK_BYTES
 from tensord_server.cli.files.common import (
     Contents,
@@ -30,7 +30,6 @@ from tensord_server.cli.progress import Advance, progress
 
 # A zip member's own header ends in the lengths of the two fields that come before its bytes.
 _MEMBER_HEADER = struct.Struct("<26xHH")
-_NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 def read(path: Path) -> Array:
@@ -132,7 +131,7 @@ def write_archive(path: Path, contents: Contents) -> None:
 
 def _storable(array: Array) -> Array:
     """The same values in a dtype that a .npy file holds without a pickle."""
-    if array.dtype.name in _NOT_IN_NUMPY:
+    if array.dtype.name in NOT_IN_NUMPY:
         raise InvalidArgument(f"NumPy's files have no {array.dtype}; save to .safetensors")
     if array.dtype != object:
         return array
