@@ -141,4 +141,5 @@ def assert_same(actual, expected):
         left, right = (
             np.ascontiguousarray(a).reshape(-1).view(np.uint8) for a in (actual, expected)
         )
-        np.testing.assert_array_equal(left, right)
+        if not np.array_equal(left, right):  # Which is many times faster, but explains nothing.
+            np.testing.assert_array_equal(left, right)

@@ -5,8 +5,6 @@ MAX_LAYOUT_CHARS = 32
 MAX_RANK = 32
 MAX_MESSAGE_BYTES = 64 << 20  # A gRPC request, or a frame on the local lane.
 MAX_TENSORS = 10_000_000  # The default of the server's option.
-DEFAULT_LEASE_S = 10  # The defaults of a cluster's options.
-DEFAULT_CLUSTER_NAME = "tensord"
 MAX_SET_MEMBERS = 200_000
 MAX_REPLICAS = 64  # Each is a comparison in one etcd transaction, which may have 128.
 MAX_ATTRS_BYTES = 1 << 20
@@ -15,8 +13,6 @@ MAX_INFOS = 10_000  # The parts of a split, or the names of a Stat.
 MAX_OPERATIONS = 1024  # In one expression, which bounds its depth too.
 MAX_ARGUMENTS = 65_536
 MAX_OPERAND_BYTES = 32 << 20  # An array inside an expression, which travels in one message.
-
-PACKED = 0.97  # The fill that Compact promises. A map shows a cell this full as live.
 
 # A smaller payload rides in the message: a copy of it costs less than a pin or a reservation.
 INLINE_BYTES = 64 << 10

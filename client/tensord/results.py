@@ -106,6 +106,7 @@ class ClusterSet:
     tensors: int
     nbytes: int
     holders: tuple[str, ...]
+    state: str  # "ok", "short" of holders, or "lost".
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ import builtins
 import os
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -337,10 +338,7 @@ class Store:
     def cluster(self) -> ClusterInfo:
         """The servers and the sets of the server's cluster."""
         found = self._link.call("Cluster", cluster_service_pb2.ClusterRequest())
-        sets = (
-            ClusterSet(s.prefix, s.revision, s.replicas, s.tensors, s.nbytes, tuple(s.holders))
-            for s in found.sets
-        )
+        sets = (replace(from_message(ClusterSet, s), holders=tuple(s.holders)) for s in found.sets)
         return ClusterInfo(tuple(found.servers), tuple(sets))
 
 

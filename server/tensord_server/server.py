@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Self
 from tensord.addresses import split_address
 from tensord.credentials import Tls
 from tensord.errors import InvalidArgument
-from tensord.limits import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S, MAX_TENSORS
+from tensord.limits import MAX_TENSORS
 from tensord.sizes import format_size
 from tensord.transports.link import hosted
 from tensord_server.cgroup import memory_limit
+from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
 from tensord_server.memory.janitor import Janitor
 from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
@@ -70,7 +71,8 @@ class Server:
             raise InvalidArgument(f"max_tensors must be at least 1, not {max_tensors!r}")
         if snapshot_every is not None and data_dir is None:
             raise InvalidArgument("snapshots at an interval need a data folder; give --data-dir")
-        if etcd is None and (advertise or etcd_tls or peer_ca):
+        is_plain = (cluster_name, lease) == (DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S)
+        if etcd is None and (advertise or etcd_tls or peer_ca or not is_plain):
             raise InvalidArgument("the options of a cluster need --etcd URL")
         if peer_ca and tls is None:
             raise InvalidArgument("--peer-ca is for servers that serve TLS; give --tls-cert too")
@@ -99,12 +101,12 @@ class Server:
             if release_after is not None:
                 allocators = [place.allocator for place in store.pool.places.values()]
                 cleanup.callback(Janitor(allocators, release_after).stop)
-            node = None
+            self._node = node = None
             if etcd is None:
                 with store.catalog.lock:
                     store.catalog.unshare()
             else:
-                node = _node_class()(
+                self._node = node = _node_class()(
                     store,
                     _split_urls(etcd),
                     name=cluster_name,

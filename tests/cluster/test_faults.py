@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from etcd3gw.client import Etcd3Client
 
 import tensord
 from clusters import LEASE_S, Cluster, Etcd, assert_set, free_port, holders, succeeds, weights
@@ -15,6 +16,7 @@ from harness import MIB, random_bytes, until
 from tensord.frames import Connection
 from tensord_server import Server
 from tensord_server.cluster import etcd as etcd_module
+from tensord_server.store import reads
 
 
 @pytest.fixture
@@ -42,13 +44,15 @@ def test_killing_the_publisher_loses_nothing_and_the_set_is_repaired(cluster):
         assert found.revision == revision
 
 
-def test_one_server_repairs_and_a_full_one_passes_it_on(cluster):
+def test_one_server_repairs_and_a_full_one_passes_it_on(cluster, caplog):
     first, second = cluster.embed(), cluster.embed()
     first.store.publish("m", given := weights(1, 16), replicas=2)
     small = [cluster.embed("8MiB") for _ in range(2)]
     first.server.stop()
     until(lambda: all(member.metric("pull_failures_total", cause="repair") for member in small))
     assert (second.metric("sets_short"), holders(second, "m")) == (1, {second.address})
+    assert f"{first.address} has left the cluster" in caplog.text
+    assert "the set 'm' is short, with 1 of 2 holders" in caplog.text
     large = [cluster.embed() for _ in range(2)]
     until(lambda: len(holders(second, "m")) >= 2)
     second.server.stop()
@@ -108,7 +112,7 @@ def test_a_server_with_no_room_says_so_and_keeps_nothing(cluster):
     assert publisher.allocated() == 4 * MIB
     assert not cluster.keys("drafts")
     publisher.store.publish("m", given := weights(3, 10), replicas=1)
-    with pytest.raises(tensord.OutOfMemory, match=f"{small.address} cannot pull 'm'"):
+    with pytest.raises(tensord.OutOfMemory, match="cannot pull 'm'"):
         small.store.fetch_all("m")
     assert (list(small.store), small.allocated()) == (["own"], 8 * MIB)
     small.store.delete("own")
@@ -132,6 +136,75 @@ def test_a_follower_needs_room_for_one_version_only(cluster):
         assert_set(reader.store.fetch_all("m", copy=True), given)
         until(lambda: not reader.store.pins())
     assert reader.metric("reused_bytes_total") == 3 * 10 * MIB
+
+
+def test_a_replaced_version_is_not_dropped_under_a_call(cluster, monkeypatch):
+    publisher, reader = cluster.embed(), cluster.embed("16MiB")
+    publisher.store.publish("a/m", old := weights(1, 8), replicas=2)
+    reader.store.feed("a/own", [1])
+    fetch_all, revisions = reads.fetch_all, []
+
+    def overtaken(*arguments):
+        revisions.append(publisher.store.publish("a/m", weights(2, 8), replicas=1))
+        until(lambda: reader.server._store.catalog.shared["a/m"] == revisions[0])
+        until(lambda: reader.server._node.holdings._unread._waiters)
+        return fetch_all(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(reads, "fetch_all", overtaken)
+        found = reader.store.fetch_all("a", copy=True)
+    assert_set(found, {"own": [1]} | {f"m/{key}": value for key, value in old.items()})
+    assert_set(reader.store.fetch_all("a/m"), weights(2, 8))
+
+
+def test_a_server_at_its_limit_of_names_is_no_replica(cluster):
+    publisher, small = cluster.embed(), cluster.embed(max_tensors=4)
+    with pytest.raises(tensord.OutOfMemory, match="--max-tensors"):
+        publisher.store.publish("m", weights(1), replicas=2)
+    assert small.allocated() == 0
+
+
+def test_a_wait_inside_a_set_keeps_its_timeout_during_the_pull(cluster):
+    source, reader = cluster.spawn(lease=60), cluster.embed()
+    source.store.publish("m", weights(1), replicas=1)
+    source.signal(signal.SIGSTOP)
+    with pytest.raises(tensord.Timeout, match="on its way"):
+        reader.store.wait("m/w0", timeout=0.1)
+
+
+def test_a_failure_while_the_watch_opens_does_not_outlast_it(cluster, monkeypatch):
+    publisher, reader = cluster.spawn(lease=20), cluster.embed()
+    mirror, watch, failed = reader.server._node.mirror, etcd_module.Etcd.watch, []
+
+    def failing_first(etcd, after):
+        if not failed:
+            mirror.distrust("a passing fault")
+            failed.append(True)
+        yield from watch(etcd, after)
+
+    monkeypatch.setattr(etcd_module.Etcd, "watch", failing_first)
+    mirror.distrust("an earlier one")
+    until(lambda: failed)
+    # Changes keep coming, so the watch never ends by itself.
+    until(lambda: publisher.store.publish("m", {}, replicas=1) and reader.metric("etcd_up"))
+
+
+def test_a_delete_whose_answer_is_lost_is_not_sent_again(cluster, monkeypatch):
+    deleter = cluster.embed(etcd=cluster.urls * 2)
+    deleter.store.publish("m", {"w": [1]}, replicas=1)
+    post, sent = Etcd3Client.post, []
+
+    def lossy(client, url, json):
+        reply = post(client, url, json=json)
+        if len(json.get("compare", ())) == 2:
+            sent.append(url)
+            raise OSError("the answer was lost")
+        return reply
+
+    monkeypatch.setattr(Etcd3Client, "post", lossy)
+    with pytest.raises(tensord.Unavailable, match="whether the change took effect is unknown"):
+        deleter.store.delete_all("m")
+    assert (len(sent), cluster.keys("sets")) == (1, {})
 
 
 def test_without_etcd_local_tensors_work_and_the_cluster_recovers(own_cluster):
@@ -186,24 +259,72 @@ def test_a_frozen_etcd_costs_one_timeout_and_a_server_may_start_before_etcd(
     with pytest.raises(tensord.Unavailable, match="timed out"):
         first.store.fetch_all("m")
     assert first.metric("etcd_up") == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(etcd_module.Etcd, "revision_of", None)  # It is not asked again.
+        with pytest.raises(tensord.Unavailable, match="timed out"):
+            first.store.fetch_all("m")
     late = own_cluster.embed()
-    assert late.store.feed("x", [1]).fetch().tolist() == [1]
+    assert late.store.feed("own/x", [1]).fetch().tolist() == [1]
+    assert (len(late.store.list("own")), "absent" in late.store) == (1, False)
+    for call in (late.store.fetch, late.store.__contains__, late.store.list):
+        with pytest.raises(tensord.Unavailable):  # It cannot know that there is no such set.
+            call("m/w0")
     own_cluster.etcd.process.send_signal(signal.SIGCONT)
     until(lambda: late.address in succeeds(first.store.cluster).servers)
     assert_set(succeeds(lambda: late.store.fetch_all("m")), given)
 
 
-def test_servers_rejoin_an_etcd_that_lost_its_data(own_cluster):
+def test_servers_keep_their_copies_when_etcd_loses_its_data(own_cluster, caplog):
     first, second = own_cluster.embed(lease=2), own_cluster.embed(lease=2)
-    for _ in range(3):
-        revision = first.store.publish("m", weights(1), replicas=2)
+    for prefix in ("n", "m"):
+        revision = first.store.publish(prefix, weights(1), replicas=2)
     own_cluster.etcd.stop()
+    until(lambda: "is out of reach" in caplog.text)
     shutil.rmtree(own_cluster.etcd.data)
     own_cluster.etcd.start()
     until(lambda: len(succeeds(first.store.cluster).servers) == 2)
-    until(lambda: first.allocated() == second.allocated() == 0)
-    assert succeeds(lambda: second.store.publish("m", weights(2), replicas=2)) > revision
-    assert_set(first.store.fetch_all("m"), weights(2))
+    assert "etcd knows nothing of this server's copy of 'm'" in caplog.text
+    assert_set(kept := succeeds(lambda: second.store.fetch_all("m")), weights(1))
+    newer = {**kept, "w0": [1]}
+    assert succeeds(lambda: second.store.publish("m", newer, replicas=2)) > revision
+    assert_set(first.store.fetch_all("m"), newer)
+    with pytest.raises(tensord.Conflict):
+        first.store.feed("n/w0", [1])
+    assert first.store.delete_all("n") == 4
+    first.store.feed("n/w0", [1])
+    assert_set(second.store.fetch_all("n"), weights(1))
+
+
+def test_a_version_newer_than_etcd_s_backup_can_be_rescued(own_cluster, tmp_path):
+    etcd, member = own_cluster.etcd, own_cluster.embed()
+    member.store.publish("m", weights(1), replicas=1)
+    etcd.stop()
+    shutil.copytree(etcd.data, tmp_path / "backup")
+    etcd.start()
+    succeeds(lambda: member.store.publish("m", weights(2), replicas=1))
+    etcd.stop()
+    until(lambda: not member.metric("etcd_up"))
+    shutil.rmtree(etcd.data)
+    (tmp_path / "backup").rename(etcd.data)
+    etcd.start()
+    until(lambda: succeeds(member.store.cluster).sets[0].state == "lost")
+    with pytest.raises(tensord.Unavailable, match="no server holds it"):
+        member.store.fetch_all("m")
+    member.store.delete_all("m")
+    assert_set(member.store.fetch_all("m"), weights(2))
+    assert member.metric("pull_failures_total") < 5
+
+
+def test_a_start_in_the_wrong_cluster_loses_nothing(cluster, tmp_path):
+    first = cluster.embed(data_dir=tmp_path)
+    first.store.publish("m", weights(1), replicas=1)
+    first.server.stop()
+    cluster.embed(cluster_name=cluster.name + "2").store.publish("later", {}, replicas=1)
+    cluster.embed(data_dir=tmp_path, cluster_name=cluster.name + "2").server.stop()
+    again = cluster.embed(data_dir=tmp_path)
+    assert_set(cluster.embed().store.fetch_all("m"), weights(1))
+    assert again.store.delete_all("m") == 4
+    assert again.allocated() == 0
 
 
 def test_a_server_whose_lease_lapsed_rejoins_with_what_is_still_newest(cluster):

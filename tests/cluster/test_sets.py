@@ -127,6 +127,32 @@ def test_a_prefix_above_a_set_changes_its_revision_when_an_older_set_arrives(clu
     assert reader.store.fetch_all("a/old").revision == old
 
 
+def test_local_changes_come_after_a_revision_that_a_wait_returned(cluster):
+    publisher, reader = cluster.embed(), cluster.embed()
+    publisher.store.publish("a/m", {"w": [1]}, replicas=1)
+    seen = reader.store.wait("a")
+    own = reader.store.feed("a/own", [2]).revision
+    assert reader.store.wait("a", after=seen, timeout=0) == own > seen
+
+
+def test_sets_are_operands_of_local_changes(cluster):
+    publisher, reader = cluster.embed(), cluster.embed()
+    publisher.store.publish("m", {"w": [0, 0]}, replicas=1)
+    member, own = reader.store["m/w"], reader.store.feed("own", [0, 0])
+    for step, change in enumerate(
+        (
+            lambda: own.assign(..., member),
+            lambda: (member + 0).save("own"),
+            lambda: own.share_data_with(member),
+            lambda: member.split(2, into="parts")[0],
+        ),
+        1,
+    ):
+        publisher.store.delete_all("m")
+        publisher.store.publish("m", {"w": [step, step]}, replicas=1)
+        assert change().fetch().tolist() == [step, step]
+
+
 def test_only_what_changed_travels_and_the_replaced_set_goes_as_its_pins_end(trio):
     first, second, third = trio
     old = weights(1, 8)
@@ -143,7 +169,7 @@ def test_only_what_changed_travels_and_the_replaced_set_goes_as_its_pins_end(tri
     assert second.allocated() == 10 * MIB
     del kept
     until(lambda: [member.allocated() for member in trio] == [8 * MIB] * 3)
-    assert first.metric("pulls_total", cause="follow") == 1
+    until(lambda: first.metric("pulls_total", cause="follow") == 1)
     first.store.delete_all("m")
     until(lambda: not any(member.allocated() for member in trio))
 
@@ -313,6 +339,15 @@ def test_a_set_with_a_ttl_goes_everywhere(trio):
     assert trio[1].store.fetch_all("kept") == {}
 
 
+def test_a_replaced_or_deleted_set_leaves_no_lease(cluster):
+    store = cluster.embed().store
+    before = {lease["ID"] for lease in cluster.etcd.post("lease/leases")["leases"]}
+    for _ in range(3):
+        store.publish("m", {"w": [1]}, replicas=1, ttl=3600)
+    store.delete_all("m")
+    assert {lease["ID"] for lease in cluster.etcd.post("lease/leases")["leases"]} <= before
+
+
 def test_pulls_spare_the_publisher_and_a_busy_holder_passes_them_on(cluster, trio):
     publisher, second, third = trio
     publisher.store.publish("m", weights(1, 2, 16 * MIB), replicas=2)
@@ -375,7 +410,8 @@ def test_the_command_line(trio, tmp_path):
     lines = [" ".join(line.split()) for line in run(third, "cluster").splitlines()]
     assert f"{third.address} 0 0 B" in lines
     assert f"m {revision} 4 4.0 MiB 1 ok {pair[0]} {pair[1]}" in lines
-    assert json.loads(run(third, "cluster", "--json"))["sets"][0]["holders"] == pair
+    (listed,) = json.loads(run(third, "cluster", "--json"))["sets"]
+    assert (listed["holders"], listed["state"]) == (pair, "ok")
     assert "4 tensors" in run(third, "rm", "-r", "m")
     assert (third.metric("pulls_total"), first.store.cluster().sets) == (0, ())
 

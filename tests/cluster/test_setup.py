@@ -7,7 +7,7 @@ import pytest
 
 import tensord
 from clusters import Cluster, Etcd, assert_set, free_port, weights
-from harness import finish, python
+from harness import finish, python, until
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server import Server, ServerTls
 
@@ -46,6 +46,7 @@ def test_without_the_extra_the_error_names_it():
     ("options", "cause"),
     [
         ({"etcd": None, "advertise": "127.0.0.1:1"}, "need --etcd"),
+        ({"etcd": None, "lease": 5}, "need --etcd"),
         ({"etcd": []}, "needs a URL"),
         ({"etcd": "ftp://127.0.0.1"}, "not an etcd URL"),
         ({"etcd": "http://127.0.0.1:1/v3"}, "not an etcd URL"),
@@ -72,7 +73,7 @@ def test_bad_publishes_change_nothing(cluster):
     first, second = cluster.embed(max_tensors=8), cluster.embed()
     revision = first.store.publish("m", given := weights(1), replicas=2)
     for kind, cause, options in (
-        (tensord.InvalidArgument, "the cluster has 2", {"replicas": 3}),
+        (tensord.Unavailable, "the cluster has 2", {"replicas": 3}),
         (tensord.InvalidArgument, "1 to 64", {"replicas": 0}),
         (tensord.InvalidArgument, "replicas cannot be -1", {"replicas": -1}),
         (tensord.InvalidArgument, "replicas cannot be 1.5", {"replicas": 1.5}),
@@ -122,6 +123,15 @@ def test_a_second_server_cannot_take_a_live_one_s_address(cluster):
     first.store.publish("m", {"w": [1]}, replicas=1)
 
 
+def test_two_servers_that_cannot_hear_each_other_do_not_fight_over_an_address(cluster, caplog):
+    address = f"127.0.0.1:{free_port()}"
+    cluster.embed(advertise=address, lease=2)
+    cluster.embed(advertise=address)
+    taken = cluster.keys("servers")
+    until(lambda: "another server advertises" in caplog.text)
+    assert cluster.keys("servers") == taken
+
+
 def test_advertise_is_what_the_others_call(cluster):
     port = free_port()
     first = cluster.spawn("--advertise", f"localhost:{port}", listen=f"127.0.0.1:{port}", lease=20)
@@ -136,7 +146,7 @@ def test_servers_use_their_tokens_on_each_other(cluster):
     first.store.publish("m", given := weights(1), replicas=1)
     assert_set(second.store.fetch_all("m"), given)
     stranger = cluster.embed(tokens={"write": "secret"}, connect={"token": "secret"})
-    with pytest.raises(tensord.Unavailable, match="does not know this token"):
+    with pytest.raises(tensord.Unavailable, match="refused this server's token"):
         stranger.store.fetch_all("m")
 
 
@@ -153,7 +163,7 @@ def test_mutual_tls_between_the_servers_and_to_etcd(tmp_path, pems, caplog):
         plain = cluster.spawn(
             "--etcd-ca", own[0], "--etcd-cert", client[0], "--etcd-key", client[1]
         )
-        with pytest.raises(tensord.Unavailable, match="if it serves TLS"):
+        with pytest.raises(tensord.Unavailable, match="--peer-ca"):
             plain.store.fetch_all("m")
         for tls in (tensord.Tls(own[0]), tensord.Tls(pems / "stranger.pem", *client)):
             with pytest.raises(tensord.Unavailable, match="out of reach"):

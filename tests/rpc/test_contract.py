@@ -29,6 +29,8 @@ def test_every_rpc_has_a_handler(channel, name):
         replies = []
     if call.code() is grpc.StatusCode.OK:
         assert len(replies) == 1
+    elif rpc.containing_service.name == "ClusterService":
+        assert "in no cluster" in call.details()
     else:
         assert dict(call.trailing_metadata())["tensord-reason"] in ("INVALID_ARGUMENT", "NOT_FOUND")
         assert "no method" not in call.details()

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -55,6 +55,18 @@ class Options:
             split_address(self.address)
         elif self.transport not in ("auto", "local"):
             raise InvalidArgument(f"{self.address} is the local lane; gRPC needs HOST:PORT")
+
+
+class NoAnswer(Unavailable):
+    """A connection could not be made. `cause` is the message without its advice."""
+
+    cause = ""
+
+    @classmethod
+    def because(cls, cause: str, advice: str) -> Self:
+        error = cls(f"{cause}; {advice}")
+        error.cause = cause
+        return error
 
 
 class Link:
@@ -191,7 +203,9 @@ class Link:
         if self.options.tls is not None:
             hint = "check that it serves TLS, and the authority, name and client certificate"
         cause = detail.rpartition("last error: ")[2]
-        return Unavailable(f"no tensord server accepts this client at {address} ({cause}); {hint}")
+        return NoAnswer.because(
+            f"no tensord server accepts this client at {address} ({cause})", hint
+        )
 
     def _open_local(self, path: str, instance: str) -> Transport:
         try:
@@ -209,7 +223,9 @@ class Link:
 
 
 def _no_server(address: str, cause: object) -> Unavailable:
-    return Unavailable(f"no tensord server at {address} ({cause}); start one with `tensord serve`")
+    return NoAnswer.because(
+        f"no tensord server at {address} ({cause})", "start one with `tensord serve`"
+    )
 
 
 def _after_fork_in_child() -> None:

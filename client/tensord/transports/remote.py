@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,7 +69,6 @@ class GrpcTransport:
                 credentials = grpc.ssl_channel_credentials(*pems)
                 self._channel = grpc.secure_channel(target, credentials, options)
         guard_forks()
-        _keep_heap_pages()
 
     @property
     def name(self) -> str:
@@ -183,11 +182,14 @@ class GrpcTransport:
                     for buffer in buffers:
                         connection.receive_bytes(buffer)
                 buffers, nbytes = (), 0
+            if nbytes:
+                _keep_heap_pages()
             # Reading to the end also waits for the server to drop its pins.
             chunks.pour(stream, Download.FromString, buffers, nbytes)
         return first, items
 
 
+@cache
 def _keep_heap_pages() -> None:
     """Stops glibc from returning each chunk's buffers to the system, only to fault them in again.
 

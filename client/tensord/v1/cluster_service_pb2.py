@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from tensord.v1 import tensor_service_pb2 as tensord_dot_v1_dot_tensor__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1ftensord/v1/tensor_service.proto\"\x10\n\x0e\x43lusterRequest\"H\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\"r\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\"!\n\x0eVersionRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\"\x0e\n\x0cHoldResponse\"D\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x0f\n\x07\x64igests\x18\x02 \x03(\x0c\",\n\x0bPullRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t2\x89\x02\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12<\n\x04Hold\x12\x1a.tensord.v1.VersionRequest\x1a\x18.tensord.v1.HoldResponse\x12<\n\x08\x44\x65scribe\x12\x1a.tensord.v1.VersionRequest\x1a\x14.tensord.v1.Manifest\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1ftensord/v1/tensor_service.proto\"\x10\n\x0e\x43lusterRequest\"H\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\"\x81\x01\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\"!\n\x0eVersionRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\"\x0e\n\x0cHoldResponse\"D\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x0f\n\x07\x64igests\x18\x02 \x03(\x0c\",\n\x0bPullRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t2\x89\x02\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12<\n\x04Hold\x12\x1a.tensord.v1.VersionRequest\x1a\x18.tensord.v1.HoldResponse\x12<\n\x08\x44\x65scribe\x12\x1a.tensord.v1.VersionRequest\x1a\x14.tensord.v1.Manifest\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,16 +26,16 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CLUSTERREQUEST']._serialized_end=97
   _globals['_CLUSTERRESPONSE']._serialized_start=99
   _globals['_CLUSTERRESPONSE']._serialized_end=171
-  _globals['_CLUSTERSET']._serialized_start=173
-  _globals['_CLUSTERSET']._serialized_end=287
-  _globals['_VERSIONREQUEST']._serialized_start=289
-  _globals['_VERSIONREQUEST']._serialized_end=322
-  _globals['_HOLDRESPONSE']._serialized_start=324
-  _globals['_HOLDRESPONSE']._serialized_end=338
-  _globals['_MANIFEST']._serialized_start=340
-  _globals['_MANIFEST']._serialized_end=408
-  _globals['_PULLREQUEST']._serialized_start=410
-  _globals['_PULLREQUEST']._serialized_end=454
-  _globals['_CLUSTERSERVICE']._serialized_start=457
-  _globals['_CLUSTERSERVICE']._serialized_end=722
+  _globals['_CLUSTERSET']._serialized_start=174
+  _globals['_CLUSTERSET']._serialized_end=303
+  _globals['_VERSIONREQUEST']._serialized_start=305
+  _globals['_VERSIONREQUEST']._serialized_end=338
+  _globals['_HOLDRESPONSE']._serialized_start=340
+  _globals['_HOLDRESPONSE']._serialized_end=354
+  _globals['_MANIFEST']._serialized_start=356
+  _globals['_MANIFEST']._serialized_end=424
+  _globals['_PULLREQUEST']._serialized_start=426
+  _globals['_PULLREQUEST']._serialized_end=470
+  _globals['_CLUSTERSERVICE']._serialized_start=473
+  _globals['_CLUSTERSERVICE']._serialized_end=738
 # @@protoc_insertion_point(module_scope)

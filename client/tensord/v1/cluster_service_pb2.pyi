@@ -19,20 +19,22 @@ class ClusterResponse(_message.Message):
     def __init__(self, servers: _Optional[_Iterable[str]] = ..., sets: _Optional[_Iterable[_Union[ClusterSet, _Mapping]]] = ...) -> None: ...
 
 class ClusterSet(_message.Message):
-    __slots__ = ("prefix", "revision", "replicas", "tensors", "nbytes", "holders")
+    __slots__ = ("prefix", "revision", "replicas", "tensors", "nbytes", "holders", "state")
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     revision: int
     replicas: int
     tensors: int
     nbytes: int
     holders: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, prefix: _Optional[str] = ..., revision: _Optional[int] = ..., replicas: _Optional[int] = ..., tensors: _Optional[int] = ..., nbytes: _Optional[int] = ..., holders: _Optional[_Iterable[str]] = ...) -> None: ...
+    state: str
+    def __init__(self, prefix: _Optional[str] = ..., revision: _Optional[int] = ..., replicas: _Optional[int] = ..., tensors: _Optional[int] = ..., nbytes: _Optional[int] = ..., holders: _Optional[_Iterable[str]] = ..., state: _Optional[str] = ...) -> None: ...
 
 class VersionRequest(_message.Message):
     __slots__ = ("version",)

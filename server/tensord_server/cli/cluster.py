@@ -29,6 +29,5 @@ def _lines(found: ClusterInfo) -> Iterator[str]:
 
 
 def _row(one: ClusterSet) -> tuple[str, ...]:
-    state = "lost" if not one.holders else "short" if len(one.holders) < one.replicas else "ok"
     figures = str(one.revision), f"{one.tensors:,}", format_size(one.nbytes), str(one.replicas)
-    return one.prefix, *figures, state, " ".join(one.holders)
+    return one.prefix, *figures, one.state, " ".join(one.holders)

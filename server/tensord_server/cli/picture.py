@@ -10,9 +10,9 @@ from typing import NamedTuple
 from rich.text import Text
 
 from tensord import PageMap
-from tensord.limits import PACKED
 from tensord.sizes import format_size
 from tensord_server.cli.output import counted
+from tensord_server.defaults import PACKED
 
 _MAX_COLUMNS = 64
 

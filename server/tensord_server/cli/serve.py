@@ -14,10 +14,11 @@ import tensord_server
 from tensord.addresses import DEFAULT_ADDRESS
 from tensord.credentials import Tls, read_tokens
 from tensord.errors import InvalidArgument
-from tensord.limits import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S, MAX_TENSORS
+from tensord.limits import MAX_TENSORS
 from tensord.sizes import format_size
 from tensord_server.cli import tuning
 from tensord_server.cli.logs import LogFormat, LogLevel, start_logging
+from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
 
 log = logging.getLogger(__name__)
 

@@ -74,6 +74,8 @@ def load(
                 tensor = store.feed(prefix, found, place)
                 revision, count, nbytes = tensor.revision, 1, tensor.nbytes
     line = f"loaded {counted(count, 'tensor')}, {format_size(nbytes)}, as {prefix}"
+    if replicas is not None:
+        line += f", a cluster set on {counted(replicas, 'server')}"
     client.report(
         {"prefix": prefix, "tensors": count, "nbytes": nbytes, "revision": revision},
         [f"{line}, and dropped {counted(dropped, 'other tensor')} there" if dropped else line],

@@ -22,6 +22,7 @@ from tensord.errors import InvalidArgument, Unavailable
 
 TIMEOUT_S = 3.0  # Of one request to one endpoint.
 MAX_TRANSACTION_ITEMS = 128  # etcd's default.
+_QUIET_S = 5.0  # A watch that is silent so long is opened anew, in case its endpoint has frozen.
 _DEFAULT_PORT = 2379
 _NOT_FOUND = 5  # gRPC's status code.
 
@@ -53,6 +54,7 @@ class Etcd:
         if not self._clients:
             raise InvalidArgument("--etcd needs a URL, such as http://127.0.0.1:2379")
         self._current = self._clients[0]
+        self.namespace = namespace
         self._root = f"/{namespace}/v1/"
         self._watch: requests.Response | None = None
         self._closed = False
@@ -72,7 +74,7 @@ class Etcd:
     ) -> int | None:
         """Changes keys if some others are at these revisions (0: absent). Returns the new revision.
 
-        After a failure it is sent to the next endpoint, so None may follow its own success.
+        It is sent to one endpoint and never again, since a failure may hide its success.
         """
         compare = [
             {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
@@ -83,7 +85,7 @@ class Etcd:
             for key, value, lease in puts
         ]
         success += ({"request_delete_range": {"key": self._key(key)}} for key in deletes)
-        reply = self._post("/kv/txn", {"compare": compare, "success": success})
+        reply = self._post("/kv/txn", {"compare": compare, "success": success}, once=True)
         return int(reply["header"]["revision"]) if reply.get("succeeded") else None
 
     def grant(self, seconds: int) -> int:
@@ -96,8 +98,8 @@ class Etcd:
     def revoke(self, lease: int) -> None:
         self._post("/kv/lease/revoke", {"ID": lease}, may_lack=True)
 
-    def watch(self, after: int, quiet_s: float) -> Iterator[list[Stored]]:
-        """The changes after a revision, in whole revisions. It ends after `quiet_s` without one.
+    def watch(self, after: int) -> Iterator[list[Stored]]:
+        """The changes after a revision, in whole revisions. An empty list says that it is open.
 
         etcd3gw's own watcher would hide both a compaction and a lost connection.
         """
@@ -105,15 +107,15 @@ class Etcd:
         request = {"create_request": {**self._everything(), "start_revision": after + 1}}
         try:
             with self._session.post(
-                client.get_url("/watch"), json=request, stream=True, timeout=(TIMEOUT_S, quiet_s)
+                client.get_url("/watch"), json=request, stream=True, timeout=(TIMEOUT_S, _QUIET_S)
             ) as self._watch:
                 for line in () if self._closed else self._watch.iter_lines(chunk_size=None):
                     result = json.loads(line)["result"] if line else {}
                     if "compact_revision" in result or result.get("canceled"):
                         raise Compacted
                     created = created or "created" in result
-                    if events := result.get("events"):
-                        yield [self._stored(e["kv"], e.get("type") == "DELETE") for e in events]
+                    events = result.get("events", ())
+                    yield [self._stored(e["kv"], e.get("type") == "DELETE") for e in events]
         except (OSError, ValueError, KeyError) as error:
             if not created:
                 raise Unavailable(_failure(client, error)) from None
@@ -129,10 +131,12 @@ class Etcd:
             with suppress(OSError, ValueError, RuntimeError):  # It has ended by itself.
                 watch.raw.shutdown()
 
-    def _post(self, path: str, request: dict[str, Any], *, may_lack: bool = False) -> Any:
+    def _post(
+        self, path: str, request: dict[str, Any], *, once: bool = False, may_lack: bool = False
+    ) -> Any:
         failures = []
         first = self._clients.index(self._current)
-        for client in self._clients[first:] + self._clients[:first]:
+        for client in [self._current] if once else self._clients[first:] + self._clients[:first]:
             try:
                 reply = client.post(client.get_url(path), json=request)
                 if "header" not in reply.get("result", reply):

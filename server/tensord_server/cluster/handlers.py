@@ -1,7 +1,8 @@
 """The handlers of a server in a cluster: ClusterService, and the calls that may meet a set."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,15 +16,18 @@ from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.publisher import Publisher
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reading import Reader
+from tensord_server.memory.holders import Holder
 from tensord_server.rpc import decode
 from tensord_server.rpc.calls import METHODS, Caller, Handler
 from tensord_server.rpc.decode import optional
+from tensord_server.rpc.tensor_handlers import apply_write
 from tensord_server.store.names import check_name, check_prefix
 from tensord_server.store.reads import Readings, check_stat
 from tensord_server.store.store import Store
 
 MAX_PULLS_SERVED = 2  # At once. More would only share the same link, and all finish late.
 _EDITS = ("Resize", "Allocate", "SetLod", "Clear", "Rename", "MutableData")
+_Sets = Callable[[Any], set[str]]  # The sets that a request reads.
 _Names = Callable[[Any], tuple[str, list[str]]]  # What a request changes, and what it reads.
 
 
@@ -61,24 +65,24 @@ class Handlers:
         self._counting = threading.Lock()
 
     def by_method(self) -> dict[str, Handler]:
-        names, reader = self._reader.bring_names, self._reader
-        reads: dict[str, Callable[[Any, Caller], None]] = {
-            "Fetch": lambda r, caller: names(_fetched(r), caller),
-            "FetchStream": lambda r, caller: names(_fetched(r), caller),
-            "Stat": lambda r, caller: names(check_stat(r.names), caller),
-            "FetchAll": lambda r, caller: reader.bring_prefix(check_prefix(r.prefix), caller),
-            "List": lambda r, caller: reader.bring_covering(r.prefix.removesuffix("/"), caller),
+        reader = self._reader
+        reads: dict[str, _Sets] = {
+            "Fetch": lambda r: reader.sets_with(_fetched(r)),
+            "FetchStream": lambda r: reader.sets_with(_fetched(r)),
+            "Stat": lambda r: reader.sets_with(check_stat(r.names)),
+            "FetchAll": lambda r: reader.sets_touching(r.prefix, must_know=True),
+            "List": lambda r: reader.set_to_list(r.prefix),
         }
         changes: dict[str, _Names] = {
             "Save": lambda r: (r.name, _stored(r.expression)),
             "Split": lambda r: (f"{r.into.removesuffix('/')}/0", [r.name]),
-            "Write": lambda r: (r.name, _stored(r.operands)),
             "ShareData": lambda r: (r.name, [r.source]),
             **dict.fromkeys(_EDITS, lambda r: (r.name, [])),
         }
         return {
-            **{name: partial(self._read, name, bring) for name, bring in reads.items()},
+            **{name: partial(self._read, name, sets) for name, sets in reads.items()},
             **{name: partial(self._change, name, used) for name, used in changes.items()},
+            "Write": self._write,
             "Publish": self._publish,
             "Delete": self._delete,
             "Wait": self._wait,
@@ -88,36 +92,29 @@ class Handlers:
             "Pull": self._pull,
         }
 
-    def _read(
-        self,
-        method: str,
-        bring: Callable[[Any, Caller], None],
-        store: Store,
-        request: Any,
-        caller: Caller,
-    ) -> Any:
-        """Again if a set was unbound meanwhile, to make room for its successor."""
-        while True:
-            evictions = self._holdings.evictions
-            bring(request, caller)
-            try:
-                result = METHODS[method].handle(store, request, caller)
-            except NotFound:
-                if self._holdings.evictions == evictions:
-                    raise
-                continue
-            if self._holdings.evictions == evictions:
-                return result
-            if isinstance(result, Readings):
-                result.__exit__()
+    def _read(self, method: str, sets: _Sets, store: Store, request: Any, caller: Caller) -> Any:
+        with self._reader.reading(sets(request), caller.is_there):
+            return METHODS[method].handle(store, request, caller)
 
     def _change(
         self, method: str, names: _Names, store: Store, request: Any, caller: Caller
     ) -> Any:
         target, operands = names(request)
         _check_changeable(store, target)
-        self._reader.bring_names(operands, caller)
-        return METHODS[method].handle(store, request, caller)
+        with self._reader.reading(self._reader.sets_with(operands), caller.is_there):
+            return METHODS[method].handle(store, request, caller)
+
+    def _write(self, store: Store, request: Any, caller: Caller) -> Any:
+        """The operands' sets are kept only once the upload is over: a client may be slow."""
+        _check_changeable(store, request.name)
+        sets = self._reader.sets_with(_stored(request.operands))
+        with ExitStack() as held:
+
+            def receive(holders: Sequence[Holder]) -> None:
+                caller.receive(holders)
+                held.enter_context(self._reader.reading(sets, caller.is_there))
+
+            return apply_write(store, request, receive)
 
     def _publish(self, store: Store, request: Any, caller: Caller) -> Any:
         if not request.HasField("replicas"):
@@ -130,7 +127,7 @@ class Handlers:
             _check_changeable(store, request.name)
             return METHODS["Delete"].handle(store, request, caller)
         prefix, catalog = check_prefix(request.name), store.catalog
-        for shared in self._reader.touching(prefix):
+        for shared in self._reader.sets_touching(prefix, must_know=True):
             with catalog.lock:
                 # The server's own tensors under a set's prefix go first, and the set stays.
                 if catalog.own_name_under(shared):
@@ -143,7 +140,7 @@ class Handlers:
 
     def _wait(self, store: Store, request: Any, caller: Caller) -> Any:
         timeout_s = optional(request, "timeout_seconds")
-        revision = self._reader.wait(request.name, request.after, timeout_s, caller)
+        revision = self._reader.wait(request.name, request.after, timeout_s, caller.is_there)
         return tensor_service_pb2.WaitResponse(revision=revision)
 
     def _cluster(self, *_: object) -> pb.ClusterResponse:
@@ -157,6 +154,7 @@ class Handlers:
                 tensors=record.tensors,
                 nbytes=record.nbytes,
                 holders=view.holders(record.version),
+                state=view.state(record),
             )
         return response
 

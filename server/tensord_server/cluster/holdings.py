@@ -3,83 +3,40 @@
 A version is staged first: other servers can pull it, but no name is bound to it. It is bound once
 etcd names it the newest, in one commit that drops the version before it. The catalog's lock guards
 all of this.
+
+A bound version that etcd knows nothing of, as after a start on the wrong etcd, is an orphan. It may
+be the last copy, so it stays until a successor arrives or it is deleted here.
 """
 
-import hashlib
+import logging
+import threading
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 
-from tensord.chunks import pieces
 from tensord.errors import Conflict, NotFound, TensordError
-from tensord.parallel import run_all, threads_for
-from tensord.v1.cluster_service_pb2 import Manifest
+from tensord_server.cluster.versions import Version, seal
 from tensord_server.cluster.view import View
 from tensord_server.memory.holders import Claim, Holder
 from tensord_server.memory.pool import Scope
-from tensord_server.memory.transfer import outlets
-from tensord_server.rpc.encode import lod_levels
-from tensord_server.store.catalog import Entry, SetRecord
+from tensord_server.store.catalog import Entry, SetRecord, check_revision
+from tensord_server.store.names import overlap
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.store import Store
-from tensord_server.tensors.tensor import Tensor
 
-
-@dataclass(slots=True, eq=False)
-class Version:
-    """Each member is all of its holder, and those with one holder are tied."""
-
-    id: str
-    prefix: str
-    attrs: Mapping[str, str]
-    members: dict[str, Tensor]  # By key.
-    is_own: bool = False  # It was published here, and so replaces this server's local names.
-    firsts: dict[Holder, str] = field(init=False)  # Each holder's first key.
-
-    def __post_init__(self) -> None:
-        self.firsts = {}
-        for key, tensor in self.members.items():
-            self.firsts.setdefault(tensor.holder, key)
-
-    def manifest(self) -> Manifest:
-        manifest = Manifest(set={"prefix": self.prefix, "attrs": dict(self.attrs)})
-        positions: dict[Holder, int] = {}
-        for position, (key, tensor) in enumerate(self.members.items()):
-            member = manifest.set.members.add(key=key, lod=lod_levels(tensor.lod))
-            manifest.digests.append(tensor.holder.digest)
-            if (first := positions.setdefault(tensor.holder, position)) < position:
-                member.same_as = first
-            else:
-                member.value.dtype, member.value.streamed_bytes = tensor.dtype.code, tensor.nbytes
-                member.value.shape.extend(tensor.shape)
-        return manifest
-
-
-def seal(tensors: Collection[Tensor]) -> None:
-    """Gives each tensor's holder its digest. The caller has claimed them all."""
-
-    def digest(tensor: Tensor) -> None:
-        found = hashlib.sha256(f"{tensor.dtype} {tensor.shape}\n".encode())
-        for array in outlets(tensor.holder.block, tensor.holder.nbytes):
-            for piece in pieces(array):
-                found.update(piece.data)
-        tensor.holder.digest = found.digest()
-
-    distinct = {tensor.holder: tensor for tensor in tensors}.values()
-    nbytes = sum(tensor.holder.nbytes for tensor in distinct)
-    run_all([partial(digest, tensor) for tensor in distinct], threads_for(nbytes))
+log = logging.getLogger(__name__)
 
 
 class Holdings:
     def __init__(self, store: Store) -> None:
         """The copies that a snapshot brought back are held until etcd has had its say."""
-        self.evictions = 0
         self._store = store
         self._catalog = catalog = store.catalog
         self._ledger = store.pool.ledger
         self._versions: dict[str, Version] = {}
         self._view = View()
+        self._readers: Counter[str] = Counter()  # By prefix.
+        self._unread = threading.Condition(catalog.lock)
         with catalog.lock:
             for prefix, record in catalog.sets.items():
                 if record.version:
@@ -105,10 +62,10 @@ class Holdings:
             raise NotFound(f"this server does not hold the version {version!r:.80}")
         return found
 
-    def bound(self) -> dict[str, str]:
+    def bound(self) -> dict[str, Version]:
         """By prefix, the versions that the catalog shows."""
         with self._catalog.lock:
-            return {v.prefix: v.id for v in self._versions.values() if self._is_bound(v)}
+            return {v.prefix: v for v in self._versions.values() if self._is_bound(v)}
 
     def shows(self, prefix: str, revision: int) -> bool:
         """Whether the catalog has the set at this revision or a later one, or is right to lack it.
@@ -121,8 +78,30 @@ class Holdings:
             if (staged := self._versions.get(newest.version)) is not None:
                 self._bind(staged, newest.revision)
                 return True
-            bound = self._catalog.sets.get(prefix)
-            return bool(bound and bound.version and bound.revision >= revision)
+            bound = self._versions.get(self._catalog.version_at(prefix))
+            return bool(
+                bound and not bound.is_orphan and self._catalog.sets[prefix].revision >= revision
+            )
+
+    def enter(self, prefixes: Collection[str]) -> bool:
+        """Keeps these sets bound until `leave`, unless they are deleted. False if one is not."""
+        with self._catalog.lock:
+            if any(p in self._view.sets and not self._catalog.version_at(p) for p in prefixes):
+                return False
+            self._readers.update(prefixes)
+            return True
+
+    def leave(self, prefixes: Collection[str]) -> None:
+        with self._catalog.lock:
+            self._readers -= Counter(prefixes)
+            self._unread.notify_all()
+
+    def check_room(self, prefix: str, tensors: int) -> None:
+        """Refuses a set whose names would not fit in place of the prefix's."""
+        catalog = self._catalog
+        with catalog.lock:
+            present = sum(1 for _ in catalog.under(prefix)) + (prefix in catalog.sets)
+            catalog.check_room(tensors + 1 - present)
 
     def check_free(self, prefix: str) -> None:
         with self._catalog.lock:
@@ -142,13 +121,31 @@ class Holdings:
             self._view = view
             self._settle()
 
-    def drop_replaced(self, prefix: str) -> None:
-        """Unbinds a version ahead of its successor's arrival."""
+    def drop_replaced(self, prefix: str, *, orphan_too: bool) -> None:
+        """Unbinds a version ahead of its successor's arrival, once the calls on it have ended.
+
+        No new ones begin: they wait for the successor.
+        """
         with self._catalog.lock:
-            version = self._catalog.version_at(prefix)
-            if version and not self._view.is_newest(prefix, version):
-                self.evictions += 1
-                self._drop(self._versions[version])
+            while version := self._versions.get(self._catalog.version_at(prefix)):
+                if self._view.is_newest(prefix, version.id) or prefix not in self._view.sets:
+                    return
+                if version.is_orphan and not orphan_too:
+                    return
+                if self._readers[prefix]:
+                    self._unread.wait()
+                else:
+                    self._drop(version)
+
+    def delete_orphan(self, prefix: str, if_revision: int | None) -> int:
+        with self._catalog.lock:
+            version = self._versions.get(self._catalog.version_at(prefix))
+            if version is None or not version.is_orphan:
+                raise NotFound(f"there is no cluster set {prefix!r}; it has just been deleted")
+            check_revision(prefix, self._catalog.set_revision(prefix), if_revision)
+            self._drop(version)
+            self._settle()
+            return len(version.members)
 
     def unchanged(self, prefix: str, place: str, digests: Mapping[str, bytes]) -> dict[str, Holder]:
         """By key, the holders that have these bytes already. The caller gets a reference to each.
@@ -189,14 +186,34 @@ class Holdings:
         if not view.revision:
             return
         for version in list(self._versions.values()):
-            is_base = self._is_bound(version) and version.prefix in view.sets
-            if not is_base and not view.wants(version.prefix, version.id):
+            if view.wants(version.prefix, version.id):
+                version.is_orphan = False
+            elif not self._is_bound(version) or not self._stays(version):
                 self._drop(version)
         for version in list(self._versions.values()):
             if view.is_newest(version.prefix, version.id):
                 with suppress(TensordError):  # A reader gets it from `shows`.
                     self._bind(version, view.sets[version.prefix].revision)
-        self._catalog.announce({prefix: record.revision for prefix, record in view.sets.items()})
+        shared = {version.prefix: 0 for version in self._versions.values() if version.is_orphan}
+        self._catalog.announce(shared | {p: record.revision for p, record in view.sets.items()})
+
+    def _stays(self, version: Version) -> bool:
+        """Whether to keep a bound version that etcd does not name."""
+        view, prefix = self._view, version.prefix
+        revision = self._catalog.sets[prefix].revision
+        if not version.is_orphan and not view.has_issued(version.id, revision):
+            version.is_orphan = True
+            log.warning(
+                "etcd knows nothing of this server's copy of %r: it is another cluster's, or etcd "
+                "has lost data. The copy stays until the set is published again or deleted here",
+                prefix,
+            )
+        if prefix in view.sets:
+            return True
+        if version.is_orphan and not any(overlap(prefix, other) for other in view.sets):
+            return True
+        log.info("dropping the set %r, which the cluster does not have", prefix)
+        return False
 
     def _is_bound(self, version: Version) -> bool:
         return self._catalog.version_at(version.prefix) == version.id

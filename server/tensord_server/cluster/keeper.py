@@ -109,9 +109,9 @@ class Keeper:
         for prefix, record in view.sets.items():
             if record.version in held:
                 continue
+            if record.version in failed_at and (prefix not in bound or bound[prefix].is_orphan):
+                continue
             if prefix in bound:
                 self._pulls.start(record, "follow")
-            elif record.version in failed_at:
-                continue
             elif self._membership.address in view.repairers(record):
                 self._pulls.start(record, "repair")

@@ -1,6 +1,7 @@
 """This server's lease, and the key that says it is alive. A lapsed lease is replaced at once."""
 
 import logging
+import secrets
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -10,7 +11,7 @@ from tensord.v1.tensor_service_pb2 import HelloRequest
 from tensord_server.cluster.etcd import TIMEOUT_S, Etcd, Put
 from tensord_server.cluster.mirror import RETRY_S, Mirror
 from tensord_server.cluster.peers import Peers
-from tensord_server.cluster.view import Member, server_key, to_json
+from tensord_server.cluster.view import ORIGIN, Member, server_key, to_json
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class Membership:
         self.address = ""
         self._instance = ""
         self._lease = 0
+        self._has_joined = False
         self._etcd = etcd
         self._mirror = mirror
         self._peers = peers
@@ -62,8 +64,8 @@ class Membership:
                     if self._lease and not self._etcd.renew(self._lease):
                         self._lease = 0
                         self._mirror.distrust("this server's lease in etcd has lapsed")
-                member = self._mirror.view.servers.get(self.address)
-                if member != Member(self._instance, self._lease):
+                view, member = self._mirror.view, Member(self._instance, self._lease)
+                if view.servers.get(self.address) != member or not view.origin:
                     self._join()
             except Unavailable:
                 pause_s = RETRY_S
@@ -72,10 +74,17 @@ class Membership:
                 log.error("cannot join the cluster: %s", error, exc_info=is_ours)
 
     def _join(self) -> None:
-        """A key at this address is an earlier run's, unless its server still answers there."""
+        """A key at this address is an earlier run's, unless its server still answers there.
+
+        It is taken over only once, or two servers that cannot hear each other would take turns.
+        """
         key, view = server_key(self.address), self._mirror.refresh()
         earlier = view.servers.get(self.address)
-        if earlier and earlier.instance != self._instance and self._answers(earlier):
+        if (
+            earlier
+            and earlier.instance != self._instance
+            and (self._has_joined or self._answers(earlier))
+        ):
             raise InvalidArgument(
                 f"another server advertises {self.address}; give each its own --advertise"
             )
@@ -83,10 +92,13 @@ class Membership:
             self._lease = self._lease or self._etcd.grant(self._lease_s)
             if earlier and earlier.lease != self._lease:
                 self._etcd.revoke(earlier.lease)
+            if not view.origin:
+                self._etcd.transact(view.as_it_is(ORIGIN), [Put(ORIGIN, secrets.token_hex(8))])
             member = to_json(Member(self._instance, self._lease))
             revision = self._etcd.transact((), [Put(key, member, self._lease)])
+        self._has_joined = True
         self._mirror.catch_up(revision or 0)
-        log.info("joined the cluster as %s", self.address)
+        log.info("joined the cluster %r as %s", self._etcd.namespace, self.address)
         self._on_join()
 
     def _answers(self, member: Member) -> bool:

@@ -10,22 +10,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tensord.errors import Unavailable
-from tensord_server.cluster.etcd import TIMEOUT_S, Compacted, Etcd, Stored
+from tensord_server.cluster.etcd import Compacted, Etcd, Stored
 from tensord_server.cluster.view import CLOCK, View
 
 RETRY_S = 0.25
+_NOT_YET = "this server has yet to reach etcd"
 _WATCH_LAG_S = 0.05  # A watch that is further behind than this is passed by with a fresh read.
 
 log = logging.getLogger(__name__)
 
 
 class Mirror:
-    def __init__(self, etcd: Etcd, quiet_s: float, on_change: Callable[[View], None]) -> None:
-        """`on_change` runs before any call that waited for the change goes on. It must be quick."""
+    def __init__(self, etcd: Etcd, on_change: Callable[[View, View], None]) -> None:
+        """`on_change` gets the old view and the new, ahead of the calls that wait for it."""
         self.view = View()
-        self.failure = "this server has yet to reach etcd"  # Empty while it can.
+        self.failure = _NOT_YET  # Empty while it can.
         self._etcd = etcd
-        self._quiet_s = max(quiet_s, TIMEOUT_S)
         self._on_change = on_change
         self._changed = threading.Condition()
         self._reading = threading.RLock()
@@ -109,8 +109,8 @@ class Mirror:
                 self._set(self.view.after(news, news[-1].revision))
 
     def _set(self, view: View) -> None:
-        self.view = view
-        self._on_change(view)
+        before, self.view = self.view, view
+        self._on_change(before, view)
         self._changed.notify_all()
 
     def _reconnect(self) -> bool:
@@ -118,8 +118,8 @@ class Mirror:
             with self._reading:
                 self._read(anew=True)
         except Unavailable as error:
-            if not self.view.revision and str(error) != self.failure:
-                log.warning("%s; this server serves its own tensors until it can join", error)
+            if self.failure in ("", _NOT_YET):
+                log.warning("%s; until it is back, this server serves only its own tensors", error)
             self.failure = str(error)
             return False
         if self.failure and not self._stopped.is_set():
@@ -141,7 +141,9 @@ class Mirror:
     def _follow(self) -> None:
         """Until the watch ends. A failed one may be only one endpoint's, or a passing fault."""
         try:
-            for changes in self._etcd.watch(self.view.revision, self._quiet_s):
+            for changes in self._etcd.watch(self.view.revision):
+                if self.failure:  # It came while the watch was opening, and so did not end it.
+                    return
                 self._apply(changes)
         except Compacted:
             log.info("etcd has compacted what this server missed; reading it all again")

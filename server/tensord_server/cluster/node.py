@@ -1,5 +1,6 @@
 """One server's part in a cluster: puts the pieces together, and takes them apart in order."""
 
+import logging
 import re
 import threading
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from tensord_server.cluster.view import View
 from tensord_server.store.store import Store
 
 _MIN_LEASE_S, _MAX_LEASE_S = 2, 3600  # etcd grants no shorter one.
+
+log = logging.getLogger(__name__)
 
 
 class Node:
@@ -47,7 +50,7 @@ class Node:
         self._woken = woken = threading.Event()
         self._peers = peers = Peers(peer_token, peer_tls)
         self.holdings = holdings = Holdings(store)
-        self.mirror = mirror = Mirror(etcd, lease_s, self._on_change)
+        self.mirror = mirror = Mirror(etcd, self._on_change)
         self.pulls = pulls = Pulls(store.pool, holdings, mirror, peers, woken.set)
         self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)
         self._keeper = keeper = Keeper(etcd, mirror, membership, holdings, pulls, lease_s, woken)
@@ -67,7 +70,19 @@ class Node:
             for step in (self.mirror, self._membership, self._keeper, self.pulls):
                 steps.callback(step.stop)
 
-    def _on_change(self, view: View) -> None:
+    def _on_change(self, before: View, view: View) -> None:
         self.holdings.settle(view)
         self._peers.follow(view)
         self._woken.set()
+        _log_news(before, view)
+
+
+def _log_news(before: View, view: View) -> None:
+    for address in before.servers.keys() - view.servers.keys():
+        log.warning("%s has left the cluster", address)
+    for prefix, record in view.sets.items():
+        was = before.state(before.sets[prefix]) if prefix in before.sets else "ok"
+        if (state := view.state(record)) != was:
+            level = logging.INFO if state == "ok" else logging.WARNING
+            counts = len(view.holders(record.version)), record.replicas
+            log.log(level, "the set %r is %s, with %d of %d holders", prefix, state, *counts)

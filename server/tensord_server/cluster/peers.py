@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tensord.credentials import Tls
-from tensord.errors import Unavailable
+from tensord.errors import PermissionDenied, Unavailable
 from tensord.transports.cancel import Cancellation, Cancelled, cancellation
-from tensord.transports.link import Link, Options
+from tensord.transports.link import Link, NoAnswer, Options
 from tensord_server.cluster.view import Member, View
 
 _Peer = tuple[str, Member]  # With its address.
@@ -32,7 +32,7 @@ class Peers:
         call = Cancellation()
         with self._lock:
             if address not in self._servers:
-                raise Unavailable(f"{address} has left the cluster")
+                raise Unavailable("it has left the cluster")
             peer = self._calls[call] = address, self._servers[address]
             if peer not in self._links:
                 self._links[peer] = self.link(address)
@@ -41,7 +41,14 @@ class Peers:
         try:
             yield link
         except Cancelled:
-            raise Unavailable(f"{address} has left the cluster") from None
+            raise Unavailable("it has left the cluster") from None
+        except NoAnswer as error:
+            advice = "if it runs, check its --advertise, and --tls-cert and --peer-ca on both"
+            raise Unavailable(f"{error.cause}; {advice}") from None
+        except PermissionDenied:
+            raise Unavailable(
+                "it refused this server's token; give every server the same --token-file"
+            ) from None
         finally:
             cancellation.reset(token)
             with self._lock:

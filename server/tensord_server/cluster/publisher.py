@@ -5,27 +5,27 @@ transaction names it the newest, provided that the draft and its holders' leases
 draft lives on its publisher's lease, so whatever becomes of that server, the others let go of it.
 """
 
+import logging
 import math
 import random
-import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from tensord.errors import Conflict, InvalidArgument, NotFound, TensordError, Unavailable
+from tensord.errors import Conflict, InvalidArgument, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
 from tensord.parallel import run_all
 from tensord.v1.cluster_service_pb2 import VersionRequest
 from tensord.v1.tensor_service_pb2 import PublishRequest
 from tensord_server.cluster.etcd import Etcd, Put
-from tensord_server.cluster.holdings import Holdings, Version, seal
+from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.keeper import Keeper
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
-from tensord_server.cluster.pulls import first_keys, members_on
+from tensord_server.cluster.versions import Version, first_keys, members_on, seal
 from tensord_server.cluster.view import CLOCK, Record, View, draft_key, mark_key, set_key, to_json
 from tensord_server.memory.pool import Scope
 from tensord_server.rpc import decode
@@ -37,6 +37,8 @@ from tensord_server.store.store import Store
 from tensord_server.tensors.incoming import Receiver, receive
 
 _MAX_TTL_S = 9_000_000_000  # The longest lease that etcd grants.
+
+log = logging.getLogger(__name__)
 
 
 class Publisher:
@@ -70,19 +72,18 @@ class Publisher:
         view = self._mirror.refresh()
         self._check(view, prefix, request)
         if request.replicas > len(view.servers):
-            raise InvalidArgument(
+            raise Unavailable(
                 f"replicas={request.replicas} needs as many servers, and the cluster has "
-                f"{len(view.servers)}; start more, or ask for fewer"
+                f"{len(view.servers)}, so nothing was published; start more, or ask for fewer"
             )
-        pool, catalog, keys = self._store.pool, self._store.catalog, first_keys(prefix, items)
-        with catalog.lock:
-            catalog.check_room(len(names) + 1 - sum(1 for _ in catalog.under(prefix)))
+        pool, keys = self._store.pool, first_keys(prefix, items)
+        self._holdings.check_room(prefix, len(names))
         present = view.sets[prefix].place if prefix in view.sets else ""
         place = pool.place(request.place or (present if present in pool.places else ""))
         place.check_fits(nbytes := sum(value.nbytes for value in keys))
         record = Record(
             prefix,
-            secrets.token_hex(16),
+            view.new_version(),
             self._membership.address,
             request.replicas,
             place.name if request.place or not present else present,
@@ -105,18 +106,17 @@ class Publisher:
             return self._commit(record, request)
 
     def delete(self, prefix: str, if_revision: int | None) -> int:
-        """Deletes a set on every server, and returns the number of its members."""
+        """Deletes a set on every server, or an orphan here. Returns the number of its members."""
         while True:
             view = self._mirror.refresh()
             if (record := view.sets.get(prefix)) is None:
-                raise NotFound(f"there is no cluster set {prefix!r}; it has just been deleted")
+                return self._holdings.delete_orphan(prefix, if_revision)
             check_revision(prefix, record.revision, if_revision)
             clock, key = Put(CLOCK, str(view.last_revision)), set_key(prefix)
             with self._deciding():
                 revision = self._etcd.transact(view.as_it_is(CLOCK, key), [clock], [key])
             if revision is not None:
-                with suppress(Unavailable):
-                    self._mirror.catch_up(revision)
+                self._conclude(revision, record)
                 return record.tensors
 
     def _check(self, view: View, prefix: str, request: PublishRequest) -> None:
@@ -167,46 +167,48 @@ class Publisher:
         self._keeper.report()
         prefix, version = draft.prefix, draft.version
         asked: dict[str, TensordError | None] = {draft.publisher: None}
-        sent = False
         while True:
-            with self._deciding() if sent else nullcontext():
-                view = self._mirror.refresh()
-            if view.is_newest(prefix, version):
-                return view.sets[prefix].revision
+            view = self._mirror.refresh()
             if version not in view.drafts:
-                doubt = "; whether the change took effect is unknown" * sent
-                raise Unavailable(f"{draft.publisher} lost its lease during the publish{doubt}")
+                raise Unavailable(f"{draft.publisher} lost its lease, so nothing was published")
             self._check(view, prefix, request)
             if len(holders := view.holders(version)) < draft.replicas:
                 self._recruit(view, draft, asked)
                 continue
-            # Above the clock and the local revisions too, as a waiting reader's `after` may be one.
-            floor = max(view.last_revision, self._store.catalog.revision)
-            record = replace(draft, revision=max(floor + 1, time.time_ns() // 1000))
-            marks = (mark_key(version, holder) for holder in holders[: draft.replicas])
-            unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *marks)
             with self._mirror.reaching():
                 ttl_s = min(math.ceil(request.ttl_seconds), _MAX_TTL_S)
                 lease = self._etcd.grant(ttl_s) if ttl_s else 0
+            # Above the clock and the local revisions too, as a waiting reader's `after` may be one.
+            floor = max(view.last_revision, self._store.catalog.revision)
+            record = replace(draft, revision=max(floor + 1, time.time_ns() // 1000), lease=lease)
+            marks = (mark_key(version, holder) for holder in holders[: draft.replicas])
+            unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *marks)
             puts = [Put(set_key(prefix), to_json(record), lease), Put(CLOCK, str(record.revision))]
             with self._deciding():
-                sent = True
                 revision = self._etcd.transact(unchanged, puts, [draft_key(version)])
             if revision is not None:
-                with suppress(Unavailable):
-                    self._mirror.catch_up(revision)
+                self._conclude(revision, view.sets.get(prefix))
                 return record.revision
+            self._conclude(0, record)
+
+    def _conclude(self, revision: int, unused: Record | None) -> None:
+        """Shows a transaction's result here, and frees the lease that it left without a key."""
+        with suppress(Unavailable), self._mirror.reaching():
+            self._mirror.catch_up(revision)
+            if unused and unused.lease:
+                self._etcd.revoke(unused.lease)
 
     def _recruit(self, view: View, draft: Record, asked: dict[str, TensordError | None]) -> None:
         """Asks as many servers as are missing, at once. Those with the last version go first."""
         holders = view.holders(draft.version)
         others = list(view.servers.keys() - {*asked, *holders})
         if len(others) < (missing := draft.replicas - len(holders)):
-            errors = [error for error in asked.values() if error]
-            kinds = {type(error) for error in errors}
+            errors = {address: error for address, error in asked.items() if error}
+            kinds = {type(error) for error in errors.values()}
+            causes = "; ".join(f"{address}: {error}" for address, error in errors.items())
             raise (kinds.pop() if len(kinds) == 1 else Unavailable)(
                 f"only {len(holders)} of the {draft.replicas} replicas could be made, so nothing "
-                f"was published. {'; '.join(map(str, errors)) or 'Servers have left'}"
+                f"was published. {causes or 'Servers have left'}"
             )
         last = view.sets.get(draft.prefix)
         following = view.holders(last.version) if last else []
@@ -219,6 +221,7 @@ class Publisher:
                 with self._peers.calling(address) as link:
                     link.call("Hold", VersionRequest(version=draft.version))
             except TensordError as error:
+                log.warning("%s could not take %r: %s", address, draft.prefix, error)
                 asked[address] = error
 
         run_all([partial(ask, address) for address in others[:missing]], missing)

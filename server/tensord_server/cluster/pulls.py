@@ -21,17 +21,16 @@ from tensord.threads import ElasticThreads
 from tensord.transports.link import Link
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Item
-from tensord_server.cluster.holdings import Holdings, Version
+from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.versions import Version, first_keys, members_on
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import decode
-from tensord_server.store.feeds import Feed
 from tensord_server.tensors.incoming import Incoming, receive
-from tensord_server.tensors.tensor import Tensor, on_holder
 
 T = TypeVar("T")
 
@@ -44,25 +43,6 @@ log = logging.getLogger(__name__)
 
 class _Unwanted(Exception):
     """The version was replaced, deleted or abandoned before its bytes came."""
-
-
-def first_keys(prefix: str, items: Iterable[Feed]) -> dict[Incoming, str]:
-    """Each distinct value of a set, with the first key that has it."""
-    keys: dict[Incoming, str] = {}
-    for item in items:
-        keys.setdefault(item.value, item.name[len(prefix) + 1 :])
-    return keys
-
-
-def members_on(
-    prefix: str, items: Iterable[Feed], holders: dict[Incoming, Holder]
-) -> dict[str, Tensor]:
-    return {
-        item.name[len(prefix) + 1 :]: on_holder(
-            item.value.dtype, item.value.shape, holders[item.value], lod=item.lod
-        )
-        for item in items
-    }
 
 
 class Pulls:
@@ -108,7 +88,7 @@ class Pulls:
                 raise Unavailable("the caller has gone")
         if (error := job.exception()) is not None:
             kind = type(error) if isinstance(error, TensordError) else TensordError
-            raise kind(f"{self.address} cannot pull {record.prefix!r}: {error}")
+            raise kind(f"cannot pull {record.prefix!r}: {error}")
 
     def stop(self) -> None:
         with self._changed:
@@ -132,7 +112,7 @@ class Pulls:
                 self.failed[cause] += 1
                 self.failed_at[record.version] = time.monotonic()
             if record.revision:
-                self._holdings.drop_replaced(record.prefix)
+                self._holdings.drop_replaced(record.prefix, orphan_too=False)
             raise
         finally:
             with self._changed:
@@ -144,6 +124,7 @@ class Pulls:
     def _pull(self, record: Record, cause: str) -> None:
         started, prefix = time.monotonic(), record.prefix
         self._holdings.check_free(prefix)
+        self._holdings.check_room(prefix, record.tensors)
         place = self._pool.place(
             record.place if record.place in self._pool.places else DEFAULT_PLACE
         )
@@ -159,7 +140,7 @@ class Pulls:
             lacking = [value for value, key in keys.items() if key not in kept]
             nbytes = sum(value.nbytes for value in lacking)
             if place.allocator.allocated_bytes + nbytes > place.sure_bytes:
-                self._holdings.drop_replaced(prefix)
+                self._holdings.drop_replaced(prefix, orphan_too=True)
             with Scope(self._pool) as scope:
                 holders = {value: kept[key] for value, key in keys.items() if key in kept}
                 holders.update(self._receive(scope, record, place.name, lacking, keys))
@@ -176,7 +157,8 @@ class Pulls:
         finally:
             self._pool.ledger.recount((), kept.values())
         sizes = format_size(nbytes), format_size(record.nbytes)
-        log.info("pulled %r for a %s: %s of %s had changed", prefix, cause, *sizes)
+        level = logging.INFO if cause == "repair" else logging.DEBUG
+        log.log(level, "pulled %r (%s), transferring %s of %s", prefix, cause, *sizes)
 
     def _receive(
         self,

@@ -1,20 +1,20 @@
-"""Makes the catalog current for a call that reads a cluster set, and leaves other calls alone.
+"""Finds the cluster sets that a call reads, and keeps their newest versions bound while it runs.
 
-Such a call asks etcd first. So it sees every publish that has returned, on whichever server.
+Finding them asks etcd, so the call sees every publish that has returned, on whichever server. A
+call on the server's own names and sets does not ask.
 """
 
+import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
-from tensord.errors import Unavailable
+from tensord.errors import Timeout, Unavailable
 from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.pulls import Pulls
-from tensord_server.rpc.calls import Caller
 from tensord_server.store.names import check_name, check_prefix, overlap
 from tensord_server.store.store import Store
-
-_Find = Callable[[], tuple[set[str], bool]]  # The sets that a call needs, and if a name is absent.
 
 
 class Reader:
@@ -25,77 +25,100 @@ class Reader:
         self._holdings = holdings
         self._pulls = pulls
 
-    def bring_names(self, names: Collection[str], caller: Caller) -> None:
-        """With etcd out of reach, a name that is in no known set is simply absent."""
+    def sets_with(self, names: Collection[str]) -> set[str]:
+        """With etcd out of reach, a name that is in no known set is absent, if any were known."""
         catalog = self._catalog
         parents = {name: check_name(name).rpartition("/")[0] for name in names}
 
-        def find() -> tuple[set[str], bool]:
-            sets, absent = set(), False
-            for name, parent in parents.items():
-                prefix = catalog.shared_over(parent)
-                if prefix and (catalog.version_at(prefix) or name not in catalog.entries):
-                    sets.add(prefix)
-                absent = absent or name not in catalog.entries
-            return sets, absent
+        def find() -> set[str]:
+            found = ((name, catalog.shared_over(parent)) for name, parent in parents.items())
+            return {
+                p
+                for name, p in found
+                if p and (catalog.version_at(p) or name not in catalog.entries)
+            }
 
-        self._bring(self._sets_now(find), caller)
+        is_own = all(name in catalog.entries or not parent for name, parent in parents.items())
+        return self._now(find, is_own=is_own, must_know=not self._mirror.view.revision)
 
-    def bring_prefix(self, prefix: str, caller: Caller) -> None:
-        """Every set that has a name under the prefix."""
-        self._bring(self._sets_now(lambda: self._touching(prefix), must_know=True), caller)
+    def sets_touching(self, prefix: str, *, must_know: bool = False) -> set[str]:
+        """With `must_know`, a prefix that has nothing here needs etcd's word to be absent."""
+        catalog, prefix = self._catalog, check_prefix(prefix)
+        with catalog.lock:
+            is_own = prefix in catalog.entries or prefix in catalog.sets
+            must_know = must_know and not any(catalog.under(prefix))
+        return self._now(
+            lambda: {s for s in catalog.shared if overlap(s, prefix)},
+            is_own=is_own,
+            must_know=must_know,
+        )
 
-    def bring_covering(self, prefix: str, caller: Caller) -> None:
+    def set_to_list(self, prefix: str) -> set[str]:
         """The set that the prefix is, or lies in, unless this server's own tensors are there."""
-        covering = [shared for shared in self.touching(prefix) if len(shared) <= len(prefix)]
+        must_know = not self._mirror.view.revision
+        touching = self.sets_touching(prefix, must_know=must_know) if prefix else ()
         with self._catalog.lock:
-            covering = [shared for shared in covering if not self._catalog.own_name_under(shared)]
-        self._bring(covering, caller)
+            return {
+                s for s in touching if len(s) <= len(prefix) and not self._catalog.own_name_under(s)
+            }
 
-    def touching(self, prefix: str) -> set[str]:
-        """The sets that overlap a prefix, as etcd has them now."""
-        return self._sets_now(lambda: self._touching(prefix))
-
-    def _sets_now(self, find: _Find, *, must_know: bool = False) -> set[str]:
-        with self._catalog.lock:
-            sets, absent = find()
-        if not sets and not absent:
-            return sets
+    @contextmanager
+    def reading(self, prefixes: Collection[str], is_wanted: Callable[[], bool]) -> Iterator[None]:
+        """Pulls what is not here, for as long as it `is_wanted`."""
+        if not prefixes:
+            yield
+            return
+        while True:
+            for prefix in prefixes:
+                wanted = self._catalog.shared.get(prefix, 0)
+                while not self._holdings.shows(prefix, wanted):
+                    if record := self._mirror.view.sets.get(prefix):
+                        self._pulls.finish(record, "read", is_wanted)
+            if self._holdings.enter(prefixes):
+                break
         try:
-            self._mirror.sync()
-        except Unavailable:
-            if sets or must_know:
-                raise
-        with self._catalog.lock:
-            return find()[0]
+            yield
+        finally:
+            self._holdings.leave(prefixes)
 
-    def wait(self, name: str, after: int, timeout_s: float | None, caller: Caller) -> int:
+    def wait(
+        self, name: str, after: int, timeout_s: float | None, caller_is_there: Callable[[], bool]
+    ) -> int:
         """etcd's word ends a wait on a set. Only one on a name inside it needs the set here."""
-        catalog, name, started = self._catalog, check_prefix(name), time.monotonic()
-        self.touching(name)
+        catalog, name = self._catalog, check_prefix(name)
+        deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+
+        def is_wanted() -> bool:
+            if time.monotonic() > deadline:
+                raise Timeout(f"the set of {name!r} is still on its way after {timeout_s} s")
+            return caller_is_there()
+
+        self.sets_touching(name)
         seen, left_s = after, timeout_s
         while True:
-            seen = self._store.waits.wait(name, seen, left_s, caller.is_there)
+            seen = self._store.waits.wait(name, seen, left_s, caller_is_there)
             with catalog.lock:
                 above = catalog.shared_over(name.rpartition("/")[0])
             if above is None:
                 return seen
-            self._bring({above}, caller)
-            with catalog.lock:
+            with self.reading({above}, is_wanted), catalog.lock:
                 revision = max(catalog.name_revision(name), catalog.set_revision(name))
             if revision > after:
                 return revision
             if timeout_s is not None:
-                left_s = max(0.0, round(timeout_s - (time.monotonic() - started), 3))
+                left_s = max(0.0, round(deadline - time.monotonic(), 3))
 
-    def _touching(self, prefix: str) -> tuple[set[str], bool]:
-        catalog = self._catalog
-        exists = prefix in catalog.entries or prefix in catalog.sets or any(catalog.under(prefix))
-        return {shared for shared in catalog.shared if overlap(shared, prefix)}, not exists
-
-    def _bring(self, prefixes: Collection[str], caller: Caller) -> None:
-        for prefix in prefixes:
-            wanted = self._catalog.shared.get(prefix, 0)
-            while not self._holdings.shows(prefix, wanted):
-                if record := self._mirror.view.sets.get(prefix):
-                    self._pulls.finish(record, "read", caller.is_there)
+    def _now(
+        self, find: Callable[[], set[str]], *, is_own: bool, must_know: bool = False
+    ) -> set[str]:
+        with self._catalog.lock:
+            known = find()
+        if is_own and not known:
+            return known
+        try:
+            self._mirror.sync()
+        except Unavailable:
+            if known or must_know:
+                raise
+        with self._catalog.lock:
+            return find()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import secrets
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
@@ -11,6 +12,8 @@ from tensord_server.cluster.etcd import Stored
 
 # Every publish and every delete rewrites this key, and so they happen one after another.
 CLOCK = "clock"
+# A random id, with which every version begins. It tells this cluster's sets from any other's.
+ORIGIN = "origin"
 HELD, DECLINED = "held", "declined"
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,7 @@ class Record:
     tensors: int
     nbytes: int
     revision: int = 0
+    lease: int = 0  # Of its time to live.
 
 
 def server_key(address: str) -> str:
@@ -65,6 +69,7 @@ class View:
     revision: int = 0  # etcd's, as are those in `changed`.
     changed: dict[str, int] = field(default_factory=dict)  # By key.
     clock: dict[str, int] = field(default_factory=dict)
+    origin: dict[str, str] = field(default_factory=dict)
     servers: dict[str, Member] = field(default_factory=dict)  # By address.
     sets: dict[str, Record] = field(default_factory=dict)  # By prefix.
     drafts: dict[str, Record] = field(default_factory=dict)  # By version.
@@ -91,6 +96,13 @@ class View:
         """The highest that any set has had."""
         return self.clock.get("", 0)
 
+    def new_version(self) -> str:
+        return self.origin.get("", "") + secrets.token_hex(12)
+
+    def has_issued(self, version: str, revision: int) -> bool:
+        """False for another cluster's version, and for one that etcd has lost all memory of."""
+        return version.startswith(self.origin.get("", "?")) and revision <= self.last_revision
+
     def as_it_is(self, *keys: str) -> list[tuple[str, int]]:
         """The condition of a transaction that the keys have not changed since."""
         return [(key, self.changed.get(key, 0)) for key in keys]
@@ -106,6 +118,10 @@ class View:
 
     def holders(self, version: str) -> list[str]:
         return sorted(address for address in self.servers if self.mark(version, address) == HELD)
+
+    def state(self, record: Record) -> str:
+        holders = len(self.holders(record.version))
+        return "ok" if holders >= record.replicas else "short" if holders else "lost"
 
     def repairers(self, record: Record) -> list[str]:
         """The servers that are to make up a set's lost holders. Every server finds the same."""
@@ -125,6 +141,7 @@ def _from_json(kind: Any, value: bytes) -> Any:
 
 _READ: dict[str, Any] = {
     CLOCK: int,
+    ORIGIN: bytes.decode,
     "servers": lambda value: _from_json(Member, value),
     "sets": lambda value: _from_json(Record, value),
     "drafts": lambda value: _from_json(Record, value),

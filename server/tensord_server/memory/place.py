@@ -15,9 +15,9 @@ from operator import attrgetter
 from typing import ParamSpec, TypeVar
 
 from tensord.errors import OutOfMemory
-from tensord.limits import PACKED
 from tensord.results import CompactResult, PageMap, PlaceStats
 from tensord.sizes import format_size
+from tensord_server.defaults import PACKED
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.compaction import Compaction

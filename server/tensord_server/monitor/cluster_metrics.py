@@ -16,14 +16,14 @@ class ClusterMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         node = self._node
         view, pulls = node.mirror.view, node.pulls
-        held = [(len(view.holders(r.version)), r.replicas) for r in view.sets.values()]
+        states = [view.state(record) for record in view.sets.values()]
         for name, text, value in (
             ("etcd_up", "Whether etcd is in reach.", not node.mirror.failure),
             ("servers", "Servers with a lease.", len(view.servers)),
-            ("sets", "Cluster sets.", len(held)),
+            ("sets", "Cluster sets.", len(states)),
             ("sets_held", "Sets that this server holds.", len(node.holdings.bound())),
-            ("sets_short", "Sets with too few holders.", sum(n < want for n, want in held)),
-            ("sets_lost", "Sets with no holder.", sum(not n for n, _ in held)),
+            ("sets_short", "Sets with some holders, but too few.", states.count("short")),
+            ("sets_lost", "Sets with no holder.", states.count("lost")),
         ):
             yield GaugeMetricFamily(f"tensord_cluster_{name}", text, value)
         for name, text, total in (

@@ -11,8 +11,8 @@ from datetime import timedelta
 from html import escape
 from importlib.resources import files
 
-from tensord.limits import PACKED
 from tensord.sizes import format_size
+from tensord_server.defaults import PACKED
 from tensord_server.memory.holders import Pin
 from tensord_server.monitor.survey import SCAN_NAMES, Cell, PlaceView, Reader, Survey
 

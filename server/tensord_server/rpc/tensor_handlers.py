@@ -19,6 +19,7 @@ from tensord_server.store.names import check_layout, check_prefix
 from tensord_server.store.reads import Readings
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
+from tensord_server.tensors.incoming import Receiver
 from tensord_server.tensors.tensor import DEFAULT_LAYOUT, Blank
 
 _UNARY_FETCH_BYTES = 4 << 20  # What a stock client accepts.
@@ -120,12 +121,16 @@ def save(store: Store, request: pb.SaveRequest, caller: Caller) -> TensorInfo:
 
 @handles("Write", pb.WriteRequest, Role.write)
 def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
+    return apply_write(store, request, caller.receive)
+
+
+def apply_write(store: Store, request: pb.WriteRequest, receiver: Receiver) -> TensorInfo:
     status = writes.write(
         store,
         request.name,
         write_operations.find(request.operation),
         decode.program(request.operands, streamed=True),
-        caller.receive,
+        receiver,
         optional(request, "if_revision"),
     )
     return encode.info(status)

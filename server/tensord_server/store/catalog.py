@@ -154,8 +154,8 @@ class Catalog:
         """
         if (shared := self.shared_over(prefix)) and (not removal or self.version_at(shared)):
             raise Conflict(
-                f"{shared!r} is a cluster set, which cannot be changed; replace it with "
-                f"publish({shared!r}, ..., replicas=N), or remove it with delete_all({shared!r})"
+                f"{shared!r} is a cluster set, which can only be replaced whole, with replicas=N "
+                "or `load --replicas N`, or deleted by its own prefix, with delete_all or `rm -r`"
             )
 
     def check_room(self, added: int) -> None:
@@ -216,6 +216,7 @@ class Catalog:
         """Sets `shared`, and wakes the waits that this concerns."""
         news = [prefix for prefix, _ in shared.items() ^ self.shared.items()]
         self.shared = shared
+        self.revision = max([self.revision, *shared.values()])  # A wait may return any of these.
         names = (key for key in self.watchers if isinstance(key, str)) if news else ()
         self._wake([name for name in names if any(overlap(name, prefix) for prefix in news)])
 
