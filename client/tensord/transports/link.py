@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -57,23 +57,13 @@ class Options:
             raise InvalidArgument(f"{self.address} is the local lane; gRPC needs HOST:PORT")
 
 
-class NoAnswer(Unavailable):
-    """A connection could not be made. `cause` is the message without its advice."""
-
-    cause = ""
-
-    @classmethod
-    def because(cls, cause: str, advice: str) -> Self:
-        error = cls(f"{cause}; {advice}")
-        error.cause = cause
-        return error
-
-
 class Link:
     """Connects when first used. Pickled, it is its options."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, advice: str = "") -> None:
+        """`advice` replaces what a client's user is told when no server answers."""
         self.options = options
+        self._advice = advice
         self._lock = threading.Lock()
         self._transport: Transport | None = None
         self._lane: tuple[str, str] | None = None  # The last local lane: its path and instance.
@@ -198,14 +188,12 @@ class Link:
         if not re.search(
             r"(?i)ssl|tls|handshak|peer name|hostname verif|socket closed|connection reset", detail
         ):
-            return _no_server(address, detail.rpartition(": ")[2])
+            return _no_server(address, detail.rpartition(": ")[2], self._advice)
         hint = "if it serves TLS, pass tls=... or --tls-ca"
         if self.options.tls is not None:
             hint = "check that it serves TLS, and the authority, name and client certificate"
-        cause = detail.rpartition("last error: ")[2]
-        return NoAnswer.because(
-            f"no tensord server accepts this client at {address} ({cause})", hint
-        )
+        cause, hint = detail.rpartition("last error: ")[2], self._advice or hint
+        return Unavailable(f"no tensord server accepts this client at {address} ({cause}); {hint}")
 
     def _open_local(self, path: str, instance: str) -> Transport:
         try:
@@ -222,10 +210,9 @@ class Link:
         self._lock, self._transport = threading.Lock(), None
 
 
-def _no_server(address: str, cause: object) -> Unavailable:
-    return NoAnswer.because(
-        f"no tensord server at {address} ({cause})", "start one with `tensord serve`"
-    )
+def _no_server(address: str, cause: object, advice: str = "") -> Unavailable:
+    advice = advice or "start one with `tensord serve`"
+    return Unavailable(f"no tensord server at {address} ({cause}); {advice}")
 
 
 def _after_fork_in_child() -> None:

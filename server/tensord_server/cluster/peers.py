@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tensord.credentials import Tls
 from tensord.errors import PermissionDenied, Unavailable
 from tensord.transports.cancel import Cancellation, Cancelled, cancellation
-from tensord.transports.link import Link, NoAnswer, Options
+from tensord.transports.link import Link, Options
 from tensord_server.cluster.view import Member, View
 
 _Peer = tuple[str, Member]  # With its address.
@@ -25,7 +25,8 @@ class Peers:
 
     def link(self, address: str, timeout_s: float | None = None) -> Link:
         """Never by shared memory, which would tie this server to another's lifetime."""
-        return Link(Options(address, "remote", timeout_s, self._token, self._tls))
+        advice = "if it runs, check its --advertise, and --tls-cert and --peer-ca on both"
+        return Link(Options(address, "remote", timeout_s, self._token, self._tls), advice)
 
     @contextmanager
     def calling(self, address: str) -> Iterator[Link]:
@@ -42,9 +43,6 @@ class Peers:
             yield link
         except Cancelled:
             raise Unavailable("it has left the cluster") from None
-        except NoAnswer as error:
-            advice = "if it runs, check its --advertise, and --tls-cert and --peer-ca on both"
-            raise Unavailable(f"{error.cause}; {advice}") from None
         except PermissionDenied:
             raise Unavailable(
                 "it refused this server's token; give every server the same --token-file"
