@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a noisy moment hits them alike, and reports their ratio."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -64,10 +65,14 @@ def take_turns(
     check: Callable[[Any], bool] | None = None,
     between: Callable[[str], object] = lambda _: None,
 ) -> dict[str, Sample]:
-    """Seconds a call. Two first rounds warm up; `check` and `between` run outside the clock."""
+    """Seconds a call. Two first rounds warm up; `check` and `between` run outside the clock.
+
+    Each round has its own order, since a contender inherits the caches and free pages of the last.
+    """
+    order = random.Random(0)
     samples = {label: Sample(label, []) for label in contenders}
     for turn in range(-2, rounds):
-        for label, run in contenders.items():
+        for label, run in order.sample(list(contenders.items()), len(contenders)):
             between(label)
             start = time.perf_counter()
             for _ in range(repeats):

@@ -26,7 +26,7 @@ def run() -> Iterator[Row]:
         peers["bare socket"] = enter(socket_peer())
         for size in FLIGHT_BATCH_MIB:
             peers[f"Flight ({size} MiB batches)"] = enter(flight_peer(size * MIB))
-        measured = both_ways(peers, large, rounds=9)
+        measured = both_ways(peers, large, rounds=15)
     for verb, samples in zip(("feed", "fetch"), measured, strict=True):
         direct, alone = (Sample("", samples[name].values) for name in ("remote", "grpc"))
         yield Row(f"direct lane, {verb} 256 MiB", direct, best(samples, "Flight"), 1.3)
