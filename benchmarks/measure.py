@@ -67,12 +67,12 @@ def take_turns(
 ) -> dict[str, Sample]:
     """Seconds a call. Two first rounds warm up; `check` and `between` run outside the clock.
 
-    Each round has its own order, since a contender inherits the caches and free pages of the last.
+    Each later round has its own order, since a contender inherits the last one's caches and pages.
     """
-    order = random.Random(0)
+    lineup, order = list(contenders.items()), random.Random(0)
     samples = {label: Sample(label, []) for label in contenders}
     for turn in range(-2, rounds):
-        for label, run in order.sample(list(contenders.items()), len(contenders)):
+        for label, run in lineup:
             between(label)
             start = time.perf_counter()
             for _ in range(repeats):
@@ -83,4 +83,5 @@ def take_turns(
             del result
             if turn >= 0:
                 samples[label].values.append(elapsed / repeats)
+        order.shuffle(lineup)
     return samples
