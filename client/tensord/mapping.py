@@ -15,6 +15,7 @@ import numpy as np
 from tensord.dtypes import Array
 
 HUGE_PAGE_BYTES = 2 << 20
+MADV_POPULATE_WRITE = 23
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 

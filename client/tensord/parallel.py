@@ -1,5 +1,6 @@
-"""Spreads large copies over a few threads, since one core does not fill the memory bus."""
+"""Spreads large copies and page faults over a few threads: one core does not fill the bus."""
 
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from tensord.dtypes import Array
+from tensord.mapping import MADV_POPULATE_WRITE, libc
 from tensord.threads import ElasticThreads
 
 _MAX_THREADS = 4
@@ -38,6 +40,22 @@ def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
             halves = zip(np.array_split(target, parts), np.array_split(source, parts), strict=True)
             jobs += (partial(np.copyto, *half) for half in halves)
     run_all(jobs, count)
+
+
+def fault_in(buffers: Sequence[Array]) -> None:
+    """Has another thread get the pages of new flat arrays, ahead of the one that will fill them."""
+    buffers = [buffer for buffer in buffers if buffer.nbytes >= _THREAD_BYTES]
+
+    def populate() -> None:
+        for buffer in buffers:
+            start = buffer.ctypes.data
+            for at in range(start - start % mmap.PAGESIZE, start + buffer.nbytes, _THREAD_BYTES):
+                length = min(_THREAD_BYTES, start + buffer.nbytes - at)
+                libc.madvise(at, length, MADV_POPULATE_WRITE)  # It changes no byte, and may fail.
+
+    if threads_for(sum(buffer.nbytes for buffer in buffers)) > 1:
+        with suppress(RuntimeError):
+            _threads.submit(populate)
 
 
 def _parts_for(nbytes: int) -> int:

@@ -17,6 +17,7 @@ from tensord.credentials import Tls, read_pem
 from tensord.dtypes import Array
 from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unavailable, from_reason
 from tensord.limits import MAX_MESSAGE_BYTES
+from tensord.parallel import fault_in
 from tensord.payloads import Payload
 from tensord.transports.base import RESPONSES, RPCS, Delivery, Landing, Lost, own_array, serialize
 from tensord.transports.cancel import cancellation, interruptible
@@ -107,6 +108,7 @@ class GrpcTransport:
         def land(items: Sequence[Item]) -> list[Array]:
             awaited: list[Array] = []
             arrays[:] = [own_array(item, awaited) for item in items]
+            fault_in(awaited)
             return awaited
 
         return Delivery(*self.download_into(method, request, timeout_s, land), arrays)

@@ -10,13 +10,12 @@ import numpy as np
 
 from tensord.dtypes import Array
 from tensord.errors import OutOfMemory
-from tensord.mapping import HUGE_PAGE_BYTES, checked, libc, map_file, map_over
+from tensord.mapping import HUGE_PAGE_BYTES, MADV_POPULATE_WRITE, checked, libc, map_file, map_over
 from tensord.parallel import run_all, threads_for
 from tensord.sizes import format_size
 from tensord_server.memory.backing import ADDRESS_FACTOR
 
 _COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
-_MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
 
 
@@ -113,7 +112,7 @@ class SharedBacking(HostBacking):
             raise OutOfMemory(
                 f"the system refused {format_size(nbytes)} of memory: {error.strerror}"
             ) from error
-        self._advise(offset, nbytes, _MADV_POPULATE_WRITE)  # Only saves faults, so it may fail.
+        self._advise(offset, nbytes, MADV_POPULATE_WRITE)  # Only saves faults, so it may fail.
 
     def decommit(self, offset: int, nbytes: int) -> None:
         self.punch(offset, nbytes)
