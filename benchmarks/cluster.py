@@ -4,6 +4,7 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -40,18 +41,23 @@ def run() -> Iterator[Row]:
         remote = enter(tensord.connect(source, transport="remote"))
 
         def publish_anew(label: str) -> None:
-            if label == "":  # Deleting the set leaves the puller with nothing of it.
+            if label != "remote fetch":  # Deleting the set leaves the puller with nothing of it.
                 publisher.delete_all("m")
                 publisher.publish("m", given, replicas=1)
+            if label == "new":
+                reader.release()
 
         publisher.publish("m", given, replicas=1)
+        pull = partial(reader.fetch_all, "m")
         samples = take_turns(
-            {"": lambda: reader.fetch_all("m"), "remote fetch": lambda: remote.fetch_all("m")},
+            {"warm": pull, "new": pull, "remote fetch": partial(remote.fetch_all, "m")},
             rounds=9,
             between=publish_anew,
             check=lambda found: all(np.array_equal(found[key], given[key]) for key in given),
         )
-        yield Row("pull 1 GiB in 64 tensors, and map it", samples[""], samples["remote fetch"], 0.8)
+        for pages in ("warm", "new"):
+            ours, fetch = Sample("", samples[pages].values), samples["remote fetch"]
+            yield Row(f"pull 1 GiB in 64 tensors into {pages} pages, and map it", ours, fetch, 0.8)
         samples = take_turns(
             {
                 "": lambda: publisher.publish("n", given, replicas=1),

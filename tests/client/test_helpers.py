@@ -1,13 +1,14 @@
 """Sizes, places, addresses, errors and chunks."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 
 import tensord
-from harness import GIB, KIB, MIB, random_bytes
-from tensord import chunks, errors
+from harness import GIB, KIB, MIB, random_bytes, until
+from tensord import chunks, errors, parallel
 from tensord.addresses import join_address, split_address
 from tensord.limits import CHUNK_BYTES
 from tensord.places import parse_place
@@ -104,3 +105,13 @@ def test_a_chunk_reads_the_same_however_it_was_encoded(size):
         buffer = np.empty(size, "u1")
         chunks.pour([message], pb.Download.FromString, [buffer], size)
         assert buffer.tobytes() == data
+
+
+def test_faulting_pages_in_changes_no_byte_and_keeps_no_array():
+    expected = random_bytes(32 * MIB)
+    buffer = expected.copy()
+    watch = weakref.ref(buffer)
+    parallel.fault_in([buffer[1:-1]])
+    assert np.array_equal(buffer, expected)
+    del buffer
+    until(lambda: watch() is None)

@@ -1,5 +1,6 @@
 """Options, tokens and TLS, and what is refused."""
 
+import json
 import subprocess
 import sys
 
@@ -169,3 +170,26 @@ def test_mutual_tls_between_the_servers_and_to_etcd(tmp_path, pems, caplog):
             with pytest.raises(tensord.Unavailable, match="out of reach"):
                 cluster.embed(etcd_tls=tls).store.cluster()
     assert "CERTIFICATE_VERIFY_FAILED" in caplog.text
+
+
+def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
+    member = cluster.embed(data_dir=tmp_path)
+    revision = member.store.publish("a/m", weights(1), replicas=1)
+    member.store.snapshot()
+    stored = cluster.etcd.read(f"/{cluster.name}/v1/")
+    record = json.loads(stored.pop("sets/a/m"))
+    version = record.pop("version")
+    assert record == {
+        "prefix": "a/m",
+        "publisher": member.address,
+        "replicas": 1,
+        "place": "cpu",
+        "tensors": 4,
+        "nbytes": 4 << 20,
+        "revision": revision,
+        "lease": 0,
+    }
+    assert json.loads(stored.pop(f"servers/{member.address}")).keys() == {"instance", "lease"}
+    assert version.startswith(stored.pop("origin"))
+    assert stored == {"clock": str(revision), f"marks/{version}/{member.address}": "held"}
+    assert f'["versions",[["a/m","{version}"]]]' in (tmp_path / "manifest").read_text().splitlines()
