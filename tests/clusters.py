@@ -19,7 +19,7 @@ import tensord
 from harness import ServerProcess, assert_same, random_bytes, until
 from tensord_server import Server
 
-LEASE_S = 2
+LEASE_S = 3
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -31,7 +31,7 @@ def free_port():
 class Etcd:
     """One member. With `pems`, it serves TLS and wants the certificate "client"."""
 
-    def __init__(self, folder, pems=None, peer_ports=None, number=0):
+    def __init__(self, folder, pems=None, peer_ports=None, number=0, **more):
         if not shutil.which("etcd"):
             pytest.skip("the cluster's tests need the etcd program (Debian: etcd-server)")
         self.url = f"http{'s' * bool(pems)}://127.0.0.1:{free_port()}"
@@ -47,6 +47,7 @@ class Etcd:
             "initial-cluster": ",".join(f"m{n}={peer}" for n, peer in enumerate(peers)),
             "heartbeat-interval": 50,
             "election-timeout": 500,
+            **more,
         }
         self._opener = _opener
         if pems:

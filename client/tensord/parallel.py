@@ -4,7 +4,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -42,20 +42,28 @@ def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
     run_all(jobs, count)
 
 
-def fault_in(buffers: Sequence[Array]) -> None:
+@contextmanager
+def faulting_in(buffers: Sequence[Array]) -> Iterator[None]:
     """Has another thread get the pages of new flat arrays, ahead of the one that will fill them."""
     buffers = [buffer for buffer in buffers if buffer.nbytes >= _THREAD_BYTES]
+    is_over = False
 
     def populate() -> None:
         for buffer in buffers:
             start = buffer.ctypes.data
             for at in range(start - start % mmap.PAGESIZE, start + buffer.nbytes, _THREAD_BYTES):
+                if is_over:
+                    return
                 length = min(_THREAD_BYTES, start + buffer.nbytes - at)
                 libc.madvise(at, length, MADV_POPULATE_WRITE)  # It changes no byte, and may fail.
 
     if threads_for(sum(buffer.nbytes for buffer in buffers)) > 1:
         with suppress(RuntimeError):
             _threads.submit(populate)
+    try:
+        yield
+    finally:
+        is_over = True
 
 
 def _parts_for(nbytes: int) -> int:

@@ -111,7 +111,7 @@ def test_faulting_pages_in_changes_no_byte_and_keeps_no_array():
     expected = random_bytes(32 * MIB)
     buffer = expected.copy()
     watch = weakref.ref(buffer)
-    parallel.fault_in([buffer[1:-1]])
-    assert np.array_equal(buffer, expected)
+    with parallel.faulting_in([buffer[1:-1]]):
+        assert np.array_equal(buffer, expected)
     del buffer
     until(lambda: watch() is None)

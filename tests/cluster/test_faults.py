@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ def halfway(monkeypatch):
 
 
 def test_killing_the_publisher_loses_nothing_and_the_set_is_repaired(cluster):
-    publisher, *others = (cluster.spawn() for _ in range(3))
+    publisher, *others = (cluster.spawn(lease=lease) for lease in (LEASE_S, 20, 20))
     revision = publisher.store.publish("m", given := weights(1), replicas=2)
     publisher.kill()
     until(lambda: holders(others[0], "m") == {m.address for m in others}, timeout=3 * LEASE_S)
@@ -50,7 +51,8 @@ def test_one_server_repairs_and_a_full_one_passes_it_on(cluster, caplog):
     small = [cluster.embed("8MiB") for _ in range(2)]
     first.server.stop()
     until(lambda: all(member.metric("pull_failures_total", cause="repair") for member in small))
-    assert (second.metric("sets_short"), holders(second, "m")) == (1, {second.address})
+    assert holders(second, "m") == {second.address}
+    assert second.metric("sets_short") == 1
     assert f"{first.address} has left the cluster" in caplog.text
     assert "the set 'm' is short, with 1 of 2 holders" in caplog.text
     large = [cluster.embed() for _ in range(2)]
@@ -252,7 +254,6 @@ def test_without_etcd_local_tensors_work_and_the_cluster_recovers(own_cluster):
 def test_a_frozen_etcd_costs_one_timeout_and_a_server_may_start_before_etcd(
     own_cluster, monkeypatch
 ):
-    monkeypatch.setattr(etcd_module, "TIMEOUT_S", 1.0)
     first = own_cluster.embed()
     first.store.publish("m", given := weights(1), replicas=1)
     own_cluster.etcd.process.send_signal(signal.SIGSTOP)
@@ -275,8 +276,8 @@ def test_a_frozen_etcd_costs_one_timeout_and_a_server_may_start_before_etcd(
 
 
 def test_servers_keep_their_copies_when_etcd_loses_its_data(own_cluster, caplog):
-    first, second = own_cluster.embed(lease=2), own_cluster.embed(lease=2)
-    for prefix in ("n", "m"):
+    first, second = own_cluster.embed(lease=6), own_cluster.embed(lease=6)
+    for prefix in ("replaced", "n", "m"):
         revision = first.store.publish(prefix, weights(1), replicas=2)
     own_cluster.etcd.stop()
     until(lambda: "is out of reach" in caplog.text)
@@ -288,6 +289,12 @@ def test_servers_keep_their_copies_when_etcd_loses_its_data(own_cluster, caplog)
     newer = {**kept, "w0": [1]}
     assert succeeds(lambda: second.store.publish("m", newer, replicas=2)) > revision
     assert_set(first.store.fetch_all("m"), newer)
+    first.store.feed("filler", random_bytes(100 * MIB))
+    second.store.publish("replaced", weights(2, 1, 30 * MIB), replicas=1)
+    with pytest.raises(tensord.OutOfMemory):
+        first.store.fetch_all("replaced")
+    second.store.delete_all("replaced")
+    assert "replaced/w0" not in first.store
     with pytest.raises(tensord.Conflict):
         first.store.feed("n/w0", [1])
     assert first.store.delete_all("n") == 4
@@ -313,6 +320,36 @@ def test_a_version_newer_than_etcd_s_backup_can_be_rescued(own_cluster, tmp_path
     member.store.delete_all("m")
     assert_set(member.store.fetch_all("m"), weights(2))
     assert member.metric("pull_failures_total") < 5
+
+
+def test_a_server_that_slept_through_a_restore_reads_nothing_stale(own_cluster, tmp_path):
+    etcd, sleeper = own_cluster.etcd, own_cluster.spawn(lease=60)
+    etcd.stop()
+    shutil.copytree(etcd.data, tmp_path / "backup")
+    etcd.start()
+    for _ in range(8):
+        succeeds(lambda: sleeper.store.publish("m", {"w": [1]}, replicas=1))
+    sleeper.signal(signal.SIGSTOP)
+    etcd.stop()
+    shutil.rmtree(etcd.data)
+    (tmp_path / "backup").rename(etcd.data)
+    etcd.start()
+    own_cluster.embed().store.publish("m", {"w": [2]}, replicas=1)
+    sleeper.signal(signal.SIGCONT)
+    assert succeeds(lambda: sleeper.store.fetch("m/w")).tolist() == [2]
+    assert sleeper.store.delete_all("m") == 1
+
+
+def test_a_full_etcd_refuses_changes_and_reads_go_on(tmp_path):
+    with Etcd(tmp_path, **{"quota-backend-bytes": MIB}) as etcd, Cluster(etcd) as cluster:
+        publisher, reader = cluster.embed(), cluster.embed()
+        publisher.store.publish("m", given := weights(1), replicas=1)
+        with pytest.raises(HTTPError):
+            until(lambda: not etcd.put("filler", "x" * 200_000))
+        for _ in range(20):
+            assert_set(reader.store.fetch_all("m"), given)
+            with pytest.raises(tensord.Unavailable, match=r"etcd refused .* space exceeded"):
+                publisher.store.publish("m", {}, replicas=1)
 
 
 def test_a_start_in_the_wrong_cluster_loses_nothing(cluster, tmp_path):
@@ -425,7 +462,7 @@ def test_the_cluster_goes_on_when_one_of_three_etcd_members_dies(tmp_path):
     ):
         until(doomed.is_up)
         publisher, reader = cluster.embed(), cluster.embed()
-        revision = publisher.store.publish("m", weights(1), replicas=1)
+        revision = succeeds(lambda: publisher.store.publish("m", weights(1), replicas=1))
         waiting = pool.submit(reader.store.wait, "m", after=revision, timeout=60)
         until(lambda: len(reader.server._store.waits))
         doomed.stop()

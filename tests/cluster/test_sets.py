@@ -331,9 +331,9 @@ def test_deleting_its_own_tensors_under_the_prefix_leaves_the_set(cluster):
 
 
 def test_a_set_with_a_ttl_goes_everywhere(trio):
-    trio[0].store.publish("kept", {"w": [1]}, replicas=1, ttl=1)
+    trio[0].store.publish("kept", {"w": [1]}, replicas=1, ttl=3)
     trio[0].store.publish("kept", {}, replicas=1)
-    trio[0].store.publish("m", weights(1), replicas=3, ttl=1)
+    trio[0].store.publish("m", weights(1), replicas=3, ttl=3)
     until(lambda: not any(member.allocated() for member in trio))
     assert [one.prefix for one in trio[1].store.cluster().sets] == ["kept"]
     assert trio[1].store.fetch_all("kept") == {}

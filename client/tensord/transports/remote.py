@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from tensord.credentials import Tls, read_pem
 from tensord.dtypes import Array
 from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unavailable, from_reason
 from tensord.limits import MAX_MESSAGE_BYTES
-from tensord.parallel import fault_in
+from tensord.parallel import faulting_in
 from tensord.payloads import Payload
 from tensord.transports.base import RESPONSES, RPCS, Delivery, Landing, Lost, own_array, serialize
 from tensord.transports.cancel import cancellation, interruptible
@@ -108,10 +108,12 @@ class GrpcTransport:
         def land(items: Sequence[Item]) -> list[Array]:
             awaited: list[Array] = []
             arrays[:] = [own_array(item, awaited) for item in items]
-            fault_in(awaited)
+            helping.close()
+            helping.enter_context(faulting_in(awaited))
             return awaited
 
-        return Delivery(*self.download_into(method, request, timeout_s, land), arrays)
+        with ExitStack() as helping:
+            return Delivery(*self.download_into(method, request, timeout_s, land), arrays)
 
     def download_into(
         self, method: str, request: Message, timeout_s: float | None, land: Landing

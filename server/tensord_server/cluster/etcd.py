@@ -7,6 +7,7 @@ import base64
 import json
 import logging
 import os
+import re
 import ssl
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -24,7 +25,7 @@ TIMEOUT_S = 3.0  # Of one request to one endpoint.
 MAX_TRANSACTION_ITEMS = 128  # etcd's default.
 _QUIET_S = 5.0  # A watch that is silent so long is opened anew, in case its endpoint has frozen.
 _DEFAULT_PORT = 2379
-_NOT_FOUND = 5  # gRPC's status code.
+_REFUSAL = re.compile(r'"code": ?[58]\b')  # gRPC's NOT_FOUND, of a lease, and RESOURCE_EXHAUSTED.
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,10 @@ class Put(NamedTuple):
     key: str
     value: str
     lease: int = 0
+
+
+class Refused(Unavailable):
+    """etcd is in reach, and has not made the change: it is full, or a lease is gone."""
 
 
 class Compacted(Exception):
@@ -96,7 +101,8 @@ class Etcd:
         return "TTL" in self._post("/lease/keepalive", {"ID": lease})["result"]
 
     def revoke(self, lease: int) -> None:
-        self._post("/kv/lease/revoke", {"ID": lease}, may_lack=True)
+        with suppress(Refused):
+            self._post("/kv/lease/revoke", {"ID": lease})
 
     def watch(self, after: int) -> Iterator[list[Stored]]:
         """The changes after a revision, in whole revisions. An empty list says that it is open.
@@ -119,6 +125,8 @@ class Etcd:
         except (OSError, ValueError, KeyError) as error:
             if not created:
                 raise Unavailable(_failure(client, error)) from None
+        if not created:
+            raise Unavailable(f"etcd at {client.base_url} opens no watch")
 
     def close(self) -> None:
         """Ends the watch, and refuses later ones."""
@@ -131,9 +139,7 @@ class Etcd:
             with suppress(OSError, ValueError, RuntimeError):  # It has ended by itself.
                 watch.raw.shutdown()
 
-    def _post(
-        self, path: str, request: dict[str, Any], *, once: bool = False, may_lack: bool = False
-    ) -> Any:
+    def _post(self, path: str, request: dict[str, Any], *, once: bool = False) -> Any:
         failures = []
         first = self._clients.index(self._current)
         for client in [self._current] if once else self._clients[first:] + self._clients[:first]:
@@ -142,8 +148,8 @@ class Etcd:
                 if "header" not in reply.get("result", reply):
                     raise ValueError(reply)
             except (Etcd3Exception, OSError, ValueError, AttributeError) as error:
-                if may_lack and f'"code":{_NOT_FOUND}' in _text(error).replace(" ", ""):
-                    return None
+                if _REFUSAL.search(text := _text(error)):
+                    raise Refused(f"etcd refused a change: {text.strip():.200}") from None
                 failures.append(_failure(client, error))
                 continue
             if failures and client is not self._current:

@@ -5,13 +5,13 @@ etcd names it the newest, in one commit that drops the version before it. The ca
 all of this.
 
 A bound version that etcd knows nothing of, as after a start on the wrong etcd, is an orphan. It may
-be the last copy, so it stays until a successor arrives or it is deleted here.
+be the last copy, so it stays until a later one is named or it is deleted here.
 """
 
 import logging
 import threading
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from tensord.errors import Conflict, NotFound, TensordError
@@ -67,33 +67,27 @@ class Holdings:
         with self._catalog.lock:
             return {v.prefix: v for v in self._versions.values() if self._is_bound(v)}
 
-    def shows(self, prefix: str, revision: int) -> bool:
+    def enter(self, prefix: str, revision: int) -> bool:
         """Whether the catalog has the set at this revision or a later one, or is right to lack it.
 
-        It binds a staged version that could not be bound before, or says why it still cannot.
+        If so, the set stays bound until `leave`, unless it is deleted. A staged version that could
+        not be bound before is bound now, or raises why it still cannot.
         """
-        with self._catalog.lock:
-            if (newest := self._view.sets.get(prefix)) is None:
-                return True
-            if (staged := self._versions.get(newest.version)) is not None:
-                self._bind(staged, newest.revision)
-                return True
-            bound = self._versions.get(self._catalog.version_at(prefix))
-            return bool(
-                bound and not bound.is_orphan and self._catalog.sets[prefix].revision >= revision
-            )
-
-    def enter(self, prefixes: Collection[str]) -> bool:
-        """Keeps these sets bound until `leave`, unless they are deleted. False if one is not."""
-        with self._catalog.lock:
-            if any(p in self._view.sets and not self._catalog.version_at(p) for p in prefixes):
-                return False
-            self._readers.update(prefixes)
+        catalog = self._catalog
+        with catalog.lock:
+            newest = self._view.sets.get(prefix)
+            if newest and newest.version in self._versions:
+                self._bind(self._versions[newest.version], newest.revision)
+            elif newest:
+                bound = self._versions.get(catalog.version_at(prefix))
+                if not bound or bound.is_orphan or catalog.sets[prefix].revision < revision:
+                    return False
+            self._readers[prefix] += 1
             return True
 
-    def leave(self, prefixes: Collection[str]) -> None:
+    def leave(self, prefix: str) -> None:
         with self._catalog.lock:
-            self._readers -= Counter(prefixes)
+            self._readers -= Counter([prefix])
             self._unread.notify_all()
 
     def check_room(self, prefix: str, tensors: int) -> None:
@@ -192,7 +186,7 @@ class Holdings:
                 self._drop(version)
         for version in list(self._versions.values()):
             if view.is_newest(version.prefix, version.id):
-                with suppress(TensordError):  # A reader gets it from `shows`.
+                with suppress(TensordError):  # A reader gets it from `enter`.
                     self._bind(version, view.sets[version.prefix].revision)
         shared = {version.prefix: 0 for version in self._versions.values() if version.is_orphan}
         self._catalog.announce(shared | {p: record.revision for p, record in view.sets.items()})
@@ -201,7 +195,9 @@ class Holdings:
         """Whether to keep a bound version that etcd does not name."""
         view, prefix = self._view, version.prefix
         revision = self._catalog.sets[prefix].revision
-        if not version.is_orphan and not view.has_issued(version.id, revision):
+        if prefix in view.sets and view.sets[prefix].revision > revision:
+            version.is_orphan, version.is_replaced = False, True
+        if not (version.is_orphan or version.is_replaced or view.has_issued(version.id, revision)):
             version.is_orphan = True
             log.warning(
                 "etcd knows nothing of this server's copy of %r: it is another cluster's, or etcd "
@@ -212,7 +208,8 @@ class Holdings:
             return True
         if version.is_orphan and not any(overlap(prefix, other) for other in view.sets):
             return True
-        log.info("dropping the set %r, which the cluster does not have", prefix)
+        level = logging.WARNING if version.is_orphan else logging.INFO
+        log.log(level, "dropping the set %r, which the cluster does not have", prefix)
         return False
 
     def _is_bound(self, version: Version) -> bool:

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from tensord.errors import InvalidArgument, TensordError, Unavailable
 from tensord.v1.tensor_service_pb2 import HelloRequest
-from tensord_server.cluster.etcd import TIMEOUT_S, Etcd, Put
+from tensord_server.cluster.etcd import TIMEOUT_S, Etcd, Put, Refused
 from tensord_server.cluster.mirror import RETRY_S, Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.view import ORIGIN, Member, server_key, to_json
@@ -67,11 +67,12 @@ class Membership:
                 view, member = self._mirror.view, Member(self._instance, self._lease)
                 if view.servers.get(self.address) != member or not view.origin:
                     self._join()
+            except (Refused, InvalidArgument) as error:
+                log.error("cannot join the cluster: %s", error)
             except Unavailable:
                 pause_s = RETRY_S
-            except Exception as error:
-                is_ours = not isinstance(error, TensordError)
-                log.error("cannot join the cluster: %s", error, exc_info=is_ours)
+            except Exception:
+                log.exception("the upkeep of the lease failed")
 
     def _join(self) -> None:
         """A key at this address is an earlier run's, unless its server still answers there.

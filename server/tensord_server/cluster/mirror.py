@@ -7,10 +7,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tensord.errors import Unavailable
-from tensord_server.cluster.etcd import Compacted, Etcd, Stored
+from tensord_server.cluster.etcd import Compacted, Etcd, Refused, Stored
 from tensord_server.cluster.view import CLOCK, View
 
 RETRY_S = 0.25
@@ -52,7 +52,10 @@ class Mirror:
         with self._reading, self.reaching():
             if self._synced_at <= asked_at:  # Calls that wait together share one read.
                 started_at = time.monotonic()
-                self.catch_up(self._etcd.revision_of(CLOCK))
+                known = self.view.changed.get(CLOCK, 0)
+                clock = self._etcd.revision_of(CLOCK)
+                if clock < known or self.catch_up(clock).changed.get(CLOCK, 0) < clock:
+                    self._read()  # etcd's history is no longer the one that the view has.
                 self._synced_at = started_at
         return self.view
 
@@ -60,7 +63,7 @@ class Mirror:
         """As `sync`, and with the servers and the holders as they are now."""
         self.check()
         with self._reading, self.reaching():
-            self._read(anew=False)
+            self._read()
         return self.view
 
     def catch_up(self, revision: int) -> View:
@@ -84,6 +87,8 @@ class Mirror:
         self.check()
         try:
             yield
+        except Refused:
+            raise
         except Unavailable as error:
             self.distrust(str(error))
             raise
@@ -95,13 +100,16 @@ class Mirror:
             self.failure = cause
             self._etcd.end_watch()
 
-    def _read(self, *, anew: bool) -> None:
-        """`anew` takes even a lower revision: etcd may have been restored from a backup."""
+    def _read(self) -> None:
+        """A revision below the one known beforehand means that etcd was wiped or restored."""
+        known = self.view.revision
         revision, keys = self._etcd.read_all()
         view = View().after(keys, revision)
         with self._changed:
-            if anew or revision > self.view.revision:
+            if not known <= revision < self.view.revision and view != self.view:
                 self._set(view)
+        if revision < known:
+            self._etcd.end_watch()
 
     def _apply(self, changes: list[Stored]) -> None:
         with self._changed:
@@ -116,7 +124,7 @@ class Mirror:
     def _reconnect(self) -> bool:
         try:
             with self._reading:
-                self._read(anew=True)
+                self._read()
         except Unavailable as error:
             if self.failure in ("", _NOT_YET):
                 log.warning("%s; until it is back, this server serves only its own tensors", error)
@@ -145,9 +153,12 @@ class Mirror:
                 if self.failure:  # It came while the watch was opening, and so did not end it.
                     return
                 self._apply(changes)
+            with suppress(Unavailable):
+                self.sync()
+            return
         except Compacted:
             log.info("etcd has compacted what this server missed; reading it all again")
-            self._reconnect()
-        except Unavailable:
-            if not self._stopped.is_set() and self._reconnect():
-                self._stopped.wait(RETRY_S)
+        except Unavailable as error:
+            log.debug("%s", error)
+        if not self._stopped.is_set() and self._reconnect():
+            self._stopped.wait(RETRY_S)

@@ -19,7 +19,7 @@ from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
 from tensord.parallel import run_all
 from tensord.v1.cluster_service_pb2 import VersionRequest
 from tensord.v1.tensor_service_pb2 import PublishRequest
-from tensord_server.cluster.etcd import Etcd, Put
+from tensord_server.cluster.etcd import Etcd, Put, Refused
 from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.keeper import Keeper
 from tensord_server.cluster.membership import Membership
@@ -149,6 +149,8 @@ class Publisher:
         try:
             with self._mirror.reaching():
                 yield
+        except Refused:
+            raise
         except Unavailable as error:
             raise Unavailable(f"{error}; whether the change took effect is unknown") from None
 

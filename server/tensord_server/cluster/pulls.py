@@ -111,7 +111,8 @@ class Pulls:
             with self._changed:
                 self.failed[cause] += 1
                 self.failed_at[record.version] = time.monotonic()
-            if record.revision:
+            # A stop or an outage is no reason to give up what the next try can build on.
+            if record.revision and not self._stopped and not self._mirror.failure:
                 self._holdings.drop_replaced(record.prefix, orphan_too=False)
             raise
         finally:

@@ -7,7 +7,7 @@ call on the server's own names and sets does not ask.
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from tensord.errors import Timeout, Unavailable
 from tensord_server.cluster.holdings import Holdings
@@ -64,22 +64,18 @@ class Reader:
 
     @contextmanager
     def reading(self, prefixes: Collection[str], is_wanted: Callable[[], bool]) -> Iterator[None]:
-        """Pulls what is not here, for as long as it `is_wanted`."""
-        if not prefixes:
-            yield
-            return
-        while True:
-            for prefix in prefixes:
+        """Pulls what is not here, for as long as it `is_wanted`.
+
+        In sorted order, because a pull may wait for the calls that have entered its set.
+        """
+        with ExitStack() as entered:
+            for prefix in sorted(prefixes):
                 wanted = self._catalog.shared.get(prefix, 0)
-                while not self._holdings.shows(prefix, wanted):
+                while not self._holdings.enter(prefix, wanted):
                     if record := self._mirror.view.sets.get(prefix):
                         self._pulls.finish(record, "read", is_wanted)
-            if self._holdings.enter(prefixes):
-                break
-        try:
+                entered.callback(self._holdings.leave, prefix)
             yield
-        finally:
-            self._holdings.leave(prefixes)
 
     def wait(
         self, name: str, after: int, timeout_s: float | None, caller_is_there: Callable[[], bool]

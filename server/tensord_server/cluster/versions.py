@@ -25,7 +25,8 @@ class Version:
     attrs: Mapping[str, str]
     members: dict[str, Tensor]  # By key.
     is_own: bool = False  # It was published here, and so replaces this server's local names.
-    is_orphan: bool = False
+    is_replaced: bool = False
+    is_orphan: bool = False  # etcd knows nothing of it.
     firsts: dict[Holder, str] = field(init=False)  # Each holder's first key.
 
     def __post_init__(self) -> None:
