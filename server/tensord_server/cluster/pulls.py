@@ -142,6 +142,7 @@ class Pulls:
             nbytes = sum(value.nbytes for value in lacking)
             if place.allocator.allocated_bytes + nbytes > place.sure_bytes:
                 self._holdings.drop_replaced(prefix, orphan_too=True)
+            place.warm_up(nbytes)
             with Scope(self._pool) as scope:
                 holders = {value: kept[key] for value, key in keys.items() if key in kept}
                 holders.update(self._receive(scope, record, place.name, lacking, keys))

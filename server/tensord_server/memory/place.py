@@ -79,6 +79,13 @@ class Place:
         )
         return self._ledger.adopt(block, nbytes)
 
+    def warm_up(self, nbytes: int) -> None:
+        """Commits at one go, and so on all threads, the pages that many blocks will need."""
+        allocator = self.allocator
+        lacking = allocator.allocated_bytes + nbytes - allocator.reserved_bytes
+        if lacking > 0 and (block := allocator.allocate(lacking, grow=not self._starved)):
+            allocator.free(block)
+
     def lend(self, nbytes: int) -> None:
         """Sets capacity aside until `allocator.repay`."""
         allocator = self.allocator
