@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import os
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -338,7 +338,10 @@ class Store:
     def cluster(self) -> ClusterInfo:
         """The servers and the sets of the server's cluster."""
         found = self._link.call("Cluster", cluster_service_pb2.ClusterRequest())
-        sets = (replace(from_message(ClusterSet, s), holders=tuple(s.holders)) for s in found.sets)
+        sets = (
+            dataclasses.replace(from_message(ClusterSet, s), holders=tuple(s.holders))
+            for s in found.sets
+        )
         return ClusterInfo(tuple(found.servers), tuple(sets))
 
 

@@ -11,8 +11,8 @@ be the last copy, so it stays until a later one is named or it is deleted here.
 import logging
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from tensord.errors import Conflict, NotFound, TensordError
 from tensord_server.cluster.versions import Version, seal
@@ -141,8 +141,11 @@ class Holdings:
             self._settle()
             return len(version.members)
 
-    def unchanged(self, prefix: str, place: str, digests: Mapping[str, bytes]) -> dict[str, Holder]:
-        """By key, the holders that have these bytes already. The caller gets a reference to each.
+    @contextmanager
+    def unchanged(
+        self, prefix: str, place: str, digests: Mapping[str, bytes]
+    ) -> Iterator[dict[str, Holder]]:
+        """By key, the holders that have these bytes already. They live until the block ends.
 
         A holder serves its own key alone: equal tensors that were not tied must not become so.
         """
@@ -152,9 +155,13 @@ class Holdings:
                 for holder, key in version.firsts.items() if version.prefix == prefix else ():
                     if digests.get(key) == holder.digest and holder.place == place:
                         found[key] = holder
-            found = {key: holder for holder, key in {h: k for k, h in found.items()}.items()}
+            one_key_each = {holder: key for key, holder in found.items()}
+            found = {key: holder for holder, key in one_key_each.items()}
             self._ledger.recount(found.values(), ())
-        return found
+        try:
+            yield found
+        finally:
+            self._ledger.recount((), found.values())
 
     def pin(self, version: str, keys: Sequence[str], readings: Readings) -> None:
         """Fills `readings` with those members."""

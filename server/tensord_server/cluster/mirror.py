@@ -45,8 +45,8 @@ class Mirror:
         if self._thread.is_alive():
             self._thread.join()
 
-    def sync(self) -> View:
-        """A view with every publish and delete that returned before this call, on any server."""
+    def sync(self) -> None:
+        """Gives the view every publish and delete that has returned by now, on any server."""
         asked_at = time.monotonic()
         self.check()
         with self._reading, self.reaching():
@@ -57,7 +57,6 @@ class Mirror:
                 if clock < known or self.catch_up(clock).changed.get(CLOCK, 0) < clock:
                     self._read()  # etcd's history is no longer the one that the view has.
                 self._synced_at = started_at
-        return self.view
 
     def refresh(self) -> View:
         """As `sync`, and with the servers and the holders as they are now."""
@@ -106,7 +105,8 @@ class Mirror:
         revision, keys = self._etcd.read_all()
         view = View().after(keys, revision)
         with self._changed:
-            if not known <= revision < self.view.revision and view != self.view:
+            is_overtaken = known <= revision < self.view.revision  # By the watch, meanwhile.
+            if not is_overtaken and view != self.view:
                 self._set(view)
         if revision < known:
             self._etcd.end_watch()

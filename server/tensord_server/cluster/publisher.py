@@ -1,6 +1,6 @@
 """Publishes and deletes cluster sets.
 
-A publish stages the version here, announces it as a draft, and has other servers pull it. Then one
+A publish announces the version as a draft, stages it here, and has other servers pull it. Then one
 transaction names it the newest, provided that the draft and its holders' leases still stand. A
 draft lives on its publisher's lease, so whatever becomes of that server, the others let go of it.
 """
@@ -96,13 +96,11 @@ class Publisher:
                 holders = dict(zip(keys, receive(scope, values, receiver), strict=True))
                 seal(members_on(prefix, items, holders).values())
                 digests = {keys[value]: holder.digest for value, holder in holders.items()}
-                kept = self._holdings.unchanged(prefix, place.name, digests)
-                try:
+                with self._holdings.unchanged(prefix, place.name, digests) as kept:
                     holders = {value: kept.get(keys[value], new) for value, new in holders.items()}
                     members = members_on(prefix, items, holders)
-                    self._stage(Version(record.version, prefix, attrs, members, True), record)
-                finally:
-                    pool.ledger.recount((), kept.values())
+                    version = Version(record.version, prefix, attrs, members, is_own=True)
+                    self._stage(version, record)
             return self._commit(record, request)
 
     def delete(self, prefix: str, if_revision: int | None) -> int:
@@ -127,9 +125,9 @@ class Publisher:
                     f"choose another prefix, or delete_all({other!r})"
                 )
         if request.HasField("if_revision"):
-            with self._store.catalog.lock:
-                local = 0 if prefix in view.sets else self._store.catalog.set_revision(prefix)
-            actual = view.sets[prefix].revision if prefix in view.sets else local
+            catalog, present = self._store.catalog, view.sets.get(prefix)
+            with catalog.lock:
+                actual = present.revision if present else catalog.set_revision(prefix)
             check_revision(prefix, actual, request.if_revision)
 
     @contextmanager

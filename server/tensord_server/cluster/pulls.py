@@ -136,8 +136,7 @@ class Pulls:
         keys = first_keys(prefix, items)
         named = zip(manifest.set.members, manifest.digests, strict=True)
         digests = {member.key: digest for member, digest in named if member.HasField("value")}
-        kept = self._holdings.unchanged(prefix, place.name, digests)
-        try:
+        with self._holdings.unchanged(prefix, place.name, digests) as kept:
             lacking = [value for value, key in keys.items() if key not in kept]
             nbytes = sum(value.nbytes for value in lacking)
             if place.allocator.allocated_bytes + nbytes > place.sure_bytes:
@@ -156,8 +155,6 @@ class Pulls:
                     self.seconds += time.monotonic() - started
                 version = Version(record.version, prefix, dict(manifest.set.attrs), members)
                 self._holdings.stage(version, record.revision)
-        finally:
-            self._pool.ledger.recount((), kept.values())
         sizes = format_size(nbytes), format_size(record.nbytes)
         level = logging.INFO if cause == "repair" else logging.DEBUG
         log.log(level, "pulled %r (%s), transferring %s of %s", prefix, cause, *sizes)

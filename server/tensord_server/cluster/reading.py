@@ -98,7 +98,7 @@ class Reader:
             if above is None:
                 return seen
             with self.reading({above}, is_wanted), catalog.lock:
-                revision = max(catalog.name_revision(name), catalog.set_revision(name))
+                revision = catalog.latest_revision(name)
             if revision > after:
                 return revision
             if timeout_s is not None:

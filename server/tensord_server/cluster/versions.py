@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from tensord.chunks import pieces
 from tensord.parallel import run_all, threads_for
 from tensord.v1.cluster_service_pb2 import Manifest
 from tensord_server.memory.holders import Holder
@@ -54,8 +53,7 @@ def seal(tensors: Collection[Tensor]) -> None:
     def digest(tensor: Tensor) -> None:
         found = hashlib.sha256(f"{tensor.dtype} {tensor.shape}\n".encode())
         for array in outlets(tensor.holder.block, tensor.holder.nbytes):
-            for piece in pieces(array):
-                found.update(piece.data)
+            found.update(array.data)
         tensor.holder.digest = found.digest()
 
     distinct = {tensor.holder: tensor for tensor in tensors}.values()

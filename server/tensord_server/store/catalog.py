@@ -134,6 +134,10 @@ class Catalog:
         entry = self.entries.get(name)
         return entry.revision if entry else 0
 
+    def latest_revision(self, name: str) -> int:
+        """The revision of the latest change at or below a name. 0 if there is nothing."""
+        return max(self.name_revision(name), self.set_revision(name))
+
     def shared_over(self, prefix: str) -> str | None:
         """The prefix of the cluster set that is this prefix, or covers it."""
         return next((above for above in prefixes(prefix) if above in self.shared), None)

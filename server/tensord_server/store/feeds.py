@@ -193,7 +193,7 @@ def delete_all(store: Store, prefix: str, if_revision: int | None) -> int:
     """Unbinds all that a prefix covers, and returns the number of names."""
     catalog, prefix = store.catalog, check_prefix(prefix)
     with catalog.lock:
-        revision = max(catalog.name_revision(prefix), catalog.set_revision(prefix))
+        revision = catalog.latest_revision(prefix)
         if not revision:
             raise NotFound(
                 f"nothing is named {prefix!r} or lies under it; list the store to see its names"

@@ -31,9 +31,7 @@ class _Watch:
         if self.changed.is_set():
             catalog, name = self._catalog, self._name
             announced = (at for prefix, at in catalog.shared.items() if overlap(prefix, name))
-            self._revision = max(
-                catalog.name_revision(name), catalog.set_revision(name), *announced
-            )
+            self._revision = max([catalog.latest_revision(name), *announced])
             if self._revision > after and self.waits == 1:
                 return self._revision
             self.stop()
