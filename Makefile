@@ -11,7 +11,7 @@ SERVICES := $(wildcard protos/tensord/v1/*_service.proto)
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$(1) $(SERVICES)
 
-.PHONY: bench run install test test-oldest lint format stubs check-stubs
+.PHONY: bench run install test test-oldest test-released lint format stubs check-stubs
 
 run: install
 	$(BIN)/tensord serve $(ARGS)
@@ -21,10 +21,19 @@ install: $(VENV)/installed
 test: install
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
-# The transports again, on the lowest grpcio and protobuf that pyproject.toml admits.
+# Today's code beside the first release's, which it takes from git history.
+test-released: install
+	$(BIN)/pytest tests/released $(ARGS)
+
+# A part of the tests again, on Python 3.10 and the lowest releases that pyproject.toml admits.
+OLDEST_PYTHON ?= python3.10
+OLDEST_TESTS := tests/client/test_dense.py tests/client/test_exactness.py tests/rpc/test_contract.py \
+	tests/rpc/test_frames.py tests/rpc/test_stubs.py tests/cli/test_files.py tests/cli/test_commands.py \
+	tests/model/test_bad_input.py tests/model/test_paddle.py tests/gpu/test_card_bad_input.py \
+	tests/cluster/test_damage.py tests/snapshots/test_restore.py
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="grpcio==1.62.0 protobuf==4.21.6" \
-		ARGS="tests/client/test_dense.py tests/rpc"
+	$(MAKE) test VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) ARGS="$(OLDEST_TESTS) $(ARGS)" \
+		PINS="$$($(PYTHON) scripts/floors.py)"
 
 # Builds docker/Dockerfile with buildah, and uses a server started from it. Needs root.
 IMAGE_DIR ?= build/image

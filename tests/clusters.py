@@ -31,7 +31,7 @@ def free_port():
 class Etcd:
     """One member. With `pems`, it serves TLS and wants the certificate "client"."""
 
-    def __init__(self, folder, pems=None, peer_ports=None, number=0, **more):
+    def __init__(self, folder, pems=None, peer_ports=None, number=0, wait=True, **more):
         if not shutil.which("etcd"):
             pytest.skip("the cluster's tests need the etcd program (Debian: etcd-server)")
         self.url = f"http{'s' * bool(pems)}://127.0.0.1:{free_port()}"
@@ -64,7 +64,7 @@ class Etcd:
                 urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
             )
         self._command = ["etcd", *(f"--{name}={value}" for name, value in options.items())]
-        self.start(wait=not peer_ports)
+        self.start(wait=wait and not peer_ports)
 
     def start(self, wait=True):
         self.process = subprocess.Popen(self._command, stderr=subprocess.DEVNULL)

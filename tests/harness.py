@@ -1,5 +1,6 @@
 """Real server and client processes for the tests, and ways to wait for and look at them."""
 
+import mmap
 import os
 import re
 import signal
@@ -47,17 +48,30 @@ class ServerProcess:
 
     def kernel_bytes(self):
         """The memory behind the cpu place, by the kernel's own count."""
-        return memfd_bytes(self.pid)
+        return memfd_of(self.pid).stat().st_blocks * 512
 
 
-def memfd_bytes(pid):
+def memfd_of(pid):
+    """The path of a server's cpu place."""
     for fd in Path(f"/proc/{pid}/fd").iterdir():
         try:
             if os.readlink(fd).startswith("/memfd:tensord"):
-                return fd.stat().st_blocks * 512
+                return fd
         except FileNotFoundError:
             continue
     raise AssertionError(f"process {pid} has no tensord memory")
+
+
+def flip_a_bit_in(pid, array):
+    """Damages a server's copy of an array, as bad memory would."""
+    (path := memfd_of(pid)).chmod(0o600)
+    with (
+        path.open("r+b") as file,
+        mmap.mmap(file.fileno(), os.lseek(file.fileno(), 0, os.SEEK_HOLE)) as memory,
+    ):
+        at = memory.find(array.reshape(-1)[:512].tobytes())
+        assert at >= 0
+        memory[at + 100] ^= 4
 
 
 def proc_status(pid, field):
@@ -66,6 +80,11 @@ def proc_status(pid, field):
         rf"^{field}:\s+(\d+)( kB)?", Path(f"/proc/{pid}/status").read_text(), re.M
     ).groups()
     return int(number) * (KIB if unit else 1)
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 class Footprint(NamedTuple):

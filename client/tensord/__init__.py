@@ -16,7 +16,7 @@ from tensord.errors import (
 )
 from tensord.expressions import concat, stack
 from tensord.handles import DenseTensor, Expression, StringTensor, Tensor
-from tensord.modules import attach
+from tensord.modules import attach, meta_parameters
 from tensord.results import (
     ClusterInfo,
     ClusterSet,
@@ -30,6 +30,8 @@ from tensord.results import (
     TensorSet,
 )
 from tensord.store import Store, connect
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AlreadyExists",
@@ -62,5 +64,6 @@ __all__ = [
     "attach",
     "concat",
     "connect",
+    "meta_parameters",
     "stack",
 ]

@@ -12,7 +12,9 @@ import functools
 import os
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+
+from typing_extensions import Self
 
 from tensord import handles, store
 from tensord.expressions import Name, Node, Operations
@@ -205,6 +207,7 @@ class Store(_Twin[store.Store]):
     compact = _plain(store.Store.compact)
     snapshot = _plain(store.Store.snapshot)
     cluster = _plain(store.Store.cluster)
+    drop_replica = _plain(store.Store.drop_replica)
 
 
 class Connecting:

@@ -20,7 +20,7 @@ class DType:
 
     name: str
     code: tensor_pb2.DType
-    kind: str  # As in NumPy: b, i, u, f or c. And s for the two string types.
+    kind: str  # As in NumPy: b, i, u, f or c. And s for strings, and p for packed elements.
     itemsize: int
 
     def __str__(self) -> str:
@@ -32,7 +32,9 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        """For strings, an entry of the table of offsets."""
+        """For strings, an entry of the table of offsets. A packed byte is a record of one field."""
+        if self.kind == "p":
+            return np.dtype([(self.name, np.uint8)])
         if self.name not in NOT_IN_NUMPY:
             return np.dtype("int64" if self.is_string else self.name)
         import ml_dtypes  # Not before it is needed: its release 0.7 takes a second to load.
@@ -41,7 +43,8 @@ class DType:
         return found
 
 
-NOT_IN_NUMPY = {"bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}  # With their bits.
+_FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")
+NOT_IN_NUMPY = {"bfloat16": 16, **{f"float8_{name}": 8 for name in _FLOAT8}}  # With their bits.
 
 
 def _define(kind: str, name: str, bits: int) -> DType:
@@ -56,12 +59,13 @@ DENSE = (
     *(_define("f", name, bits) for name, bits in NOT_IN_NUMPY.items()),
     *(_define("c", f"complex{bits}", bits) for bits in (64, 128)),
 )
+FLOAT4_X2 = _define("p", "float4_e2m1fn_x2", 8)
 STRING = _define("s", "string", 64)
 BYTES = _define("s", "bytes", 64)
 
-_BY_NAME = {dtype.name: dtype for dtype in (*DENSE, STRING, BYTES)}
+_BY_NAME = {dtype.name: dtype for dtype in (*DENSE, FLOAT4_X2, STRING, BYTES)}
 _BY_CODE = {int(dtype.code): dtype for dtype in _BY_NAME.values()}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DENSE if dtype.name not in NOT_IN_NUMPY}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in (*DENSE, FLOAT4_X2) if dtype.name not in NOT_IN_NUMPY}
 
 INT64 = _BY_NAME["int64"]
 FLOAT32 = _BY_NAME["float32"]
@@ -97,6 +101,14 @@ def parse_dtype(dtype: object) -> DType:
     except (TypeError, ValueError, SyntaxError):
         raise _unsupported(name) from None
     return from_numpy(numpy)
+
+
+def check_fits(number: object, dtype: DType) -> None:
+    """Refuses a Python integer outside an integer dtype's range. NumPy 1 would wrap it around."""
+    if isinstance(number, int) and dtype.kind in "iu":
+        bounds = np.iinfo(dtype.numpy)
+        if not bounds.min <= number <= bounds.max:
+            raise InvalidArgument(f"Python integer {number} is out of bounds for {dtype}")
 
 
 def _unsupported(name: str) -> InvalidArgument:

@@ -15,7 +15,7 @@ from tensord.errors import InvalidArgument
 from tensord.limits import MAX_OPERAND_BYTES, MAX_OPERATIONS
 from tensord.payloads import Payload, to_payload
 from tensord.places import parse_place
-from tensord.sizes import format_size
+from tensord.sizes import format_sizes
 from tensord.transports.link import Link
 
 E = TypeVar("E", bound="Operations[Any]")
@@ -103,6 +103,8 @@ class Operations(ABC, Generic[E]):
         if type(value) in (bool, int, float, complex):
             return value
         payload = to_payload(value)
+        if payload.lod:
+            raise InvalidArgument("an operand cannot be ragged; feed() it and use its handle")
         if snapshot:
             _check_operand_size(payload)
             payload.parts = tuple(part.copy() for part in payload.parts)
@@ -174,6 +176,9 @@ class Operations(ABC, Generic[E]):
 
     def exp(self) -> E:
         return self._apply("exp")
+
+    def log(self) -> E:
+        return self._apply("log")
 
     def sqrt(self) -> E:
         return self._apply("sqrt")
@@ -251,6 +256,12 @@ class Operations(ABC, Generic[E]):
     def __rtruediv__(self, other: Any) -> E:
         return self._reflected("divide", other)
 
+    def __pow__(self, other: Any) -> E:
+        return self._apply("power", self._operand(other))
+
+    def __rpow__(self, other: Any) -> E:
+        return self._reflected("power", other)
+
     def __matmul__(self, other: Any) -> E:
         return self._apply("matmul", self._operand(other))
 
@@ -318,7 +329,8 @@ def _bound(bound: Any) -> int | None:
 
 def _check_operand_size(payload: Payload) -> None:
     if payload.nbytes > MAX_OPERAND_BYTES:
+        size, limit = format_sizes(payload.nbytes, MAX_OPERAND_BYTES)
         raise InvalidArgument(
-            f"an array of {format_size(payload.nbytes)} is over the limit of "
-            f"{format_size(MAX_OPERAND_BYTES)} for an operand; feed() it and use its handle"
+            f"an array of {size} is over the limit of {limit} for an operand; "
+            "feed() it and use its handle"
         )

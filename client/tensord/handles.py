@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import Message
+from typing_extensions import Self
 
 from tensord import dtypes, values
 from tensord.dtypes import Array, Shape
@@ -96,6 +97,11 @@ class Described(ABC):
     def ndim(self) -> int:
         return len(self._message.shape)
 
+    def __len__(self) -> int:
+        if not self.shape or self.shape[0] < 0:
+            raise TypeError(f"a tensor of shape {self.shape} has no len()")
+        return self.shape[0]
+
     @property
     def dtype(self) -> np.dtype[Any] | str:
         """A NumPy dtype, or "string" or "bytes"."""
@@ -139,7 +145,7 @@ class Described(ABC):
 
     def __repr__(self) -> str:
         state = "" if self.initialized else ", no memory"
-        meta = f"{self.dtype} {self.shape} on {self.place}{state}"
+        meta = f"{dtypes.from_code(self._message.dtype)} {self.shape} on {self.place}{state}"
         return f"<tensord.{type(self).__name__} {self.name!r}: {meta}>"
 
 

@@ -1,5 +1,7 @@
 """The bounds that client and server agree on. docs/limits.md explains them to users."""
 
+from tensord.errors import InvalidArgument
+
 MAX_NAME_BYTES = 1024
 MAX_LAYOUT_CHARS = 32
 MAX_RANK = 32
@@ -18,3 +20,11 @@ MAX_OPERAND_BYTES = 32 << 20  # An array inside an expression, which travels in 
 INLINE_BYTES = 64 << 10
 # Half of the 4 MiB that a stock gRPC client accepts.
 CHUNK_BYTES = 2 << 20
+
+
+def check_lod_size(levels: int, offsets: int) -> None:
+    if levels > MAX_RANK or offsets > MAX_LOD_OFFSETS:
+        raise InvalidArgument(
+            f"a LoD of {levels} levels and {offsets} offsets is over the limit of "
+            f"{MAX_RANK} levels and {MAX_LOD_OFFSETS} offsets"
+        )

@@ -18,6 +18,7 @@ HUGE_PAGE_BYTES = 2 << 20
 MADV_POPULATE_WRITE = 23
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
+_MADV_DONTDUMP = getattr(mmap, "MADV_DONTDUMP", mmap.MADV_NORMAL)
 
 # Unlike the mmap module's methods, calls through ctypes let other threads run.
 libc = ctypes.CDLL(None, use_errno=True)
@@ -42,7 +43,10 @@ def map_file(fd: int, start: int, end: int, access: str) -> Mapping:
     length = end - start
     slack = HUGE_PAGE_BYTES if length >= HUGE_PAGE_BYTES else 0
     protection = mmap.PROT_READ | (0 if access == "read" else mmap.PROT_WRITE)
-    buffer = mmap.mmap(-1, length + slack, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
+    # Private, writable memory counts against `ulimit -d`, even if it only keeps addresses.
+    sharing = mmap.MAP_SHARED if access == "write" else mmap.MAP_PRIVATE
+    buffer = mmap.mmap(-1, length + slack, sharing | _MAP_NORESERVE, protection)
+    buffer.madvise(_MADV_DONTDUMP)
     address = np.frombuffer(buffer, np.uint8).ctypes.data
     skip = (start - address) % slack if slack else 0
     sharing = mmap.MAP_PRIVATE | _MAP_NORESERVE if access == "private" else mmap.MAP_SHARED
@@ -53,6 +57,12 @@ def map_file(fd: int, start: int, end: int, access: str) -> Mapping:
 def map_over(address: int, length: int, protection: int, flags: int, fd: int, start: int) -> None:
     """Replaces whatever is mapped at those addresses."""
     checked(libc.mmap(address, length, protection, flags | _MAP_FIXED, fd, start))
+    keep_out_of_core_dumps(address, length)
+
+
+def keep_out_of_core_dumps(address: int, length: int) -> None:
+    """A dump would read all of a sparse range, and so commit it."""
+    libc.madvise(address, length, _MADV_DONTDUMP)
 
 
 def checked(result: int) -> None:

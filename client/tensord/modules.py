@@ -1,12 +1,36 @@
 """Puts a published set into a PyTorch module."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tensord.errors import InvalidArgument
 
 Module = TypeVar("Module")
 _NAMES_SHOWN = 5
+
+
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Modules that this thread builds in the block get parameters with no memory, for `attach`.
+
+    Their buffers are real, unlike under `torch.device("meta")`, since a checkpoint lacks some.
+    """
+    from tensord.torch_arrays import torch
+
+    thread = threading.get_ident()
+
+    def to_meta(module: Any, name: str, parameter: Any) -> Any:
+        if threading.get_ident() != thread or parameter is None or parameter.is_meta:
+            return None
+        empty = torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        vars(empty).update(vars(parameter))
+        return ties.setdefault(parameter, empty)
+
+    ties = torch.utils.weak.WeakIdKeyDictionary()
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
 
 
 def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -> Module:
@@ -23,6 +47,17 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
     model: Any = module
     present = dict(model.named_parameters(remove_duplicate=False))
     present.update(model.named_buffers(remove_duplicate=False))
+    # FSDP keeps the weights to itself, and puts its own back before each forward pass.
+    parts = dict(model.named_modules())
+    _refuse(
+        [
+            name
+            for name, old in present.items()
+            if hasattr(old, "device_mesh")
+            or hasattr(parts.get(name.rpartition(".")[0]), "_is_fsdp_managed_module")
+        ],
+        "are sharded, which attach would not change; attach first, and shard afterwards",
+    )
     wrong_kind = [
         key for key, tensor in tensors.items() if key in present and not torch.is_tensor(tensor)
     ]

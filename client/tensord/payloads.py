@@ -1,7 +1,7 @@
 """Turns whatever a user feeds into a dtype, a shape and arrays that hold the payload."""
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Payload:
     dtype: DType
     shape: Shape
     parts: tuple[Array, ...]
+    lod: Sequence[Array] = ()  # That of a ragged value.
 
     @property
     def nbytes(self) -> int:
@@ -99,16 +100,28 @@ def to_payload(value: Any) -> Payload:
                 return CudaPayload(value)
             value = torch_arrays.to_numpy(value)
         elif arrow and isinstance(value, arrow.Array | arrow.ChunkedArray):
-            from tensord import strings
-
-            if found := strings.from_arrow(value):
-                return Payload(found[0], (len(value),), strings.to_payload(found[1]))
+            return _from_arrow(value)
         value = _to_array(value)
     if value.ndim > MAX_RANK:
         raise InvalidArgument(f"rank {value.ndim} is over the limit of {MAX_RANK}")
     if value.dtype.kind in "OUST":
         return _strings(value.reshape(-1).tolist(), value.shape, value.dtype.kind)
     return Payload(dtypes.from_numpy(value.dtype), value.shape, (value,))
+
+
+def _from_arrow(value: Any) -> Payload:
+    from tensord import arrow_lists, strings
+
+    flat, shape, lod = arrow_lists.unnest(value)
+    if len(shape) > MAX_RANK:
+        raise InvalidArgument(f"rank {len(shape)} is over the limit of {MAX_RANK}")
+    if found := strings.from_arrow(flat):
+        if lod:
+            raise InvalidArgument("strings cannot be ragged; feed flatten() and the offsets apart")
+        return Payload(found[0], shape, strings.to_payload(found[1]))
+    payload = to_payload(_to_array(flat).reshape(shape))
+    payload.lod = lod
+    return payload
 
 
 def _to_array(value: Any) -> Array:
@@ -119,7 +132,7 @@ def _to_array(value: Any) -> Array:
         if isinstance(leaf, str | bytes):  # NumPy's own string dtypes would drop trailing NULs.
             return np.array(value, dtype=object)
         if hasattr(value, "__dlpack__") and hasattr(value, "__cuda_array_interface__"):
-            return np.from_dlpack(value, device="cpu")
+            return np.from_dlpack(_OnHost(value))
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -131,7 +144,41 @@ def _to_array(value: Any) -> Array:
         ) from error
     if array.dtype.kind in "US" and isinstance(leaf, int | float | complex | np.number):
         return np.array(value, dtype=object)  # NumPy would spell the numbers out.
+    if array.dtype.kind in "fc" and isinstance(value, Sequence) and not hasattr(value, "tobytes"):
+        return _exact(value, array)
     return array
+
+
+def _exact(value: Sequence[Any], array: Array) -> Array:
+    """NumPy makes floats of integers that share no signed dtype, or that stand among floats."""
+    large = np.abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)
+    if not large.any() or array.dtype.itemsize < 8:
+        return array
+    given = np.array(value, dtype=object)
+    if all(isinstance(number, int | np.integer) for number in given.flat):
+        if (least := min(map(int, given.flat))) < 0:
+            raise InvalidArgument(f"no integer dtype holds both {least} and {max(given.flat)}")
+        return given.astype(np.uint64)
+    for number, made in zip(given[large], array[large].real, strict=True):
+        if isinstance(number, int | np.integer) and int(number) != int(made):
+            raise InvalidArgument(
+                f"the integer {number} stands among floats, and {array.dtype} would round it; "
+                "make an array of the dtype that you mean"
+            )
+    return array
+
+
+class _OnHost:
+    """Asks a GPU array for a copy on the host, as `from_dlpack` can only from NumPy 2.1 on."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._value.__dlpack__(**{**options, "dl_device": self.__dlpack_device__()})
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
 
 
 def _strings(items: list[Any], shape: Shape, kind: str) -> Payload:

@@ -1,10 +1,14 @@
 """Puts a caller's arguments into messages, refusing what a message cannot hold."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
+from itertools import islice
 from typing import Any, TypeVar
+
+import numpy as np
 
 from tensord.errors import InvalidArgument
 from tensord.expressions import Name, Node, integers, nodes_in
+from tensord.limits import MAX_LOD_OFFSETS, check_lod_size
 from tensord.payloads import Payload
 from tensord.places import parse_place
 from tensord.v1 import expression_pb2, tensor_pb2
@@ -38,13 +42,30 @@ def optional_place(place: str | None) -> str:
     return "" if place is None else parse_place(place)
 
 
-def lod_levels(lod: Iterable[Iterable[int]] | None) -> list[tensor_pb2.LodLevel]:
+def lod_levels(
+    lod: Iterable[Iterable[int]] | None, value: Payload | None = None
+) -> list[tensor_pb2.LodLevel]:
+    """The LoD that is given, or else the value's own."""
+    if value is not None and value.lod:
+        if lod is not None:
+            raise InvalidArgument("a ragged value has a LoD of its own; leave out lod")
+        lod = value.lod
     if lod is None:
         return []
     levels = list(lod) if isinstance(lod, Iterable) else [lod]
     if not all(isinstance(level, Iterable) for level in levels):
         raise InvalidArgument(f"a LoD is a list of levels, such as [[0, 2, 5]], not {lod!r:.80}")
-    return [tensor_pb2.LodLevel(offsets=integers(level, "a LoD offset")) for level in levels]
+    sized: list[Any] = [
+        x if isinstance(x, Sized) else list(islice(x, MAX_LOD_OFFSETS + 1)) for x in levels
+    ]
+    check_lod_size(len(levels), sum(len(x) if getattr(x, "ndim", 1) else 1 for x in sized))
+    return [_lod_level(level) for level in sized]
+
+
+def _lod_level(offsets: Any) -> tensor_pb2.LodLevel:
+    if isinstance(offsets, np.ndarray) and offsets.ndim == 1 and offsets.dtype.kind == "i":
+        return tensor_pb2.LodLevel(offsets=offsets.tolist())
+    return tensor_pb2.LodLevel(offsets=integers(offsets, "a LoD offset"))
 
 
 def fill_expression(message: expression_pb2.Expression, results: Sequence[Any], put: Put) -> None:

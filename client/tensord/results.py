@@ -1,6 +1,8 @@
 """The plain records that calls return. Their fields are documented in the protos."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,6 +53,7 @@ class PlaceStats:
     moved_bytes: int
     copied_bytes: int
     spilled_bytes: int
+    heap_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +117,9 @@ class ClusterInfo:
     servers: tuple[str, ...]
     sets: tuple[ClusterSet, ...]
 
+    def sets_on(self, server: str) -> list[ClusterSet]:
+        return [one for one in self.sets if server in one.holders]
+
 
 class TensorSet(dict[str, Any]):
     """The tensors under a prefix by key, all from one revision."""
@@ -124,6 +130,9 @@ class TensorSet(dict[str, Any]):
     lod: dict[str, list[list[int]]]  # For the keys that have one.
     revisions: dict[str, int]  # Each key's own.
     form: tuple[str, bool]  # The framework and `copy` that it was fetched with.
+    # What `since` goes by: the store that issued the revisions, and what cluster members hold.
+    _origin: str = ""
+    _tags: Mapping[str, bytes] = MappingProxyType({})
 
 
 def from_message(record: type[T], message: object) -> T:

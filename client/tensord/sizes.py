@@ -26,3 +26,9 @@ def format_size(nbytes: int) -> str:
     if power < 6 and round(nbytes / 1024**power, 1) == 1024:
         power += 1
     return f"{nbytes / 1024**power:.1f} {'KMGTPE'[power - 1]}iB"
+
+
+def format_sizes(*sizes: int) -> list[str]:
+    """For figures that a message compares: exact, if rounding would hide a difference."""
+    rounded = [format_size(nbytes) for nbytes in sizes]
+    return rounded if len(set(rounded)) == len(set(sizes)) else [f"{n:,} B" for n in sizes]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import mmap
 import os
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from tensord import dtypes, values
 from tensord.addresses import DEFAULT_ADDRESS
@@ -156,17 +158,18 @@ class Store:
         It goes to `place`, else to the name's present place, else to cpu. The name is deleted after
         `ttl` seconds. Unless the name is at `if_revision` (0: absent), Conflict is raised.
         """
+        payload = to_payload(value)
         request = build(
             pb.FeedRequest,
             name=name,
             place=optional_place(place),
-            lod=lod_levels(lod),
+            lod=lod_levels(lod, payload),
             layout=layout,
             ttl_seconds=ttl,
             if_revision=if_revision,
         )
         upload = Upload()
-        upload.put(request.value, to_payload(value))
+        upload.put(request.value, payload)
         return Tensor(self._link, self._link.call("Feed", request, upload.streamed))
 
     def fetch(self, name: str, *, copy: bool = False, framework: str = "numpy") -> Any:
@@ -185,8 +188,9 @@ class Store:
         delivery = self._link.download("FetchStream", request, values.access_for(framework, copy))
         (value,), (item,) = values.convert_all(delivery, framework, copy), delivery.items
         is_dense = value is delivery.arrays[0]
-        if recent and is_dense and item.revision and not item.HasField("streamed_bytes"):
-            return recent.keep(name, stamp, value, pinned=bool(item.pin))
+        is_mapped = is_dense and isinstance(value.base, mmap.mmap)
+        if recent and is_dense and item.revision and (is_mapped or item.HasField("data")):
+            return recent.keep(name, stamp, value, pinned=is_mapped)
         return value
 
     def __getitem__(self, name: str) -> Tensor:
@@ -267,8 +271,8 @@ class Store:
     ) -> TensorSet:
         """Every tensor under the prefix by key, all from one revision. Options are `fetch`'s.
 
-        With `since`, an earlier result, a tensor whose revision is the same is not sent again: the
-        new result has the very object that `since` has.
+        With `since`, an earlier result, a tensor that has not changed is not sent again: the new
+        result has the very object that `since` has.
         """
         request = build(pb.FetchAllRequest, prefix=prefix)
         prefix, form = request.prefix.removesuffix("/"), (framework, bool(copy))
@@ -280,8 +284,15 @@ class Store:
                 )
             earlier = dict(since)
             request.known.update({k: r for k, r in since.revisions.items() if k in earlier})
+            request.known_instance = since._origin or "unknown"
+            request.known_tags.update({k: tag for k, tag in since._tags.items() if k in earlier})
         delivery = self._link.download("FetchAll", request, values.access_for(framework, copy))
         result = TensorSet()
+        result._origin = delivery.first.instance or self.address
+        if since and not delivery.first.instance and since._origin != result._origin:
+            # A server of the first release takes any revisions for its own.
+            return self.fetch_all(prefix, copy=copy, framework=framework)
+        result._tags = {item.key: item.tag for item in delivery.items if item.tag}
         result.prefix, result.form, result.revisions, result.lod = prefix, form, {}, {}
         result.revision, result.attrs = delivery.first.revision, dict(delivery.first.attrs)
         fetched = values.convert_all(delivery, framework, copy)
@@ -344,6 +355,10 @@ class Store:
         )
         return ClusterInfo(tuple(found.servers), tuple(sets))
 
+    def drop_replica(self, prefix: str) -> None:
+        """Has the server give up its copy of a cluster set. Conflict if the set needs that copy."""
+        self._link.call("DropReplica", build(cluster_service_pb2.DropReplicaRequest, prefix=prefix))
+
 
 def _place_request(place: str) -> admin.PlaceRequest:
     return admin.PlaceRequest(place=parse_place(place))
@@ -383,12 +398,12 @@ def _add_members(
     firsts: dict[Hashable, int] = {}
     for position, (key, value) in enumerate(mapping.items()):
         try:
-            member = build(request.members.add, key=key, lod=lod_levels(lod.get(key)))
             if (identity := _identity(value)) not in converted:
                 converted[identity] = value, to_payload(value)
+            payload = converted[identity][1]
+            member = build(request.members.add, key=key, lod=lod_levels(lod.get(key), payload))
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r:.200}: {error}") from None
-        payload = converted[identity][1]
         first = firsts.setdefault(payload.identity or position, position)
         if first < position:
             member.same_as = first

@@ -14,10 +14,17 @@ try:
 except ImportError as error:
     raise InvalidArgument(f"this needs PyTorch, tensord's extra `torch`: {error}") from error
 
-__all__ = ["from_numpy", "identity", "to_numpy", "torch"]
+__all__ = ["from_numpy", "identity", "to_numpy", "torch", "torch_dtype"]
 
 # Torch's bridge to NumPy lacks these dtypes, so they cross as integers of the same size.
-_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_CARRIERS = {name: f"int{bits}" for name, bits in dtypes.NOT_IN_NUMPY.items()}
+_CARRIERS[dtypes.FLOAT4_X2.name] = "uint8"
+
+
+def torch_dtype(dtype: dtypes.DType) -> Any:
+    if not hasattr(torch, dtype.name):
+        raise InvalidArgument(f'this PyTorch has no {dtype}; upgrade it, or fetch with "numpy"')
+    return getattr(torch, dtype.name)
 
 
 def identity(tensor: Any) -> Hashable:
@@ -52,7 +59,7 @@ def from_numpy(array: Array) -> Any:
     """A tensor that keeps the array, which must be writable, alive."""
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
-    name = dtypes.from_numpy(array.dtype).name
-    if carrier := _CARRIERS.get(name):
-        return torch.from_numpy(array.view(np.dtype(carrier))).view(getattr(torch, name))
+    dtype = dtypes.from_numpy(array.dtype)
+    if carrier := _CARRIERS.get(dtype.name):
+        return torch.from_numpy(array.view(np.dtype(carrier))).view(torch_dtype(dtype))
     return torch.from_numpy(array)

@@ -25,7 +25,7 @@ class CudaPayload(Payload):
             raise InvalidArgument(f"rank {len(self.shape)} is over the limit of {MAX_RANK}")
         # It may be read from another thread, and so on another stream than the one that writes it.
         torch.cuda.synchronize(tensor.device)
-        self._tensor = tensor.detach()
+        self._tensor, self.lod = tensor.detach(), ()
         self._parts: tuple[Array, ...] = ()
 
     @property
@@ -56,7 +56,7 @@ def on_lease(item: Item, lease: Lease, ordinal: int, copy: bool) -> Any:
     """A tensor on the server's memory, which keeps the lease alive; or a copy of that."""
     dtype = dtypes.from_code(item.dtype)
     # Through bytes, since the interface has no name for bfloat16 or float8.
-    flat = torch.as_tensor(lease, device=f"cuda:{ordinal}").view(getattr(torch, dtype.name))
+    flat = torch.as_tensor(lease, device=f"cuda:{ordinal}").view(torch_arrays.torch_dtype(dtype))
     if item.strides:
         tensor = flat.as_strided(item.shape[:], [s // dtype.itemsize for s in item.strides])
     else:

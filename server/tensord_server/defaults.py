@@ -3,3 +3,4 @@
 DEFAULT_CLUSTER_NAME = "tensord"
 DEFAULT_LEASE_S = 10
 PACKED = 0.97  # The fill that Compact promises. A map shows a cell this full as live.
+NO_CLUSTER = "this server is in no cluster"

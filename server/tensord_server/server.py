@@ -6,7 +6,9 @@ import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
+
+from typing_extensions import Self
 
 from tensord.addresses import split_address
 from tensord.credentials import Tls
@@ -16,7 +18,7 @@ from tensord.sizes import format_size
 from tensord.transports.link import hosted
 from tensord_server.cgroup import memory_limit
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
-from tensord_server.memory.janitor import Janitor
+from tensord_server.memory.janitor import release_when_idle
 from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
@@ -84,7 +86,6 @@ class Server:
         folder = None if data_dir is None else _make_folder(data_dir)
         self._pid = os.getpid()
         self._stopping = threading.Lock()  # The steps of a stop must run in their order.
-        self.socket_path: str | None = None
         self.http_address: str | None = None
         with ExitStack() as cleanup:
             self._store = store = Store(places or {"cpu": memory_limit() // 2}, max_tensors, folder)
@@ -100,7 +101,7 @@ class Server:
             after_last_call = cleanup.enter_context(ExitStack())
             if release_after is not None:
                 allocators = [place.allocator for place in store.pool.places.values()]
-                cleanup.callback(Janitor(allocators, release_after).stop)
+                cleanup.callback(release_when_idle(allocators, release_after).stop)
             self._node = node = None
             if etcd is None:
                 with store.catalog.lock:
@@ -117,11 +118,14 @@ class Server:
                 )
             overrides = node.handlers.by_method() if node else None
             service = Service(store, access, snapshots.take if snapshots else None, overrides)
+            self._hello = service.hello
             if hasattr(os, "memfd_create"):
                 listener = UnixListener(socket, socket_mode, socket_group)
                 cleanup.callback(listener.close)
-                cleanup.callback(LocalShell(service, listener).stop)
-                self.socket_path = service.hello.socket_path = str(listener.path)
+                local = LocalShell(service, listener)
+                cleanup.callback(local.stop)
+                service.hello.socket_path = str(listener.path)
+                service.before_hello = local.mend_socket
             elif socket is not None:
                 raise InvalidArgument("the local lane needs Linux; leave out the socket")
             remote = GrpcShell(service, listen, tls, direct_port)
@@ -143,9 +147,13 @@ class Server:
                 after_last_call.callback(snapshots.take)
             self.address = remote.address
             if self.socket_path is not None:
-                hosted[self.address] = self.socket_path, service.hello.instance
+                hosted[self.address] = service.hello
                 cleanup.callback(hosted.pop, self.address)
             self._cleanup = cleanup.pop_all()
+
+    @property
+    def socket_path(self) -> str | None:
+        return self._hello.socket_path or None
 
     @property
     def capacities(self) -> dict[str, int]:

@@ -17,7 +17,8 @@ from safetensors.numpy import load_file, save_file
 from harness import MIB, TENSORD, assert_same, random_bytes
 from tensord.dtypes import DENSE
 
-SAFETENSORS_DTYPES = [dtype.name for dtype in DENSE if dtype.name != "complex128"]
+# safetensors has no NumPy form of the FNUZ and E8M0 types; test_checkpoints.py has them.
+SAFETENSORS_DTYPES = [d.name for d in DENSE if not d.name.endswith(("128", "fnuz", "fnu"))]
 NUMPY_DTYPES = [dtype.name for dtype in DENSE if not dtype.name.startswith(("bfloat", "float8"))]
 ONE = np.ones(3, np.float32)
 
@@ -165,8 +166,9 @@ def test_a_broken_checkpoint(cli, store, checkpoint):
     index = checkpoint / "model.safetensors.index.json"
     save_file({"other": ONE}, "blob2")
     assert "puts 'b' in model-00002" in cli.fails("load", checkpoint, "m")
-    save_file({"a": ONE, "b": ONE}, "blob2")
-    assert "'a' is in both" in cli.fails("load", checkpoint, "m")
+    save_file({"b": ONE, "c": ONE}, "blob2")
+    save_file({"a": ONE, "c": ONE}, "blob1")
+    assert "'c' is in both" in cli.fails("load", checkpoint, "m")
     os.unlink("blob2")
     assert "model-00002-of-00002.safetensors: No such file" in cli.fails("load", checkpoint, "m")
     for text, cause in (

@@ -1,6 +1,5 @@
 """How a client finds its server, and what it says when it cannot."""
 
-import os
 import socket
 
 import numpy as np
@@ -21,16 +20,6 @@ def test_a_unix_address_is_the_local_lane(server, store):
         assert direct.transport == "local"
         direct.feed("x", np.ones(MIB))
     assert_same(store.fetch("x"), np.ones(MIB))
-
-
-def test_a_socket_out_of_reach_falls_back_to_grpc():
-    with ServerProcess() as server:
-        os.unlink(server.socket_path)
-        with tensord.connect(server.address) as store:
-            assert store.transport == "remote"
-            assert_same(store.feed("x", np.ones(MIB)).fetch(), np.ones(MIB))
-        with pytest.raises(tensord.Unavailable, match="cannot map"):
-            tensord.connect(server.address, transport="local")
 
 
 @pytest.mark.parametrize("transport", ["auto", "local", "grpc"])

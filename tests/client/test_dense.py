@@ -243,7 +243,7 @@ BAD_CALLS = {
     "declared negative": (lambda s: s.declare("x", (-2, 3), "int8"), "-2"),
     "fractional dimension": (lambda s: s.create("x", (1.5,), "int8"), "1.5"),
     "rank": (lambda s: s.create("x", (1,) * 33, "int8"), "rank 33"),
-    "rank of a value": (lambda s: s.feed("kept", np.ones((1,) * 33)), "rank 33"),
+    "rank of a value": (lambda s: s.feed("kept", [np.ones((1,) * 32)]), "rank 33|dimension of 32"),
     "dtype": (lambda s: s.create("x", 1, "float7"), "float7"),
     "no dtype": (lambda s: s.create("x", 1, None), "None"),
     "dates": (lambda s: s.feed("kept", np.zeros(2, "M8[s]")), "datetime64"),
@@ -255,7 +255,7 @@ BAD_CALLS = {
     "revision": (lambda s: s.feed("kept", BIG, if_revision=-1), "-1"),
     "framework": (lambda s: s.fetch("kept", framework="jax"), "jax"),
     "attrs": (lambda s: s.publish("p", {"a": BIG}, attrs={"k": "v" * MIB}), str(MIB)),
-    "operand": (lambda s: (s["kept"] + np.zeros(32 * MIB + 1, "u1")).fetch(), "32.0 MiB"),
+    "operand": (lambda s: (s["kept"] + np.zeros(32 * MIB + 1, "u1")).fetch(), "33,554,433 B"),
     "members": (
         lambda s: s.publish("p", dict.fromkeys(map(str, range(limits.MAX_SET_MEMBERS + 1)))),
         str(limits.MAX_SET_MEMBERS),

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import tensord
 from harness import MIB, assert_same, random_bytes, until
 from tensord import direct
+from tensord.transports import base
 from tensord.transports import direct_lane as client_lane
 from tensord.v1 import tensor_pb2, tensor_service_pb2_grpc
 from tensord.v1 import tensor_service_pb2 as pb
@@ -100,6 +102,7 @@ def test_a_refused_upload_reports_the_servers_error(store):
 @pytest.mark.parametrize("first", ["feed", "fetch"])
 def test_a_blocked_port_is_tried_once(server, store, tickets, monkeypatch, listens, first):
     monkeypatch.setattr(client_lane, "CONNECT_S", 0.05)
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=lambda: 0))
     store.feed("x", LARGE[:9]).resize(len(LARGE))
     with socket.socket() as wall:
         wall.bind(("127.0.0.1", 0))
@@ -113,6 +116,26 @@ def test_a_blocked_port_is_tried_once(server, store, tickets, monkeypatch, liste
             assert_same(store.feed("x", LARGE).fetch(), LARGE)
     assert (len(tickets), store.transport) == (1, "grpc")
     until(lambda: store.stats().allocated_bytes == len(LARGE))
+
+
+def test_the_pause_after_a_stall_starts_short_and_grows(store, tickets, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def seconds_on_grpc_after_a_stall():
+        with monkeypatch.context() as patch:
+            patch.setattr(client_lane, "_accepts", lambda *_: False)
+            store.feed("x", LARGE[:MIB])
+        start = now[0]
+        while store.transport == "grpc":
+            now[0] += 1
+        return now[0] - start
+
+    pauses = [seconds_on_grpc_after_a_stall() for _ in range(11)]
+    assert pauses == [2, 4, 8, 16, 32, 64, 128, 256, 512, 600, 600]
+    store.feed("x", LARGE[:MIB])
+    assert tickets[-1].completed
+    assert seconds_on_grpc_after_a_stall() == 2
 
 
 def test_a_ticket_grants_one_transfer(store, stub):

@@ -179,6 +179,7 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
     stored = cluster.etcd.read(f"/{cluster.name}/v1/")
     record = json.loads(stored.pop("sets/a/m"))
     version = record.pop("version")
+    assert len(bytes.fromhex(record.pop("digest"))) == 16
     assert record == {
         "prefix": "a/m",
         "publisher": member.address,
@@ -188,6 +189,7 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
         "nbytes": 4 << 20,
         "revision": revision,
         "lease": 0,
+        "expires": 0,
     }
     assert json.loads(stored.pop(f"servers/{member.address}")).keys() == {"instance", "lease"}
     assert version.startswith(stored.pop("origin"))

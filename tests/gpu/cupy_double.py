@@ -12,17 +12,22 @@ from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from gpu.driver_double import BIAS, BrokenRule, host_bytes, require
 
-UFUNCS = """abs negative exp sqrt add subtract multiply divide equal not_equal less less_equal
-    greater greater_equal maximum minimum isnan where matmul"""
+byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds  # NumPy 2 has moved it.
+
+UFUNCS = """abs negative exp log sqrt add subtract multiply divide power equal not_equal less
+    less_equal greater greater_equal maximum minimum isnan where"""
 FUNCTIONS = """sum mean min max sort append concatenate take_along_axis flatnonzero count_nonzero
     broadcast_to"""
 METHODS = "reshape astype argmax argsort any sum cumsum"
 OPERATORS = "add sub mod and or lt le gt ge eq iand ior invert getitem"
 ATOMIC = ("int32", "uint32", "uint64", "float16", "float32", "float64")
+
+
+def has_dtype(dtype):
+    return dtype.isbuiltin == 1 or dtype.name == "bfloat16"
 
 
 def make_cupy(driver):
@@ -50,7 +55,7 @@ def make_cupy(driver):
 
         def __init__(self, shape, dtype, memptr, strides=None):
             with recorded():
-                require(np.dtype(dtype).isbuiltin == 1, f"there is no {dtype}")
+                require(has_dtype(np.dtype(dtype)), f"there is no {dtype}")
             self.memory, itemsize = memptr.memory, np.dtype(dtype).itemsize
             spans = [(n - 1) * stride for n, stride in zip(shape, strides or (), strict=False)]
             low = sum(span for span in spans if span < 0)
@@ -105,7 +110,7 @@ def make_cupy(driver):
         with recorded():
             require(not isinstance(value, np.ndarray), "a host array was given to a kernel")
             if isinstance(value, np.generic | np.dtype):
-                require(np.result_type(value).isbuiltin == 1, f"there is no {value!r}")
+                require(has_dtype(np.result_type(value)), f"there is no {value!r}")
             if not isinstance(value, ndarray):
                 return value
             require(value.memory.card == getattr(thread, "card", None), "not the current card")
@@ -145,6 +150,10 @@ def make_cupy(driver):
             require(target.dtype.name in ATOMIC, f"add.at has no {target.dtype}")
         kernel(np.add.at, target, rows, values)
 
+    def matmul(left, right, out):
+        cupy.cublas_threads.add(threading.current_thread())
+        return kernel(np.matmul, left, right, out=out)
+
     def take(array, indices, axis=None, out=None):
         return kernel(np.take, array, indices, axis=axis, out=out)
 
@@ -158,6 +167,7 @@ def make_cupy(driver):
     for name in (UFUNCS + " " + FUNCTIONS).split():
         setattr(cupy, name, lambda *a, name=name, **k: kernel(getattr(np, name), *a, **k))
     cupy.ndarray, cupy.take, cupy.copyto, cupy.add.at = ndarray, take, copyto, add_at
+    cupy.matmul, cupy.cublas_threads = matmul, set()  # Each has a handle of its own.
     cupy.cuda = SimpleNamespace(
         Device=lambda card: SimpleNamespace(use=lambda: setattr(thread, "card", card)),
         using_allocator=lambda allocator: setting("allocator", allocator),

@@ -50,6 +50,32 @@ def test_a_card_that_is_not_there(uuids, places, cause):
         Server(places)
 
 
+def test_a_driver_that_cannot_run_cupys_kernels(monkeypatch):
+    def too_old(*_, **__):
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    with doubled():
+        monkeypatch.setattr(sys.modules["cupy"], "multiply", too_old)
+        with pytest.raises(tensord.InvalidArgument, match=r"gpu:0.*InsufficientDriver.*gpu-cu12"):
+            Server({"gpu:0": "8MiB"})
+
+
+@pytest.mark.parametrize("function", ["multiply", "max"], ids=["at all", "in one function"])
+def test_a_cupy_without_bfloat16_leaves_it_to_the_host(monkeypatch, function):
+    with doubled():
+        real = getattr(sys.modules["cupy"], function)
+
+        def picky(x, *arguments, **options):
+            if x.dtype.name == "bfloat16":
+                raise TypeError("Wrong type of arguments")
+            return real(x, *arguments, **options)
+
+        monkeypatch.setattr(sys.modules["cupy"], function, picky)
+        with Server({"gpu:0": "8MiB"}) as server, tensord.connect(server.address) as store:
+            x = store.feed("x", np.arange(4.0), "gpu:0").astype("bfloat16")
+            assert (x * 2).max().fetch() == 6
+
+
 def test_a_card_without_virtual_memory():
     with doubled() as driver:
         driver.can_share = False

@@ -151,10 +151,13 @@ def test_feeds_go_from_device_to_device(store, server, client):
         store.create("y", VALUE.shape, "int32", "gpu:0")[...] = mine
         if driver:
             assert torch.bytes_to_host == 0 and driver.calls.count("cuMemcpyDtoD") == 3
-            assert len(driver.mappings) == len(driver.handles) == len(descriptors())
+            mine_alone = lambda: len(driver.mappings) == len(driver.handles) == len(descriptors())
         store.feed("on_host", mine, "cpu")
         store.feed("small", from_numpy(VALUE[0]).to("cuda:0"), "gpu:0")
         tensord.connect(address, transport="remote").feed("remote", mine, "gpu:0")
+        store.create("spare", 8 * MIB, "uint8", "gpu:0").clear()
+        store.release("gpu:0")
+        until(lambda: not driver or mine_alone())
     """
     with client(server, script):
         pass
@@ -162,6 +165,24 @@ def test_feeds_go_from_device_to_device(store, server, client):
     for name, value in (dict.fromkeys(("x", "y", "on_host", "remote"), VALUE) | expected).items():
         assert_same(store.fetch(name), value)
     assert store["set/a"].is_shared_with("set/tied")
+
+
+def test_pages_are_imported_once_until_the_server_gives_any_back(double, client):
+    script = """
+        imports = lambda: driver and driver.calls.count("cuMemImportFromShareableHandle")
+        mine = from_numpy(VALUE).to("cuda:0")
+        for turn in range(6):
+            store.feed("x", mine, "gpu:0")
+            warm = imports() if turn == 1 else turn and warm
+        assert imports() == warm
+        store.delete("x")
+        store.release("gpu:0")  # The same addresses get other pages.
+        store.feed("x", VALUE[::-1], "gpu:0")
+    """
+    with Server({"gpu:0": "32MiB"}) as server, tensord.connect(server.address) as store:
+        with client(server, script):
+            pass
+        assert_same(store.fetch("x"), VALUE[::-1])
 
 
 def test_more_pages_than_one_message_has_descriptors(double, client):

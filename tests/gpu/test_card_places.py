@@ -1,6 +1,7 @@
 """gpu:N and gpu_pinned as places: what goes in comes out, and memory is given back."""
 
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -25,7 +26,7 @@ def test_every_dtype_and_size_round_trips(store):
         assert x.place == "gpu:0"
         assert_same(x.fetch(), value)
         assert_same(x.T[::-1].fetch(), value.T[::-1])
-        assert_same(x.empty_like().fetch(), np.zeros_like(value))
+        assert_same(x.empty_like().fetch(), np.zeros(value.shape, value.dtype))
     large = random_bytes(13 * MIB + 2).reshape(2, -1)  # Several turns of the staging buffers.
     x = store.feed("x", large)
     for view in (lambda a: a, lambda a: a[:, ::-1], lambda a: a[1, 5:]):
@@ -73,7 +74,7 @@ def test_any_thread_can_use_a_card(store):
 
 
 def test_a_table_that_cupy_has_no_dtype_for_stays_on_the_card(double):
-    table = random_bytes(16 * MIB).view(ml_dtypes.bfloat16).reshape(-1, 64).copy()
+    table = random_bytes(16 * MIB).view(ml_dtypes.float8_e4m3fn).reshape(-1, 64).copy()
     places = {"gpu:0": "64MiB", "cpu": "8MiB"}
     with Server(places) as server, tensord.connect(server.address) as store:
         x = store.feed("table", table, "gpu:0")
@@ -83,6 +84,42 @@ def test_a_table_that_cupy_has_no_dtype_for_stays_on_the_card(double):
         with pytest.raises(tensord.OutOfMemory, match="cpu needs 16"):  # Staging is counted.
             x.scatter_add([0], 1.0)
         assert_same(x.fetch(), table)
+
+
+def test_bfloat16_arithmetic_and_int64_sums_stay_on_the_card(double):
+    half = np.arange(1 << 16).astype(ml_dtypes.bfloat16)
+    counts, rows = np.arange(1 << 16) - 2**62, np.array([5, 0, 5])
+    with Server({"gpu:0": "32MiB"}) as server, tensord.connect(server.address) as store:
+        x, y = store.feed("x", half, "gpu:0"), store.feed("y", counts, "gpu:0")
+        assert_same((x * x + 1).fetch(), half * half + 1)
+        assert_same(x.astype("float32").max().fetch(), half.astype("f4").max())
+        np.add.at(counts, rows, -7)
+        assert_same(y.scatter_add(rows, -7).fetch(), counts)
+        assert store.stats("cpu").peak_allocated_bytes < KIB
+
+
+def test_one_thread_does_all_the_matrix_products(double, monkeypatch):
+    if not double:
+        pytest.skip("only the double counts cuBLAS handles")
+    cupy = sys.modules["cupy"]
+    monkeypatch.setattr(cupy, "cublas_threads", set())
+    with Server({"gpu:0": "32MiB"}) as server:
+        for _ in range(4):  # Each connection has a thread.
+            with tensord.connect(server.address) as store:
+                x = store.feed("x", np.eye(4), "gpu:0")
+                assert_same((x @ x).fetch(), np.eye(4))
+    assert len(cupy.cublas_threads) == 1
+
+
+def test_work_in_steps(store, monkeypatch):
+    monkeypatch.setattr("tensord_server.ops.steps.STEP_ELEMENTS", 1 / 64)
+    monkeypatch.setattr("tensord_server.ops.reductions._BLAS_SPEED", 4)
+    value = np.arange(35.0).reshape(5, 7)
+    x = store.feed("x", value)
+    for work in (lambda t: t * t[0], lambda t: t @ t.T, lambda t: t.mean(0), lambda t: t.max()):
+        assert_same(work(x).fetch(), work(value))
+    np.add.at(value, [1, 4, 1], 2)
+    assert_same(x.scatter_add([1, 4, 1], 2).fetch(), value)
 
 
 def test_cupys_temporaries_count_against_the_capacity(double):

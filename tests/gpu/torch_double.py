@@ -5,6 +5,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
+from gpu.cupy_double import byte_bounds
 from gpu.driver_double import BIAS, GRANULARITY, host_bytes
 from tensord import dtypes
 from tensord.cuda import Driver
@@ -75,7 +76,7 @@ def make_torch(driver):
         def clone(self):
             """Queued, and with no hold on the source: as on a card, that is the caller's worry."""
             copy, card = empty(self.values, self.device), card_of(self.device)
-            low, high = np.lib.array_utils.byte_bounds(self.values)
+            low, high = byte_bounds(self.values)
             driver.touch(card.ordinal, low + BIAS, high - low, write=False)
             source, target = self.values, copy.values
             work = (lambda: np.copyto(target, source)), [(low + BIAS, high - low)]
@@ -95,7 +96,7 @@ def make_torch(driver):
                 card = card_of(self.device)
                 card.synchronize()
                 if self.values.size:
-                    low, high = np.lib.array_utils.byte_bounds(self.values)
+                    low, high = byte_bounds(self.values)
                     driver.touch(card.ordinal, low + BIAS, high - low, write=False)
             if device == "cpu":
                 torch.bytes_to_host += self.values.nbytes

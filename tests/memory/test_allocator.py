@@ -156,7 +156,7 @@ def test_a_slide_that_is_refused_a_page_finishes_or_never_began(granted):
     place.free(gap)
     place.place.release()
     place.backing.refusals = [False] * granted + [True]
-    moved = place.allocator.move(holder.block, 128)
+    moved = place.allocator.move(holder.block, 128, rescue=None)
     assert moved == (granted > 0)
     np.testing.assert_array_equal(holder.view(), data)
     place.check()

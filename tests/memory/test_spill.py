@@ -140,3 +140,28 @@ def test_calls_that_read_no_bytes_leave_a_tensor_on_disk(store):
     assert store.fetch_all("set", since=earlier, copy=True)["w"] is earlier["w"]
     store["set/w"].set_lod([[0, 12 * MIB]]).clear()
     assert store.stats().spilled_bytes == before
+
+
+def test_work_goes_on_on_the_disk_while_the_place_is_pinned_full(transport):
+    with (
+        Server({"cpu": "32MiB", "disk": "64MiB"}) as server,
+        tensord.connect(server.address) as reader,
+        tensord.connect(server.address, transport=transport) as store,
+    ):
+        values = [random_bytes(4 * MIB, seed).reshape(1024, -1).copy() for seed in range(12)]
+        held = []
+        for number, value in enumerate(values):
+            store.feed(f"x{number}", value)
+            held += [reader.fetch(f"x{number}")] * (number >= 4)
+        x, value, rows = store["x0"], values[0], np.arange(300) * 3
+        assert store.stats().pinned_bytes == 32 * MIB
+        assert x.max().fetch() == 255
+        assert_same(x[rows].fetch(), value[rows])
+        assert_same(x.T[rows * 4].fetch(), value.T[rows * 4])
+        x[rows] = value[rows] = values[1][:300]
+        assert_same(x.fetch(), value)
+        assert_same((x + 1).save("y").fetch(), value + 1)
+        assert (store["y"].place, store["y"].info.spilled) == ("cpu", True)
+        store["x11"].fill(0)
+        assert not store.fetch("x11").any()
+        assert_same(held[-1], values[11])

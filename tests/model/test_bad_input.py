@@ -77,7 +77,8 @@ x.sequences([2])
 x.sequences([[0]])
 x.T.sequences([0])
 s + 1
-s == "a"
+s == b"a"
+s == 1
 s.sum()
 s.astype("int8")
 s.topk(1).values
@@ -158,6 +159,9 @@ def test_mistakes(store):
     before = store.list(), store.stats().allocated_bytes
     names = {**globals(), "limits": limits, "pa": pa, "store": store, "x": x, "s": s}
     for mistake in MISTAKES:
+        if mistake == "x + 2**40" and np.__version__ < "2":  # NumPy 1 widens the result instead.
+            assert eval(mistake, names).fetch().tolist() == (GRID + 2**40).tolist()
+            continue
         print(mistake)  # Shown on a failure.
         with pytest.raises(tensord.InvalidArgument):
             eval(mistake, names).fetch()

@@ -40,7 +40,9 @@ def draw_operand(store, data, name, shape):
 
 def draw_step(store, data, name, shape):
     """One operation, as a function of an expression and as one of an array."""
-    step = data.draw(st.sampled_from([*BINARY, "abs", "neg", "exp", "sqrt", "astype", "clip"]))
+    step = data.draw(
+        st.sampled_from([*BINARY, "abs", "neg", "exp", "log", "sqrt", "astype", "clip"])
+    )
     if step in BINARY:
         remote, local = draw_operand(store, data, name, shape)
         function = getattr(operator, step)

@@ -126,7 +126,7 @@ def test_silent_health_checks_are_capped(guarded):
 
 def test_a_reader_gets_a_descriptor_that_cannot_write(guarded):
     with tensord.connect(guarded.address, token="secret-r") as reader:
-        (fd,) = reader._link.transport()._session._descriptors
+        (fd,) = (region.descriptor for region in reader._link.transport()._session.regions)
         with pytest.raises(PermissionError):
             mmap.mmap(fd, 4096, mmap.MAP_SHARED, mmap.PROT_WRITE)
         assert stat.S_IMODE(os.fstat(fd).st_mode) == 0o400

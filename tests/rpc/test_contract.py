@@ -4,6 +4,7 @@ import re
 
 import grpc
 import pytest
+from grpc_reflection.v1alpha import reflection_pb2
 
 from harness import ROOT
 from tensord import errors, limits
@@ -60,3 +61,18 @@ def test_every_limit_is_documented():
         spellings = (f"{value:,}", f"{value / 2**10:g} KiB", f"{value / 2**20:g} MiB")
         rows = [row for row in page.splitlines() if f"`{name}`" in row]
         assert any(f"| {text}" in row for row in rows for text in spellings), name
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_describes_every_service_that_it_lists(channel, version):
+    ask = channel.stream_stream(
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
+        reflection_pb2.ServerReflectionRequest.SerializeToString,
+        reflection_pb2.ServerReflectionResponse.FromString,
+    )
+    (listed,) = ask(iter([reflection_pb2.ServerReflectionRequest(list_services="")]))
+    names = [service.name for service in listed.list_services_response.service]
+    assert {"tensord.v1.TensorService", f"grpc.reflection.{version}.ServerReflection"} <= set(names)
+    requests = (reflection_pb2.ServerReflectionRequest(file_containing_symbol=n) for n in names)
+    answers = [reply.WhichOneof("message_response") for reply in ask(requests)]
+    assert answers == ["file_descriptor_response"] * len(names)

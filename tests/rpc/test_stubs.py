@@ -35,6 +35,9 @@ LISTS = {
     **{f"uint{n}": ("ints", [0, 2**n - 1]) for n in (8, 16, 32)},
     "uint64": ("uints", [0, 2**64 - 1]),
     **dict.fromkeys(FLOATS, ("floats", [-1.5, 0.25])),
+    **dict.fromkeys(["float8_e4m3fnuz", "float8_e5m2fnuz"], ("floats", [-1.5, 0.25])),
+    "float8_e8m0fnu": ("floats", [2.0**100, 0.25]),
+    "float4_e2m1fn_x2": ("ints", [0x21, 255]),
     **dict.fromkeys(["complex64", "complex128"], ("floats", [1.0, -2.0, 0.5, 4.0])),
     "string": ("strings", ["é\0", ""]),
     "bytes": ("blobs", [b"\xff", b"a\0"]),
@@ -51,7 +54,8 @@ def payload(dtype):
     if dtype in ("string", "bytes"):
         first, second = (e.encode() if dtype == "string" else e for e in elements)
         return struct.pack("<3q", 0, len(first), len(first + second)) + first + second
-    scalar = {"complex64": "f4", "complex128": "f8"}.get(dtype) or getattr(ml_dtypes, dtype, dtype)
+    parts = {"complex64": "f4", "complex128": "f8", "float4_e2m1fn_x2": "u1"}
+    scalar = parts.get(dtype) or getattr(ml_dtypes, dtype, dtype)
     return np.array(elements, scalar).tobytes()
 
 

@@ -39,9 +39,10 @@ def test_the_export_lists():
         PermissionDenied TensordError Timeout Unavailable"""
     records = "CompactResult PageMap PinInfo PlaceStats ReleaseResult TensorInfo TensorSet"
     records += " ClusterInfo ClusterSet"
+    functions = "attach concat meta_parameters stack"
     twins = "DenseTensor Expression Store StringTensor Tensor connect"
     assert tensord.__all__ == sorted(
-        f"{errors} {records} {twins} SnapshotResult Tls aio attach concat stack".split()
+        f"{errors} {records} {twins} SnapshotResult Tls aio {functions}".split()
     )
     assert tensord.aio.__all__ == twins.split()
     for module in (tensord, tensord.aio):

@@ -70,7 +70,7 @@ def test_every_kind_of_tensor(store):
 
 
 def test_what_torch_cannot_carry_is_refused(store):
-    for value in (torch.empty(3, device="meta"), torch.zeros(3, dtype=torch.float8_e5m2fnuz)):
+    for value in (torch.empty(3, device="meta"), torch.empty(3, dtype=torch.bits16)):
         with pytest.raises(tensord.InvalidArgument, match="'w'"):
             store.publish("m", {"w": value})
     store.publish("m", {"big": np.zeros(MIB), "words": ["a"]})
@@ -216,3 +216,40 @@ def test_strict_is_about_missing_and_unknown_keys(model, weights):
     tensord.attach(model, {**weights, "extra": bias}, strict=False)
     assert model.norm.bias is own
     assert model.scale is weights["scale"]
+
+
+def test_attach_refuses_a_module_that_fsdp_manages(store, tmp_path):
+    from torch import distributed
+    from torch.distributed.fsdp import fully_shard
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Sequential(torch.nn.Linear(4, 4)))
+    store.publish("zeros", {key: value * 0 for key, value in model.state_dict().items()})
+    zeros = store.fetch_all("zeros", framework="torch")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        fully_shard(model)
+        for _ in range(2):  # Its parameters are shards before a forward pass, and whole after it.
+            with pytest.raises(tensord.InvalidArgument, match="sharded"):
+                tensord.attach(model, zeros)
+            with pytest.raises(tensord.InvalidArgument, match="sharded"):
+                tensord.attach(model[1], store.fetch_all("zeros", framework="torch"), strict=False)
+            assert model(torch.ones(4)).any()
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_meta_parameters_take_no_memory_and_keep_ties_and_buffers(store):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
+        model[1].weight = model[0].weight
+        model.register_buffer("frequencies", torch.arange(3), persistent=False)
+        return model
+
+    store.publish("model", (trained := build()).state_dict())
+    with tensord.meta_parameters():
+        served = build()
+    assert all(parameter.is_meta for parameter in served.parameters())
+    assert not build()[0].weight.is_meta
+    tensord.attach(served, store.fetch_all("model", framework="torch"))
+    assert (served[1].weight is served[0].weight, served.frequencies.tolist()) == (True, [0, 1, 2])
+    assert torch.equal(served(torch.arange(9)), trained(torch.arange(9)))

@@ -4,6 +4,7 @@ import hashlib
 import os
 import resource
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -34,6 +35,23 @@ def small_disk(tmp_path):
         pytest.skip("mounting is not allowed here")
     yield tmp_path
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.parametrize("kept_every", [None, 8], ids=["empty pages", "fragmented pages"])
+def test_the_disk_place_gives_up_the_room_that_a_snapshot_needs(small_disk, kept_every):
+    places, names = {"cpu": "8MiB", "disk": "512MiB"}, []
+    with serving(small_disk, places) as store:
+        with suppress(tensord.OutOfMemory):
+            while True:
+                names.append(store.create(f"t{len(names)}", 256 * KIB, "uint8", "disk").name)
+        assert store.stats("disk").reserved_bytes == 8 * MIB
+        kept = [] if kept_every is None else names[1::kept_every]
+        for name in set(names) - set(kept):
+            store.delete(name)
+        store.feed("x", random_bytes(3 * MIB))
+    with serving(small_disk, places) as store:
+        assert_same(store.fetch("x"), random_bytes(3 * MIB))
+        assert set(store) == {"x", *kept}
 
 
 def refusal(folder, places=PLACES, **options):

@@ -64,6 +64,22 @@ def test_a_version_1_folder_restores(tmp_path):
         check_populated(store)
 
 
+def test_a_version_1_folder_of_a_cluster_with_spilled_tensors_restores(tmp_path):
+    folder = shutil.copytree(VERSION_1.with_name("version1-cluster"), tmp_path / "data")
+    manifest_text = (folder / "manifest").read_text()
+    assert all(f'["{table}",' in manifest_text for table in ("spilled", "versions"))
+    with serving(folder, PLACES) as store:
+        assert [info.name for info in store.list() if info.spilled] == [
+            "cold",
+            "shared/a",
+            "shared/tied",
+        ]
+        assert_same(store.fetch("cold"), np.arange(8.0))
+        shared = store.fetch_all("shared")
+        assert (shared.attrs, shared["a"] is shared["tied"]) == ({"step": "3"}, True)
+        assert (shared["a"].tolist(), shared["words"].tolist()) == ([0, 1, 2], ["é", ""])
+
+
 def test_expiry_follows_the_wall_clock(tmp_path, monkeypatch):
     with serving(tmp_path) as store:
         store.feed("p/soon", random_bytes(20 * MIB), ttl=500)
@@ -139,3 +155,20 @@ def test_leftovers_go_after_a_restore_and_other_files_stay(tmp_path):
     (tmp_path / "data-00000009.bin").write_text("half")
     with serving(tmp_path) as store:
         assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+def test_a_holder_that_was_mapped_has_changed(tmp_path, how):
+    with ServerProcess("--data-dir", tmp_path) as server, tensord.connect(server.address) as store:
+        store.publish("p", {"w": np.zeros(4), "b": np.ones(4)})
+        live = store["p/w"].mutable_data()
+        old = store.fetch_all("p")
+        live[:] = 7
+        store.snapshot()
+        server.stop(how)
+    with serving(tmp_path) as store:
+        revision = store.wait("p", after=old.revision, timeout=0)
+        new = store.fetch_all("p", since=old)
+        assert (new["w"].tolist(), new.revisions["b"]) == ([7] * 4, old.revisions["b"])
+    with serving(tmp_path) as store:
+        assert store.wait("p") == revision

@@ -1,5 +1,6 @@
 """What every transport does, and what it gives back."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,13 +13,15 @@ from tensord.dtypes import Array
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.payloads import Payload
-from tensord.sizes import format_size
+from tensord.sizes import format_sizes
 from tensord.transports.cards import Lease
 from tensord.transports.recent import Recent
 from tensord.v1 import admin_service_pb2, cluster_service_pb2, message_class, tensor_service_pb2
 from tensord.v1.tensor_service_pb2 import Download, Item
 
 CONNECT_TIMEOUT_S = 10.0
+FIRST_PAUSE_S = 2.0
+_MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - (1 << 20)  # The local lane adds its unpins.
 
 SERVICES = [
     service
@@ -81,6 +84,24 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+class Backoff:
+    """Says when to try again something that has failed: soon at first, and then ever less often."""
+
+    def __init__(self, longest_s: float) -> None:
+        self._longest_s = longest_s
+        self.succeeded()
+
+    def succeeded(self) -> None:
+        self._pause_s, self._due = FIRST_PAUSE_S, 0.0
+
+    def failed(self) -> None:
+        self._due = time.monotonic() + self._pause_s
+        self._pause_s = min(2 * self._pause_s, self._longest_s)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+
 def connect_timeout(timeout_s: float | None) -> float:
     """How long a client whose calls have that limit waits for a server's first answer."""
     return min(timeout_s or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S)
@@ -88,11 +109,9 @@ def connect_timeout(timeout_s: float | None) -> float:
 
 def serialize(request: Message) -> bytes:
     data = request.SerializeToString()
-    if len(data) > MAX_MESSAGE_BYTES - (1 << 20):  # The local lane adds its unpins.
-        raise InvalidArgument(
-            f"the request takes {format_size(len(data))}, and the limit of a message is "
-            f"{format_size(MAX_MESSAGE_BYTES)}"
-        )
+    if len(data) > _MAX_REQUEST_BYTES:
+        size, limit = format_sizes(len(data), _MAX_REQUEST_BYTES)
+        raise InvalidArgument(f"the request takes {size}, and the limit of a message is {limit}")
     return data
 
 
@@ -109,7 +128,7 @@ def own_array(item: Item, awaited: list[Array]) -> Array | None:
     """The array of an item that is not in shared memory. Bytes yet to come go in `awaited`."""
     match item.WhichOneof("payload"):
         case "data":
-            data = item.data
+            data = bytearray(item.data)  # Python shares its shortest `bytes` among all their users.
             return array_on(item, data, 0, len(data))
         case "streamed_bytes":
             awaited.append(np.empty(item.streamed_bytes, np.uint8))

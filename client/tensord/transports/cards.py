@@ -1,25 +1,26 @@
 """A session's view of the server's cards: their pages, imported and mapped in this process.
 
-A page that stayed mapped here could not be released by the server. So pages are counted, and stay
-only while a tensor or a feed uses them. That also keeps them current: the server replaces no page
-that lies under a pin or a reservation.
+A page that stayed mapped here could not be released by the server. So pages to read are counted,
+and stay only while a tensor uses them. That also keeps them current: the server replaces no page
+that lies under a pin or a reservation. Pages to write stay for the next feed, as importing one
+costs more than filling it, but only until the server is about to give any page back.
 """
 
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensord.cuda import Card, Driver
 from tensord.errors import TensordError
+from tensord.transports.regions import Extent
 from tensord.v1.local_pb2 import CardRegion
 
 # Asks the server for descriptors of these pages of a card. The caller closes them.
 Exporter = Callable[[int, Sequence[int]], list[int]]
-Extent = tuple[int, int]
 
 _EXPORT_PAGES = 64  # Each is a descriptor of the server's for a moment, and many clients may ask.
 
@@ -45,14 +46,28 @@ class Window:
 
     def hold(self, extents: Mapping[int, Extent], export: Exporter) -> None:
         """Maps the pages under each user's extent. However this ends, `let_go` undoes it."""
+        self._hold(extents.items(), export)
+
+    def keep(self, extents: Iterable[Extent], export: Exporter) -> None:
+        """Maps the pages under the extents, until `unmap_all`."""
+        self._hold([(0, extent) for extent in extents], export)
+
+    def unmap_all(self, pid: int) -> None:
+        """No work may be queued on them. A forked child cannot use CUDA, and leaves them alone."""
+        if os.getpid() == pid:
+            with suppress(TensordError):  # A context that has failed keeps nothing.
+                self._unmap(self._users)
+            self.close()
+
+    def _hold(self, extents: Collection[tuple[int, Extent]], export: Exporter) -> None:
         with self._lock:
-            wanted = {page for extent in extents.values() for page in self._pages(extent)}
+            wanted = {page for _, extent in extents for page in self._pages(extent)}
             missing = sorted(wanted - self._users.keys())
             mapped: list[int] = []
             try:
                 for start in range(0, len(missing), _EXPORT_PAGES):
                     self._import(missing[start : start + _EXPORT_PAGES], export, mapped)
-                for user, extent in extents.items():
+                for user, extent in extents:
                     for page in self._pages(extent):
                         self._users.setdefault(page, set()).add(user)
             except BaseException:
@@ -128,7 +143,9 @@ class Lease:
 class Cards:
     """Nothing here starts CUDA until a call needs a card, since that rules out a later fork."""
 
-    def __init__(self, regions: Sequence[CardRegion]) -> None:
+    def __init__(self, regions: Sequence[CardRegion], releases: Callable[[], int | None]) -> None:
+        self._releases = releases
+        self._imports: dict[int, _Imports] = {}
         self._regions = list(regions)
         self._lock = threading.RLock()
         self._found: dict[int, Card | None] = {}
@@ -173,14 +190,30 @@ class Cards:
     @contextmanager
     def writing(self, number: int, extents: Sequence[Extent], export: Exporter) -> Iterator[Window]:
         """Reserved bytes, writable. The copies to them have finished once the block ends."""
-        card = self.find(number)
-        assert card is not None
-        whole = min(start for start, _ in extents), max(end for _, end in extents)
-        window = Window(card, number, self._regions[number].page_bytes, whole, writable=True)
-        users = dict(enumerate(extents))
-        try:
-            window.hold(users, export)
-            yield window
-        finally:
-            window.let_go(users)
-            window.close()
+        with self._lock:
+            self.drop_stale_imports()
+            if (imports := self._imports.get(number)) is None:
+                card, region = self.find(number), self._regions[number]
+                assert card is not None
+                window = Window(card, number, region.page_bytes, (0, region.nbytes), writable=True)
+                imports = self._imports[number] = _Imports(window, self._releases())
+        imports.window.keep(extents, export)
+        with imports.window.card.finishing():
+            yield imports.window
+        self.drop_stale_imports()
+
+    def drop_stale_imports(self) -> None:
+        """Each goes once the feeds that are using it have ended."""
+        with self._lock:
+            for number, imports in list(self._imports.items()):
+                if imports.releases is None or imports.releases != self._releases():
+                    del self._imports[number]
+
+
+class _Imports:
+    """Writable pages, which stay mapped for as long as this lives."""
+
+    def __init__(self, window: Window, releases: int | None) -> None:
+        self.window = window
+        self.releases = releases
+        weakref.finalize(self, window.unmap_all, os.getpid()).atexit = False

@@ -1,36 +1,41 @@
 """Chooses a transport, replaces it after a failure or a fork, and decides what may be retried."""
 
+import logging
 import os
 import re
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from tensord.addresses import split_address
+from tensord.addresses import host_id, split_address
 from tensord.credentials import Tls, check_token
 from tensord.errors import InvalidArgument, TensordError, Timeout, Unavailable
 from tensord.payloads import Payload
-from tensord.transports.base import Delivery, Landing, Lost, Transport, connect_timeout
+from tensord.transports.base import Backoff, Delivery, Landing, Lost, Transport, connect_timeout
 from tensord.transports.fork_gate import Displaced
 from tensord.transports.local import LocalTransport
 from tensord.transports.remote import GrpcTransport
-from tensord.v1.tensor_service_pb2 import HelloRequest, WaitRequest
+from tensord.v1.tensor_service_pb2 import HelloRequest, HelloResponse, WaitRequest
 
 T = TypeVar("T")
 
 TRANSPORTS = ("auto", "local", "remote", "grpc")
 _READS = {"FetchStream", "FetchAll", "Stat", "List", "Wait", "Places", "Stats", "Pins", "Map"}
-_READS |= {"Cluster", "Hold", "Describe", "Pull"}
+_READS |= {"Cluster", "Hold", "Describe", "Pull", "Verify"}
+_MAX_LOCAL_PAUSE_S = 60.0  # Between two tries at the socket, for a client that has fallen back.
+
+log = logging.getLogger("tensord")
 
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 _inherited: list[Transport] = []  # A parent's gRPC channels, which a child must not even close.
 # The local lanes of the servers in this process, and in those that it was forked from, by address.
-hosted: dict[str, tuple[str, str]] = {}
+hosted: dict[str, HelloResponse] = {}
 _hosted_by_parents: dict[str, tuple[str, str]] = {}
 
 
@@ -67,6 +72,8 @@ class Link:
         self._lock = threading.Lock()
         self._transport: Transport | None = None
         self._lane: tuple[str, str] | None = None  # The last local lane: its path and instance.
+        self._fallback: Backoff | None = None  # Set while it copies, though on the server's host.
+        self._has_warned = False
         self._closed = False
         _links.add(self)
 
@@ -75,7 +82,14 @@ class Link:
 
     def transport(self) -> Transport:
         if (transport := self._transport) is not None:
-            return transport
+            if (fallback := self._fallback) is None or not fallback.is_due():
+                return transport
+            fallback.failed()
+            with suppress(TensordError, Lost, TimeoutError):
+                local = self._upgrade(self._greet(transport))
+                with self._lock:
+                    if self._transport is transport:  # Calls under way on that one go on.
+                        self._transport = local
         with self._lock:
             if self._closed:
                 raise Unavailable("this client is closed; connect() again")
@@ -149,6 +163,7 @@ class Link:
 
     def _open(self) -> Transport:
         address, choice = self.options.address, self.options.transport
+        self._fallback = None
         if address.startswith("unix:"):
             return self._open_local(address.removeprefix("unix:"), "")
         # gRPC cannot make itself safe for a fork while it serves, and may crash in the child.
@@ -162,25 +177,53 @@ class Link:
             address.strip(), self.options.token, self.options.tls, use_direct=choice != "grpc"
         )
         try:
-            timeout_s = connect_timeout(self.options.timeout_s)
             try:
-                hello = remote.call("Hello", HelloRequest(), timeout_s, ())
+                hello = self._greet(remote)
             except (Lost, TimeoutError) as error:
+                timeout_s = connect_timeout(self.options.timeout_s)
                 raise self._unreachable(str(error) or f"no answer in {timeout_s} s") from None
             if choice not in ("auto", "local"):
                 return remote
             try:
-                local = self._open_local(hello.socket_path, hello.instance)
+                local = self._upgrade(hello)
             except Unavailable as error:
-                if choice == "auto":
-                    return remote
-                raise Unavailable(f"cannot map the memory of {address}: {error}") from None
+                if choice == "local":
+                    raise Unavailable(f"cannot map the memory of {address}: {error}") from None
+                if hello.socket_path and _is_here(hello):
+                    self._fall_back(error)
+                return remote
         except BaseException:
             remote.close()
             raise
         remote.close()
-        self._lane = hello.socket_path, hello.instance
         return local
+
+    def _greet(self, remote: Transport) -> HelloResponse:
+        timeout_s = connect_timeout(self.options.timeout_s)
+        hello: HelloResponse = remote.call("Hello", HelloRequest(), timeout_s, ())
+        return hello
+
+    def _upgrade(self, hello: HelloResponse) -> Transport:
+        """The local lane of the server that greeted so. Unavailable says why there is none."""
+        if not hello.socket_path:
+            raise Unavailable("it has no socket, as only a server on Linux does")
+        try:
+            local = self._open_local(hello.socket_path, hello.instance)
+        except Unavailable as error:
+            raise Unavailable(_why_not_local(hello, error.__cause__ or error)) from None
+        self._lane, self._fallback = (hello.socket_path, hello.instance), None
+        return local
+
+    def _fall_back(self, cause: Unavailable) -> None:
+        self._fallback = Backoff(_MAX_LOCAL_PAUSE_S)
+        self._fallback.failed()
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "tensord is copying over the network, though %s is on this host: %s. "
+                'Pass transport="remote" if that is meant',
+                *(self.options.address, cause),
+            )
 
     def _unreachable(self, detail: str) -> Unavailable:
         address = self.options.address
@@ -198,7 +241,8 @@ class Link:
     def _open_local(self, path: str, instance: str) -> Transport:
         try:
             timeout_s = connect_timeout(self.options.timeout_s)
-            return LocalTransport(path, instance, self.options.token, timeout_s)
+            may_copy = self.options.transport != "local"
+            return LocalTransport(path, instance, self.options.token, timeout_s, may_copy=may_copy)
         except (OSError, DecodeError, InvalidArgument) as error:
             if isinstance(error, TensordError) and isinstance(error, OSError):
                 raise
@@ -210,13 +254,31 @@ class Link:
         self._lock, self._transport = threading.Lock(), None
 
 
+def _is_here(hello: HelloResponse) -> bool:
+    return bool(hello.host_id) and hello.host_id == host_id()
+
+
+def _why_not_local(hello: HelloResponse, error: BaseException) -> str:
+    path = repr(hello.socket_path)
+    if hello.host_id and not _is_here(hello):
+        return "it runs on another host"
+    if isinstance(error, PermissionError):
+        return f"this user may not use its socket {path}; see --socket-group"
+    if isinstance(error, FileNotFoundError):
+        return (
+            f"its socket {path} is not there for this process, as in another container or with a "
+            "private temporary folder; give the server a --socket that both can see"
+        )
+    return f"its socket {path} failed: {getattr(error, 'strerror', None) or error}"
+
+
 def _no_server(address: str, cause: object, advice: str = "") -> Unavailable:
     advice = advice or "start one with `tensord serve`"
     return Unavailable(f"no tensord server at {address} ({cause}); {advice}")
 
 
 def _after_fork_in_child() -> None:
-    _hosted_by_parents.update(hosted)
+    _hosted_by_parents.update({at: (h.socket_path, h.instance) for at, h in hosted.items()})
     for link in list(_links):
         link._forget()
 

@@ -1,14 +1,17 @@
 """The local lane: calls on a Unix socket, payloads in shared memory. See local.proto."""
 
 import itertools
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
 
+from tensord.chunks import pieces
 from tensord.dtypes import Array
+from tensord.errors import Unavailable
 from tensord.frames import Connection
 from tensord.parallel import copy_all
 from tensord.payloads import Payload
@@ -16,15 +19,22 @@ from tensord.transports.base import RESPONSES, Delivery, Lost, own_array, serial
 from tensord.transports.cancel import interruptible
 from tensord.transports.cards import Exporter, Lease, Window
 from tensord.transports.recent import Recent
+from tensord.transports.regions import Region
 from tensord.transports.session import Session, extent, open_connection, server_error
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, Item
 
 _MAX_IDLE_CONNECTIONS = 8
 
+log = logging.getLogger("tensord")
+
 
 class _NoCard(Exception):
     """A value is on a card that this process turns out to lack. Ask again, for a host copy."""
+
+
+class _NoMapping(Exception):
+    """The call must end, though its connection has not failed."""
 
 
 class LocalTransport:
@@ -32,7 +42,12 @@ class LocalTransport:
 
     name = "local"
 
-    def __init__(self, path: str, instance: str, token: str | None, timeout_s: float) -> None:
+    def __init__(
+        self, path: str, instance: str, token: str | None, timeout_s: float, *, may_copy: bool
+    ) -> None:
+        """With `may_copy`, what the system refuses to map is copied."""
+        self._may_copy = may_copy
+        self._has_warned = False
         self.path = path
         self.instance = instance
         self._idle: list[Connection] = []
@@ -55,8 +70,7 @@ class LocalTransport:
                 copies: list[tuple[Array, Array]] = []
                 for slot, payload in zip(reply.reservation.slots, streamed, strict=True):
                     if slot.HasField("region"):
-                        mapping = session.mapping(slot.region, "write")
-                        copies += payload.copies_to(mapping.bytes_at(slot.offset, payload.nbytes))
+                        copies += self._copies(session.regions[slot.region], slot.offset, payload)
                     elif slot.HasField("card"):
                         on_cards.append((slot, payload))
                     else:
@@ -86,10 +100,12 @@ class LocalTransport:
                 items.extend(Download.FromString(reply.body).items)
             awaited: list[Array] = []
             windows = _windows(session, items) if cards else None
+            pinned = [i for i in items if i.pin and not (windows and i.HasField("card"))]
+            mapped = iter(self._arrays(session, pinned, mapping) if pinned else ())
             arrays = [
-                own_array(i, awaited)
-                if not i.pin or (windows and i.HasField("card"))
-                else session.array(i, mapping)
+                next(mapped)
+                if i.pin and not (windows and i.HasField("card"))
+                else own_array(i, awaited)
                 for i in items
             ]
             for buffer in awaited:
@@ -120,6 +136,42 @@ class LocalTransport:
         self._idle.clear()
         for connection in list(self._waiting):
             connection.interrupt()
+
+    def _arrays(self, session: Session, items: Sequence[Item], access: str) -> list[Array]:
+        try:
+            return session.arrays(items, access)
+        except OSError as error:
+            self._refused(error, can_copy=access != "write")
+        return [session.copy(item) for item in items]
+
+    def _copies(
+        self, region: Region, offset: int, payload: Payload
+    ) -> Iterable[tuple[Array, Array]]:
+        """Those that are still to be made, to put the payload there."""
+        if not (nbytes := payload.nbytes):
+            return ()
+        try:
+            mapping = region.shared(offset, offset + nbytes, "write")
+            return payload.copies_to(mapping.bytes_at(offset, nbytes))
+        except OSError as error:
+            self._refused(error, can_copy=True)
+        for piece in (piece for part in payload.parts for piece in pieces(part)):
+            region.write(offset, piece)
+            offset += len(piece)
+        return ()
+
+    def _refused(self, error: OSError, *, can_copy: bool) -> None:
+        if error.errno is None:  # It is no word of the system's, but a signal handler's.
+            raise error
+        cause = (
+            f"the system refused to map the server's memory ({error.strerror}); "
+            "see `ulimit -v`, `ulimit -d` and vm.max_map_count"
+        )
+        if not (can_copy and self._may_copy):
+            raise _NoMapping(cause) from error
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("tensord is copying, because %s", cause)
 
     def _export(self, timeout_s: float | None, card: int, pages: Sequence[int]) -> list[int]:
         descriptors: list[int] = []
@@ -174,6 +226,8 @@ class LocalTransport:
             connection.close()
             if pinned is not None:
                 session.abandon(envelope.call, pinned)
+            if isinstance(error, _NoMapping):
+                raise Unavailable(str(error)) from error.__cause__
             if isinstance(error, ConnectionError):
                 raise Lost(error, sent=sent) from error
             raise

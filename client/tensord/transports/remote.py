@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import time
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -19,10 +19,20 @@ from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unava
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.parallel import faulting_in
 from tensord.payloads import Payload
-from tensord.transports.base import RESPONSES, RPCS, Delivery, Landing, Lost, own_array, serialize
-from tensord.transports.cancel import cancellation, interruptible
+from tensord.transports.base import (
+    RESPONSES,
+    RPCS,
+    Backoff,
+    Delivery,
+    Landing,
+    Lost,
+    own_array,
+    serialize,
+)
+from tensord.transports.cancel import interruptible
 from tensord.transports.direct_lane import Blocked, DirectLane
 from tensord.transports.fork_gate import Displaced, guard_forks, no_fork
+from tensord.transports.shield import shielded
 from tensord.v1 import message_class
 from tensord.v1.tensor_service_pb2 import Download, Item
 
@@ -33,7 +43,7 @@ import grpc
 
 T = TypeVar("T")
 
-_BLOCKED_S = 600.0  # Then the direct lane gets another try: the server may only have been busy.
+_MAX_BLOCKED_S = 600.0  # The direct lane gets more tries: the server may only have been busy.
 _HEAP_BYTES = 16 << 20
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -58,7 +68,10 @@ class GrpcTransport:
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         # The direct lane is not encrypted.
         self._direct = DirectLane(split_address(address)[0]) if use_direct and not tls else None
-        self._blocked_until = 0.0
+        self._backoff = Backoff(_MAX_BLOCKED_S)
+        shielded(partial(self._connect, address, tls))
+
+    def _connect(self, address: str, tls: Tls | None) -> None:
         target, options = f"dns:///{address}", list[tuple[str, Any]](_OPTIONS.items())
         with no_fork():
             if tls is None:
@@ -78,19 +91,26 @@ class GrpcTransport:
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
     ) -> Any:
+        return shielded(partial(self._call, method, request, timeout_s, streamed))
+
+    def _call(
+        self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
+    ) -> Any:
         with no_fork() as passage, _translated():
             if streamed or method == "Publish":
                 small = sum(payload.nbytes for payload in streamed) < direct.DIRECT_BYTES
                 upload = partial(self._upload, _UPLOADS[method], request, timeout_s, streamed)
                 return upload(None) if small else self._directly(upload)
-            parse = RESPONSES[method].FromString
-            stub: Any = self._channel.unary_unary(_PATHS[method], None, parse)
-            if cancellation.get() is None and method != "Wait":
-                return stub(serialize(request), timeout_s, self._metadata)
+            stub: Any = self._channel.unary_unary(
+                _PATHS[method], None, RESPONSES[method].FromString
+            )
             with _open_call(stub.future(serialize(request), timeout_s, self._metadata)) as future:
+                if method == "Wait":
+                    done = threading.Event()
+                    passage.give_way(future.cancel)
+                    future.add_done_callback(lambda _: done.set())
+                    done.wait()  # `result` would wake ten times a second.
                 try:
-                    if method == "Wait":
-                        passage.give_way(future.cancel)
                     return future.result()
                 except grpc.FutureCancelledError:
                     raise Displaced from None
@@ -119,24 +139,27 @@ class GrpcTransport:
         self, method: str, request: Message, timeout_s: float | None, land: Landing
     ) -> tuple[Download, list[Item]]:
         """The first message and the items. A call that starts over calls `land` again."""
-        with no_fork(), _translated():
-            return self._directly(partial(self._download, method, request, timeout_s, land))
+
+        def download() -> tuple[Download, list[Item]]:
+            with no_fork(), _translated():
+                return self._directly(partial(self._download, method, request, timeout_s, land))
+
+        return shielded(download)
 
     def close(self) -> None:
         if lane := self._direct:
             lane.close()
-        with no_fork():
-            self._channel.close()
+        shielded(no_fork()(self._channel.close))
 
     def _directly(self, transfer: Callable[[DirectLane | None], T]) -> T:
         try:
             return transfer(self._open_lane())
         except Blocked:
-            self._blocked_until = time.monotonic() + _BLOCKED_S
+            self._backoff.failed()
         return transfer(None)
 
     def _open_lane(self) -> DirectLane | None:
-        return self._direct if time.monotonic() >= self._blocked_until else None
+        return self._direct if self._backoff.is_due() else None
 
     def _metadata_for(self, lane: DirectLane | None) -> tuple[tuple[str, str], ...]:
         return (*self._metadata, (direct.ASK_METADATA, "1")) if lane else self._metadata
@@ -157,6 +180,7 @@ class GrpcTransport:
         with _open_call(stub.future(messages, timeout_s, self._metadata_for(lane))) as future:
             if lane and (ticket := _ticket(future)):
                 with lane.transfer(ticket, timeout_s) as connection:
+                    self._backoff.succeeded()
                     with interruptible(connection.interrupt):
                         connection.send_bytes(parts)
                     # Until the reply, the server may still be reading from this connection.
@@ -183,6 +207,7 @@ class GrpcTransport:
                     lane.transfer(ticket, timeout_s) as connection,
                     interruptible(connection.interrupt),
                 ):
+                    self._backoff.succeeded()
                     for buffer in buffers:
                         connection.receive_bytes(buffer)
                 buffers, nbytes = (), 0

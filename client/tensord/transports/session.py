@@ -4,29 +4,35 @@ Every array on shared memory refers to its session, and so does the transport un
 The session's own connection, its anchor, closes when the last of them goes. No call runs on it, so
 a call that is interrupted can drop its connection without dropping the pins.
 
-An array's death only notes its pin, since that can happen anywhere. The notes go ahead of the next
-request, or from a thread of the session's after a moment, and are forgotten once answered.
-A pin on a card is noted only once this process's queued work there is over.
+An array's death only notes its pin, and runs no Python code: it can happen anywhere, and Ctrl-C
+would be lost there. The notes go ahead of the next request, or from a thread of the session's after
+a moment, and are forgotten once answered. Each step on the way is safe to repeat. A pin on a card
+is noted only once this process's queued work there is over.
+
+A fork asks nothing of the server. The child starts out on its parent's pins, and gets copies of
+them in the background. Until it closes a pipe to say so, or ends, the parent drops none of them.
 """
 
+import logging
 import os
 import queue
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
 from tensord import dtypes
 from tensord.dtypes import Array
 from tensord.errors import TensordError, from_reason
 from tensord.frames import Connection
-from tensord.mapping import Mapping, map_file
-from tensord.transports.base import CONNECT_TIMEOUT_S, array_on
-from tensord.transports.cards import Cards, Extent, Lease, Window
+from tensord.mapping import Mapping
+from tensord.transports.base import array_on
+from tensord.transports.cards import Cards, Lease, Window
 from tensord.transports.recent import Recent
+from tensord.transports.regions import Extent, Region, discard_writes
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_pb2 import Reason
 from tensord.v1.tensor_service_pb2 import Item
@@ -34,6 +40,8 @@ from tensord.v1.tensor_service_pb2 import Item
 _FLUSH_DELAY_S = 0.05
 _WATCH_S = 0.5
 _MAX_NOTES = 50_000  # In one request.
+
+log = logging.getLogger("tensord")
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
@@ -77,47 +85,36 @@ def server_error(reply: pb.LocalReply) -> TensordError:
     return from_reason(reason, reply.error.message)
 
 
-class _Heir(NamedTuple):
-    """The session that a parent makes for its child, with copies of its pins."""
+class _Watch(weakref.ref[Any]):
+    """Notices the death of an array or a lease. It keeps the session, and so the pin, till then."""
 
-    anchor: Connection
-    id: bytes
-    pins: list[int]
-
-
-class _Watch(weakref.ref[Array]):
-    """Notices an array's death, at a fifth of the cost of `weakref.finalize`."""
-
-    __slots__ = ("pin", "session")
-    pin: int
-    session: "Session"
-
-
-_watches: dict[int, _Watch] = {}  # They keep their sessions alive.
-
-
-def _array_died(watch: _Watch) -> None:
-    del _watches[id(watch)]
-    watch.session._drop(watch.pin)
-
-
-class _CardWatch(weakref.ref[Lease]):
-    """Keeps the session, and so the pin, until the lease's pages are unmapped."""
-
-    __slots__ = ("extent", "pin", "session", "window")
+    __slots__ = ("bell", "extent", "pin", "session", "where")
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+    bell: weakref.ref[Any]
     extent: Extent
     pin: int
     session: "Session"
-    window: Window
+    where: Window | Mapping | None  # What must let go of the extent before the pin ends.
 
 
-_card_watches: dict[int, _CardWatch] = {}
+_watches: set[_Watch] = set()
 
 
-def _lease_died(watch: _CardWatch) -> None:
-    if id(watch) in _card_watches:  # Those that a child inherits are its parent's business.
-        watch.session._ended[watch.pin] = watch
-        watch.session._wake_flusher()
+class _Child:
+    """A fork that relies on these pins for as long as it keeps the pipe open."""
+
+    def __init__(self, pins: Iterable[int]) -> None:
+        self.pins = frozenset(pins)
+        self.parents_end: Connection | None
+        self.childs_end: Connection | None
+        try:
+            self.parents_end, self.childs_end = map(Connection, socket.socketpair())
+        except OSError:  # With no descriptor to spare, the pins last as long as the session.
+            self.parents_end = self.childs_end = None
+
+    def has_let_go(self) -> bool:
+        return self.parents_end is not None and not self.parents_end.is_open()
 
 
 class Session:
@@ -131,77 +128,94 @@ class Session:
     ) -> None:
         """`on_loss`, a method whose object it does not keep, is called if the server goes."""
         self.path = path
+        self._instance = instance
         self._on_loss = weakref.WeakMethod(on_loss)
-        self._anchor, joined, self._descriptors = open_connection(
+        self._anchor, joined, descriptors = open_connection(
             path, instance, pb.Join(token=token, stamps=True), timeout_s
         )
-        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        weakref.finalize(self, _close_descriptors, self._descriptors).atexit = False
-        if len(self._descriptors) != len(joined.regions) + 1:
-            raise OSError("the shared memory did not arrive; raise `ulimit -n`")
-        self.recent = Recent(self._descriptors[-1], self._anchor)
-        os.close(self._descriptors.pop())
+        try:
+            if len(descriptors) != len(joined.regions) + 1:
+                raise OSError("the shared memory did not arrive; raise `ulimit -n`")
+            self.recent = Recent(descriptors[-1], self._anchor)
+            self.regions = [Region.adopt(descriptors.pop(0), r.nbytes) for r in joined.regions]
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
         self.id = joined.session
-        self._spans = [region.nbytes for region in joined.regions]
-        self._shared: dict[tuple[int, str], Mapping] = {}
-        for region in range(len(self._spans)):
-            self.mapping(region, "read")
-        self.cards = Cards(joined.cards) if joined.cards else None
-        self._ended: dict[int, _CardWatch] = {}  # By pin.
-        self._settling = threading.Lock()
+        self.cards = Cards(joined.cards, self.recent.gpu_releases) if joined.cards else None
+        self._wake: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._settling = threading.RLock()
         self._live: set[int] = set()
+        self._ended: set[_Watch] = set()
         self._dead: set[int] = set()
         self._abandoned: set[int] = set()
-        self._kept: set[int] = set()  # Never to be dropped: a child relies on these very pins.
-        self._heir: _Heir | None = None
-        self._woken = False
+        self._children: set[_Child] = set()
+        self._forking: _Child | None = None
+        self._borrowed: list[Connection | None] = []  # The pipes of those whose pins it relies on.
         with _fork_lock:
             _sessions.add(self)
             self._start_flushing()
 
-    def mapping(self, region: int, access: str) -> Mapping:
-        """The whole region, to "read" or to "write". It is kept, since page tables are dear."""
-        if (mapping := self._shared.get((region, access))) is None:
-            mapping = map_file(self._descriptors[region], 0, self._spans[region], access)
-            self._shared[region, access] = mapping
-        return mapping
-
-    def array(self, item: Item, access: str) -> Array:
-        """The array of a pinned item, whose pin ends when the array and its views have died."""
+    def arrays(self, items: Sequence[Item], access: str) -> list[Array]:
+        """The arrays of pinned items. Each pin ends when its array and the views have died."""
+        extents = [extent(item) for item in items]
         if access == "private":
-            low, high = extent(item)
-            buffer, shift = map_file(self._descriptors[item.region], low, high, access)
+            found: dict[int, Mapping] = {}
+            for number in {item.region for item in items}:
+                own = [at for at, item in enumerate(items) if item.region == number]
+                private = self.regions[number].private([extents[at] for at in own])
+                found.update(zip(own, private, strict=True))
+            mappings = [found[at] for at in range(len(items))]
         else:
-            buffer, shift = self.mapping(item.region, access)
-        # NumPy makes every view refer to this array, because its own base is not an array.
-        array = array_on(item, buffer, item.offset + shift, item.nbytes)
-        watch = _Watch(array, _array_died)
-        watch.session, watch.pin = self, item.pin
+            pairs = zip(items, extents, strict=True)
+            mappings = [self.regions[item.region].shared(*span, access) for item, span in pairs]
+        arrays = []
         with _fork_lock:
-            _watches[id(watch)] = watch
-            self._live.add(watch.pin)
-        return array
+            for item, span, mapping in zip(items, extents, mappings, strict=True):
+                # NumPy makes every view refer to this array, because its own base is not an array.
+                array = array_on(item, mapping.buffer, item.offset + mapping.shift, item.nbytes)
+                self._watch(array, item.pin, span, mapping if access == "private" else None)
+                self._live.add(item.pin)
+                arrays.append(array)
+        return arrays
+
+    def copy(self, item: Item) -> Array:
+        """The value of a pinned item, with no mapping. Its pin ends."""
+        low, high = extent(item)
+        memory = self.regions[item.region].read(low, high)
+        self._dead.add(item.pin)
+        self._wake.put(True)
+        return array_on(item, memory, item.offset - low, item.nbytes)
+
+    def _watch(self, value: object, pin: int, span: Extent, where: Window | Mapping | None) -> None:
+        watch = _Watch(value, self._ended.add)
+        watch.bell = weakref.ref(value, self._wake.put)
+        watch.session, watch.pin, watch.extent, watch.where = self, pin, span, where
+        _watches.add(watch)
 
     def lease(self, item: Item, window: Window) -> Lease:
         """The bytes of a pinned item. The lease's end ends the window's hold, and then the pin."""
         lease = Lease(window, extent(item))
-        watch = _CardWatch(lease, _lease_died)
-        watch.session, watch.pin, watch.window, watch.extent = self, item.pin, window, extent(item)
         with _fork_lock:
-            _card_watches[id(watch)] = watch
+            self._watch(lease, item.pin, extent(item), window)
         return lease
 
     def note(self, request: pb.LocalRequest) -> bool:
         """Adds the pending notes to a request. If there are any, call `answered` afterwards."""
         abandoned = list(self._abandoned)
-        if self._ended:
-            self._settle()
-            abandoned = [] if self._ended else abandoned  # Their pages may still be mapped.
+        if self._ended and not self._settle():
+            abandoned = []  # Their pages may still be mapped.
         if not self._dead and not abandoned:
             return False
-        request.unpin.extend(list(self._dead)[:_MAX_NOTES])
+        dead = self._dead.copy()
+        for child in self._children.copy():
+            if child.has_let_go():
+                self._children.discard(child)
+            else:
+                dead -= child.pins
+        request.unpin.extend(list(dead)[:_MAX_NOTES])
         request.abandon.extend(abandoned)
-        return True
+        return bool(dead or abandoned)
 
     def answered(self, request: pb.LocalRequest) -> None:
         self._dead.difference_update(request.unpin[:])
@@ -209,86 +223,116 @@ class Session:
 
     def abandon(self, call: int, items: Iterable[Item]) -> None:
         """Drops the pins of a call whose values, those read so far, will never reach the user."""
-        pins = {item.pin for item in items}
-        for watch in list(_card_watches.values()):
-            if watch.session is self and watch.pin in pins:
-                self._ended[watch.pin] = watch
+        if pins := {item.pin for item in items if item.HasField("card")}:
+            self._ended.update(w for w in _watches.copy() if w.session is self and w.pin in pins)
         self._abandoned.add(call)
         self._wake.put(True)
 
-    def _drop(self, pin: int) -> None:
-        self._live.discard(pin)
-        if pin not in self._kept:
-            self._dead.add(pin)
-            self._wake_flusher()
-
-    def _wake_flusher(self) -> None:
-        if not self._woken:
-            self._woken = True
-            self._wake.put(True)
-
-    def _settle(self) -> None:
-        """Unmaps the pages of the leases that have ended, and only then notes their pins."""
+    def _settle(self) -> bool:
+        """Notes the pins of what has died, once its pages are let go. Says whether all could be."""
         with self._settling:
-            for window in {watch.window for watch in self._ended.copy().values()}:
-                ended = [w for w in self._ended.copy().values() if w.window is window]
-                if window.let_go({watch.pin: watch.extent for watch in ended}):
-                    for watch in ended:
-                        self._dead.add(watch.pin)
-                        _card_watches.pop(id(watch), None)
-                        del self._ended[watch.pin]
+            leased: dict[Window, list[_Watch]] = {}
+            for watch in self._ended.copy():
+                if watch not in _watches:  # It was abandoned before it died, or is a parent's.
+                    self._ended.discard(watch)
+                elif isinstance(watch.where, Window):
+                    leased.setdefault(watch.where, []).append(watch)
+                else:
+                    if watch.where is not None:
+                        discard_writes(watch.where, watch.extent)
+                    self._drop(watch)
+            is_done = True
+            for window, watches in leased.items():
+                if window.let_go({watch.pin: watch.extent for watch in watches}):
+                    for watch in watches:
+                        self._drop(watch)
+                else:
+                    is_done = False
+            return is_done
+
+    def _drop(self, watch: _Watch) -> None:
+        self._live.discard(watch.pin)
+        self._dead.add(watch.pin)
+        _watches.discard(watch)
+        self._ended.discard(watch)
 
     def _start_flushing(self) -> None:
-        wake = self._wake
-        session = weakref.ref(self, lambda _: wake.put(False))
-        threading.Thread(
-            target=_flush, args=(session, wake), name="tensord-unpin", daemon=True
-        ).start()
+        arguments = weakref.ref(self, self._wake.put), self._wake
+        threading.Thread(target=_flush, args=arguments, name="tensord-unpin", daemon=True).start()
 
-    def _send_notes(self) -> None:
-        self._woken = False
+    def _look_after(self) -> None:
+        """The work of the session's own thread."""
+        if self._borrowed and not self._inherit():
+            return
         while self.note(request := pb.LocalRequest()):
             with suppress(OSError):  # A server that has gone keeps no pins.
                 self._anchor.send(request.SerializeToString())
                 self._anchor.receive()
             self.answered(request)
-
-    def _check_server(self) -> None:
-        """An idle client must not keep a dead server's memory."""
+        self._children -= {child for child in self._children.copy() if child.has_let_go()}
+        if self.cards is not None:
+            self.cards.drop_stale_imports()
+        # An idle client must not keep a dead server's memory.
         if not self._anchor.is_open() and (on_loss := self._on_loss()) is not None:
             on_loss()
 
-    def _prepare_heir(self) -> None:
-        if live := list(self._live):
+    def _inherit(self) -> bool:
+        """In a child: moves from the parent's pins to copies of them."""
+        self._settle()
+        if (live := list(self._live)) and self._anchor.is_open():
             try:
                 join = pb.Join(session=self.id, inherit=live)
-                connection, joined, _ = open_connection(self.path, "", join, CONNECT_TIMEOUT_S)
-                self._heir = _Heir(connection, joined.session, live)
+                anchor, joined, _ = open_connection(self.path, self._instance, join, None)
             except (OSError, TensordError):
-                # The child keeps this session open instead, and neither side drops these pins.
-                self._kept.update(live)
+                return False
+        else:  # Nothing is left to keep, and the parent's connection is not this process's to use.
+            anchor, joined = _closed_connection(), pb.Joined()
+        with _fork_lock:
+            self._anchor.close()
+            self._anchor, self.id, self._borrowed = anchor, joined.session, []
+        return True
 
-    def _become_heir(self) -> None:
-        """In the child. Only inherited arrays use this session from here on."""
-        self._wake = queue.SimpleQueue()
-        self._dead, self._abandoned, self._ended = set(), set(), {}
-        self._woken = False
-        if self._heir is not None:
-            (self._anchor, self.id, pins), self._heir, self._kept = self._heir, None, set()
-            for pin in set(pins) - self._live:  # Their arrays died as the heir was being made.
-                self._drop(pin)
+    def _before_fork(self) -> None:
+        if self._live:
+            self._forking = _Child(self._live.copy())
+            self._children.add(self._forking)
+
+    def _after_fork_in_parent(self) -> None:
+        if self._forking is not None:
+            self._forking.childs_end = None
+            self._forking = None
+
+    def _after_fork_in_child(self) -> None:
+        """Only inherited arrays use this session from here on."""
+        self._settling = threading.RLock()
+        self._dead, self._abandoned, self._children, self.cards = set(), set(), set(), None
+        if self._forking is not None:
+            self._borrowed.append(self._forking.childs_end)
+            self._forking = None
             self._start_flushing()
+            self._wake.put(True)
+        else:
+            self._borrowed = []
 
 
-def _flush(session: "weakref.ref[Session]", wake: "queue.SimpleQueue[bool]") -> None:
-    while True:
+def _closed_connection() -> Connection:
+    connection = Connection(socket.socket(socket.AF_UNIX))
+    connection.close()
+    return connection
+
+
+def _flush(session: "weakref.ref[Session]", wake: "queue.SimpleQueue[object]") -> None:
+    while session() is not None:
         with suppress(queue.Empty):
-            if not wake.get(timeout=_WATCH_S):
-                return
+            wake.get(timeout=_WATCH_S)
             time.sleep(_FLUSH_DELAY_S)  # Most notes leave with a request in this time.
+            while True:
+                wake.get_nowait()
         if (alive := session()) is not None:
-            alive._send_notes()
-            alive._check_server()
+            try:
+                alive._look_after()
+            except Exception:
+                log.exception("the upkeep of the pins failed, and will run again")
         del alive
 
 
@@ -302,22 +346,15 @@ def extent(item: Item) -> tuple[int, int]:
     return item.offset + sum(span for span in spans if span < 0), last + itemsize
 
 
-def _close_descriptors(descriptors: list[int]) -> None:
-    for fd in descriptors:
-        os.close(fd)
-
-
 def _before_fork() -> None:
     _fork_lock.acquire()
     for session in list(_sessions):
-        session._prepare_heir()
+        session._before_fork()
 
 
 def _after_fork_in_parent() -> None:
     for session in list(_sessions):
-        if session._heir is not None:
-            session._heir.anchor.close()
-            session._heir = None
+        session._after_fork_in_parent()
     _fork_lock.release()
 
 
@@ -325,12 +362,11 @@ def _after_fork_in_child() -> None:
     global _fork_lock
     _fork_lock = threading.RLock()
     sessions = list(_sessions)
-    _card_watches.clear()
-    needed = {s._heir.anchor if s._heir else s._anchor for s in sessions if s._heir or s._live}
-    for connection in set(_connections) - needed:
+    _watches.difference_update([watch for watch in _watches if isinstance(watch.where, Window)])
+    for connection in set(_connections) - {s._anchor for s in sessions if s._forking}:
         connection.close()
     for session in sessions:
-        session._become_heir()
+        session._after_fork_in_child()
 
 
 os.register_at_fork(

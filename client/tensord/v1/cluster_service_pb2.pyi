@@ -46,6 +46,22 @@ class HoldResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class VerifyResponse(_message.Message):
+    __slots__ = ("damaged",)
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    damaged: bool
+    def __init__(self, damaged: bool = ...) -> None: ...
+
+class DropReplicaRequest(_message.Message):
+    __slots__ = ("prefix",)
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    def __init__(self, prefix: _Optional[str] = ...) -> None: ...
+
+class DropReplicaResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Manifest(_message.Message):
     __slots__ = ("set", "digests")
     SET_FIELD_NUMBER: _ClassVar[int]

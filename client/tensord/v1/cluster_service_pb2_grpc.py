@@ -9,7 +9,7 @@ from tensord.v1 import tensor_service_pb2 as tensord_dot_v1_dot_tensor__service_
 class ClusterServiceStub(object):
     """A version is one publication of a cluster set. It never changes, and has a random id.
     Every call is safe to retry, and is UNAVAILABLE on a server that was started without etcd.
-    Cluster takes any token; the others, which only servers need, a write or an admin token.
+    Cluster takes any token; the others, a write or an admin token.
     """
 
     def __init__(self, channel):
@@ -22,6 +22,16 @@ class ClusterServiceStub(object):
                 '/tensord.v1.ClusterService/Cluster',
                 request_serializer=tensord_dot_v1_dot_cluster__service__pb2.ClusterRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.ClusterResponse.FromString,
+                )
+        self.DropReplica = channel.unary_unary(
+                '/tensord.v1.ClusterService/DropReplica',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaResponse.FromString,
+                )
+        self.Verify = channel.unary_unary(
+                '/tensord.v1.ClusterService/Verify',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.VerifyResponse.FromString,
                 )
         self.Hold = channel.unary_unary(
                 '/tensord.v1.ClusterService/Hold',
@@ -43,11 +53,27 @@ class ClusterServiceStub(object):
 class ClusterServiceServicer(object):
     """A version is one publication of a cluster set. It never changes, and has a random id.
     Every call is safe to retry, and is UNAVAILABLE on a server that was started without etcd.
-    Cluster takes any token; the others, which only servers need, a write or an admin token.
+    Cluster takes any token; the others, a write or an admin token.
     """
 
     def Cluster(self, request, context):
         """Lists the servers and the sets, as etcd has them now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropReplica(self, request, context):
+        """Has this server give up its copy of a set. NOT_FOUND if it has none, and ABORTED if that would
+        leave fewer copies than the set's `replicas`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verify(self, request, context):
+        """Has this server check its copy of a version against the digests. It drops a damaged one, and
+        pulls it again. NOT_FOUND if it has no copy.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,6 +109,16 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.ClusterRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_cluster__service__pb2.ClusterResponse.SerializeToString,
             ),
+            'DropReplica': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropReplica,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaResponse.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.VerifyResponse.SerializeToString,
+            ),
             'Hold': grpc.unary_unary_rpc_method_handler(
                     servicer.Hold,
                     request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.FromString,
@@ -108,7 +144,7 @@ def add_ClusterServiceServicer_to_server(servicer, server):
 class ClusterService(object):
     """A version is one publication of a cluster set. It never changes, and has a random id.
     Every call is safe to retry, and is UNAVAILABLE on a server that was started without etcd.
-    Cluster takes any token; the others, which only servers need, a write or an admin token.
+    Cluster takes any token; the others, a write or an admin token.
     """
 
     @staticmethod
@@ -125,6 +161,40 @@ class ClusterService(object):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Cluster',
             tensord_dot_v1_dot_cluster__service__pb2.ClusterRequest.SerializeToString,
             tensord_dot_v1_dot_cluster__service__pb2.ClusterResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DropReplica(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/DropReplica',
+            tensord_dot_v1_dot_cluster__service__pb2.DropReplicaRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.DropReplicaResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Verify',
+            tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.VerifyResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -28,6 +28,10 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_COMPLEX128: _ClassVar[DType]
     DTYPE_STRING: _ClassVar[DType]
     DTYPE_BYTES: _ClassVar[DType]
+    DTYPE_FLOAT8_E4M3FNUZ: _ClassVar[DType]
+    DTYPE_FLOAT8_E5M2FNUZ: _ClassVar[DType]
+    DTYPE_FLOAT8_E8M0FNU: _ClassVar[DType]
+    DTYPE_FLOAT4_E2M1FN_X2: _ClassVar[DType]
 
 class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -62,6 +66,10 @@ DTYPE_COMPLEX64: DType
 DTYPE_COMPLEX128: DType
 DTYPE_STRING: DType
 DTYPE_BYTES: DType
+DTYPE_FLOAT8_E4M3FNUZ: DType
+DTYPE_FLOAT8_E5M2FNUZ: DType
+DTYPE_FLOAT8_E8M0FNU: DType
+DTYPE_FLOAT4_E2M1FN_X2: DType
 REASON_UNSPECIFIED: Reason
 REASON_NOT_FOUND: Reason
 REASON_ALREADY_EXISTS: Reason

@@ -12,14 +12,16 @@ class HelloRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class HelloResponse(_message.Message):
-    __slots__ = ("version", "instance", "socket_path")
+    __slots__ = ("version", "instance", "socket_path", "host_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
     version: str
     instance: str
     socket_path: str
-    def __init__(self, version: _Optional[str] = ..., instance: _Optional[str] = ..., socket_path: _Optional[str] = ...) -> None: ...
+    host_id: str
+    def __init__(self, version: _Optional[str] = ..., instance: _Optional[str] = ..., socket_path: _Optional[str] = ..., host_id: _Optional[str] = ...) -> None: ...
 
 class CreateRequest(_message.Message):
     __slots__ = ("name", "dtype", "shape", "place", "layout")
@@ -80,7 +82,7 @@ class FetchResponse(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[_tensor_pb2.Value, _Mapping]]] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class Download(_message.Message):
-    __slots__ = ("items", "chunk", "item_count", "info", "revision", "attrs")
+    __slots__ = ("items", "chunk", "item_count", "info", "revision", "attrs", "instance")
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -94,16 +96,18 @@ class Download(_message.Message):
     INFO_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     ATTRS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[Item]
     chunk: _tensor_pb2.Chunk
     item_count: int
     info: _tensor_pb2.TensorInfo
     revision: int
     attrs: _containers.ScalarMap[str, str]
-    def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    instance: str
+    def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card")
+    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card", "tag")
     KEY_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +123,7 @@ class Item(_message.Message):
     STRIDES_FIELD_NUMBER: _ClassVar[int]
     LOD_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     key: str
     dtype: _tensor_pb2.DType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -134,7 +139,8 @@ class Item(_message.Message):
     strides: _containers.RepeatedScalarFieldContainer[int]
     lod: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.LodLevel]
     card: int
-    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ...) -> None: ...
+    tag: bytes
+    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ..., tag: _Optional[bytes] = ...) -> None: ...
 
 class StatRequest(_message.Message):
     __slots__ = ("names", "whole_lod")
@@ -330,7 +336,7 @@ class PublishResponse(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class FetchAllRequest(_message.Message):
-    __slots__ = ("prefix", "known")
+    __slots__ = ("prefix", "known", "known_instance", "known_tags")
     class KnownEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -338,11 +344,22 @@ class FetchAllRequest(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class KnownTagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     KNOWN_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_TAGS_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     known: _containers.ScalarMap[str, int]
-    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    known_instance: str
+    known_tags: _containers.ScalarMap[str, bytes]
+    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
     __slots__ = ("name", "after", "timeout_seconds")

@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,9 +20,9 @@ for _command in (
     *(names.ls, names.stat, names.rm),
     *(transfer.load, transfer.save),
     *(places.stats, places.pins, places.map_, places.release, places.compact),
-    *(top.top, snapshot.snapshot, cluster.cluster),
+    *(top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica),
 ):
-    app.command(_command.__name__.rstrip("_"))(client_command(_command))
+    app.command(_command.__name__.rstrip("_").replace("_", "-"))(client_command(_command))
 
 
 def _print_version(asked: bool) -> None:
@@ -50,11 +50,12 @@ def run(arguments: list[str]) -> int:
     try:
         status = app(arguments or ["--help"], prog_name="tensord", standalone_mode=False)
         print(end="", flush=True)
-    except typer.TyperException as error:
-        command = getattr(getattr(error, "ctx", None), "command_path", "tensord")
-        complain(f"{error.format_message()} (see {command} --help)")
-        return error.exit_code
     except Exception as error:
+        usage: Any = error  # Its class is Click's or typer's own, by typer's release.
+        if hasattr(usage, "format_message"):
+            command = getattr(getattr(usage, "ctx", None), "command_path", "tensord")
+            complain(f"{usage.format_message()} (see {command} --help)")
+            return int(usage.exit_code)
         if not isinstance(error, BrokenPipeError):
             complain(_describe(error))
         _finish_output()

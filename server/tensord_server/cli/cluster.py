@@ -1,7 +1,10 @@
-"""`tensord cluster`."""
+"""`cluster` and `drop-replica`: the commands about a cluster."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument
 
 from tensord import ClusterInfo, ClusterSet
 from tensord.sizes import format_size
@@ -13,13 +16,20 @@ def cluster(client: Client) -> None:
     """List the cluster's servers, its sets and their holders."""
     with client.connect() as store:
         found = store.cluster()
-    client.report(asdict(found), _lines(found))
+    client.report(asdict(found), cluster_lines(found))
 
 
-def _lines(found: ClusterInfo) -> Iterator[str]:
+def drop_replica(client: Client, prefix: Annotated[str, Argument(metavar="PREFIX")]) -> None:
+    """Give up this server's copy of a cluster set, if enough others have one."""
+    with client.connect() as store:
+        store.drop_replica(prefix)
+    client.report({"prefix": prefix}, [f"dropped this server's copy of {prefix}"])
+
+
+def cluster_lines(found: ClusterInfo) -> Iterator[str]:
     servers = [("SERVER", "SETS", "SIZE")]
     for address in found.servers:
-        held = [one.nbytes for one in found.sets if address in one.holders]
+        held = [one.nbytes for one in found.sets_on(address)]
         servers.append((address, f"{len(held):,}", format_size(sum(held))))
     yield from columns(servers, right=(1, 2))
     if found.sets:

@@ -2,20 +2,20 @@
 
 import json
 import logging
-from datetime import UTC, datetime
-from enum import StrEnum
+from datetime import datetime, timezone
+from enum import Enum
 
 from tensord_server.cli.output import printable
 
 
-class LogLevel(StrEnum):
+class LogLevel(str, Enum):
     debug = "debug"
     info = "info"
     warning = "warning"
     error = "error"
 
 
-class LogFormat(StrEnum):
+class LogFormat(str, Enum):
     text = "text"
     json = "json"
 
@@ -27,8 +27,9 @@ class _Text(logging.Formatter):
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, timezone.utc)
         fields = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "time": moment.isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tensord import DenseTensor, InvalidArgument, NotFound, Store, Tensor, TensorInfo, Unavailable
+from tensord.dtypes import parse_dtype
 from tensord.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.output import columns, counted
@@ -29,7 +30,7 @@ def ls(
 
 def _listing(infos: list[TensorInfo]) -> Iterator[str]:
     if infos:
-        rows = [(i.name, str(i.dtype), str(list(i.shape)), _place(i), _size(i)) for i in infos]
+        rows = [(i.name, _dtype(i), str(list(i.shape)), _place(i), _size(i)) for i in infos]
         yield from columns([("NAME", "DTYPE", "SHAPE", "PLACE", "SIZE"), *rows], right=[4])
     nbytes = sum(info.nbytes for info in infos if info.initialized)
     yield f"{counted(len(infos), 'tensor')}, {format_size(nbytes)}"
@@ -43,7 +44,7 @@ def stat(client: Client, name: Annotated[str, Argument(metavar="NAME")]) -> None
         lod = tensor.lod if isinstance(tensor, DenseTensor) else []
     rows = [
         ("name", info.name),
-        ("dtype", str(info.dtype)),
+        ("dtype", _dtype(info)),
         ("shape", str(list(info.shape))),
         ("place", _place(info)),
         ("size", _size(info)),
@@ -81,11 +82,11 @@ def rm(
     with client.connect() as store:
         shared = _cluster_sets(store) if recursive else set()
         for name in names:
-            if name.removesuffix("/") in shared:  # Listing it would pull it first.
-                continue
-            if not (recursive and name and store.list(name)):
+            if not (_covered(shared, name) or (recursive and name and store.list(name))):
                 find(store, name, "add -r to delete them all")
-        for name in names:
+        # A cluster set is deleted only by its own prefix.
+        inner = [prefix for name in names for prefix in _covered(shared, name)]
+        for name in dict.fromkeys([*inner, *(name.removesuffix("/") for name in names)]):
             with suppress(NotFound):  # An earlier name covered it, or it has just been deleted.
                 if recursive:
                     deleted += store.delete_all(name)
@@ -99,6 +100,10 @@ def _cluster_sets(store: Store) -> set[str]:
     with suppress(Unavailable):
         return {one.prefix for one in store.cluster().sets}
     return set()
+
+
+def _covered(prefixes: set[str], name: str) -> list[str]:
+    return sorted(p for p in prefixes if f"{p}/".startswith(f"{name.removesuffix('/')}/"))
 
 
 def find(store: Store, name: str, advice: str) -> Tensor:
@@ -115,7 +120,11 @@ def find(store: Store, name: str, advice: str) -> Tensor:
 
 def _record(info: TensorInfo) -> dict[str, Any]:
     record = {field.name: getattr(info, field.name) for field in fields(info)}
-    return record | {"dtype": str(info.dtype)}
+    return record | {"dtype": _dtype(info)}
+
+
+def _dtype(info: TensorInfo) -> str:
+    return parse_dtype(info.dtype).name
 
 
 def _place(info: TensorInfo) -> str:

@@ -10,10 +10,21 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tensord import InvalidArgument, PageMap, PinInfo, PlaceStats, Store, TensordError
+from tensord import (
+    ClusterInfo,
+    InvalidArgument,
+    PageMap,
+    PinInfo,
+    PlaceStats,
+    Store,
+    TensordError,
+    Unavailable,
+)
 from tensord.sizes import format_size
 from tensord_server.cli.client import Client
+from tensord_server.cli.cluster import cluster_lines
 from tensord_server.cli.output import columns, counted, printable
+from tensord_server.defaults import NO_CLUSTER
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -44,6 +55,8 @@ class _Frame:
     places: list[PlaceStats]
     maps: dict[str, PageMap]
     readers: list[_Reader]
+    cluster: ClusterInfo | None
+    cluster_trouble: str
 
 
 def top(
@@ -61,8 +74,11 @@ def top(
     with client.connect(timeout=_TIMEOUT_S) as store:
         frame = _look(store, with_maps=not client.as_json)
         if client.as_json:
-            places = [asdict(stats) for stats in frame.places]
-            client.report({"places": places, "readers": [asdict(r) for r in frame.readers]}, [])
+            data: dict[str, object] = {
+                "places": [asdict(stats) for stats in frame.places],
+                "readers": [asdict(reader) for reader in frame.readers],
+            }
+            client.report(data | ({"cluster": asdict(frame.cluster)} if frame.cluster else {}), [])
         elif sys.stdout.isatty() and not console.is_dumb_terminal:
             _watch(store, console, frame, interval)
         else:
@@ -99,7 +115,11 @@ def _look(store: Store, *, with_maps: bool) -> _Frame:
         if with_maps and stats.reserved_bytes <= _MAX_MAPPED_PAGES * stats.page_bytes
     }
     readers = [r for stats in places for r in _readers(stats.place, store.pins(stats.place))]
-    return _Frame(places, maps, sorted(readers, key=lambda reader: -reader.nbytes))
+    readers.sort(key=lambda reader: -reader.nbytes)
+    try:
+        return _Frame(places, maps, readers, store.cluster(), "")
+    except Unavailable as error:
+        return _Frame(places, maps, readers, None, "" if NO_CLUSTER in str(error) else str(error))
 
 
 def _readers(place: str, pins: list[PinInfo]) -> Iterator[_Reader]:
@@ -117,7 +137,12 @@ def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
 
     from tensord_server.cli.picture import draw_map
 
-    rows = int(min(_MAP_ROWS, (height - 4) / len(frame.places) - _LINES_A_PLACE))
+    cluster = list(cluster_lines(frame.cluster)) if frame.cluster else []
+    if len(cluster) > (most := max(3, height / 3)):
+        cluster[int(most) - 1 :] = ["and more; see tensord cluster"]
+    if frame.cluster_trouble:
+        cluster = [f"cluster: {printable(frame.cluster_trouble)}"]
+    rows = int(min(_MAP_ROWS, (height - 4 - len(cluster)) / len(frame.places) - _LINES_A_PLACE))
     text = Text()
     for stats in frame.places:
         pages = frame.maps.get(stats.place) or PageMap(stats, (), (), ())
@@ -127,6 +152,8 @@ def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
             f"{format_size(stats.copied_bytes)} copied, "
             f"{format_size(stats.spilled_bytes)} spilled\n\n"
         )
+    if cluster:
+        text.append("\n".join(cluster) + "\n\n")
     room = int(max(1, min(len(frame.readers), height - text.plain.count("\n") - 2)))
     return text.append("\n".join(_reader_lines(frame.readers, room)))
 

@@ -57,7 +57,7 @@ def load(
         dropped = 0
         with progress(f"storing {prefix}"):
             if isinstance(found, Contents):
-                # Listing a cluster set would pull it, only to replace it.
+                # A cluster set that is lost cannot be listed, but it can be replaced.
                 present = store.list(prefix) if replicas is None else []
                 keys = (info.name[len(prefix.removesuffix("/")) + 1 :] for info in present)
                 dropped = sum(key != "" and key not in found.tensors for key in keys)

@@ -26,6 +26,12 @@ MAX_TRANSACTION_ITEMS = 128  # etcd's default.
 _QUIET_S = 5.0  # A watch that is silent so long is opened anew, in case its endpoint has frozen.
 _DEFAULT_PORT = 2379
 _REFUSAL = re.compile(r'"code": ?[58]\b')  # gRPC's NOT_FOUND, of a lease, and RESOURCE_EXHAUSTED.
+_HINTS = {
+    r"404 page not found": "has its JSON gateway off, which tensord needs; "
+    "start it with --enable-grpc-gateway",
+    r"user name is empty|permission denied\"|CommonName of client": "has users enabled, which "
+    "tensord does not support; use an etcd that admits clients by their certificates alone",
+}
 
 log = logging.getLogger(__name__)
 
@@ -180,6 +186,9 @@ def _text(error: BaseException) -> str:
 
 
 def _failure(client: Etcd3Client, error: BaseException) -> str:
+    for sign, hint in _HINTS.items():
+        if re.search(sign, _text(error)):
+            return f"etcd at {client.base_url} {hint}"
     while error.__context__ is not None:  # requests and urllib3 wrap the cause four times over.
         error = error.__context__
     return f"etcd at {client.base_url} is out of reach: {_text(error).strip():.200}"

@@ -1,9 +1,10 @@
 """The handlers of a server in a cluster: ClusterService, and the calls that may meet a set."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,13 @@ from tensord_server.cluster.publisher import Publisher
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reading import Reader
 from tensord_server.memory.holders import Holder
-from tensord_server.rpc import decode
+from tensord_server.rpc import decode, encode
 from tensord_server.rpc.calls import METHODS, Caller, Handler
 from tensord_server.rpc.decode import optional
 from tensord_server.rpc.tensor_handlers import apply_write
-from tensord_server.store.names import check_name, check_prefix
-from tensord_server.store.reads import Readings, check_stat
+from tensord_server.store import reads
+from tensord_server.store.names import check_name, check_prefix, span
+from tensord_server.store.reads import Readings
 from tensord_server.store.store import Store
 
 MAX_PULLS_SERVED = 2  # At once. More would only share the same link, and all finish late.
@@ -66,12 +68,10 @@ class Handlers:
 
     def by_method(self) -> dict[str, Handler]:
         reader = self._reader
-        reads: dict[str, _Sets] = {
+        fetches: dict[str, _Sets] = {
             "Fetch": lambda r: reader.sets_with(_fetched(r)),
             "FetchStream": lambda r: reader.sets_with(_fetched(r)),
-            "Stat": lambda r: reader.sets_with(check_stat(r.names)),
             "FetchAll": lambda r: reader.sets_touching(r.prefix, must_know=True),
-            "List": lambda r: reader.set_to_list(r.prefix),
         }
         changes: dict[str, _Names] = {
             "Save": lambda r: (r.name, _stored(r.expression)),
@@ -80,21 +80,54 @@ class Handlers:
             **dict.fromkeys(_EDITS, lambda r: (r.name, [])),
         }
         return {
-            **{name: partial(self._read, name, sets) for name, sets in reads.items()},
+            **{name: partial(self._read, name, sets) for name, sets in fetches.items()},
             **{name: partial(self._change, name, used) for name, used in changes.items()},
+            "Stat": self._stat,
+            "List": self._list,
             "Write": self._write,
             "Publish": self._publish,
             "Delete": self._delete,
             "Wait": self._wait,
             "Cluster": self._cluster,
             "Hold": self._hold,
-            "Describe": lambda _, request, __: self._holdings.find(request.version).manifest(),
+            "Describe": lambda _, request, __: self._holdings.manifest(request.version),
+            "Verify": self._verify,
+            "DropReplica": self._drop_replica,
             "Pull": self._pull,
         }
 
     def _read(self, method: str, sets: _Sets, store: Store, request: Any, caller: Caller) -> Any:
         with self._reader.reading(sets(request), caller.is_there):
             return METHODS[method].handle(store, request, caller)
+
+    def _stat(self, store: Store, request: Any, caller: Caller) -> Any:
+        names, infos = decode.stat_names(request), {}
+        with self._reader.describing(self._reader.sets_with(names)) as absent:
+            for found, name in itertools.product(absent, names):
+                prefix = found.record.prefix
+                with store.catalog.lock:
+                    is_own = name in store.catalog.entries and not store.catalog.version_at(prefix)
+                if name.startswith(f"{prefix}/") and not is_own:
+                    if name not in found.members:
+                        raise NotFound(f"no tensor is named {name!r}; list {prefix!r} to see them")
+                    infos[name] = found.info(name, whole_lod=request.whole_lod)
+            for status in reads.stat(store, [name for name in names if name not in infos]):
+                infos[status.name] = encode.info(status, whole_lod=request.whole_lod)
+        return tensor_service_pb2.TensorInfos(tensors=[infos[name] for name in names])
+
+    def _list(self, store: Store, request: Any, caller: Caller) -> Any:
+        with self._reader.describing(self._reader.set_to_list(request.prefix)) as absent:
+            if not absent:
+                return METHODS["List"].handle(store, request, caller)
+        (found,), prefix, after = absent, check_prefix(request.prefix), request.page_token
+        if prefix == found.record.prefix:  # A tensor of that very name is this server's own.
+            firsts = reads.listing(store, prefix, after, 1)
+            itself = [encode.info(status) for status in firsts if status.name == prefix]
+        else:
+            itself = [found.info(prefix)] if prefix in found.members and prefix > after else []
+        low, high = span(prefix)
+        under = found.members.irange(max(low, after), high, inclusive=(False, False))
+        return encode.list_page(itertools.chain(itself, map(found.info, under)))
 
     def _change(
         self, method: str, names: _Names, store: Store, request: Any, caller: Caller
@@ -114,7 +147,7 @@ class Handlers:
                 caller.receive(holders)
                 held.enter_context(self._reader.reading(sets, caller.is_there))
 
-            return apply_write(store, request, receive)
+            return apply_write(store, request, receive, caller.is_there)
 
     def _publish(self, store: Store, request: Any, caller: Caller) -> Any:
         if not request.HasField("replicas"):
@@ -144,19 +177,20 @@ class Handlers:
         return tensor_service_pb2.WaitResponse(revision=revision)
 
     def _cluster(self, *_: object) -> pb.ClusterResponse:
-        view = self._mirror.refresh()
-        response = pb.ClusterResponse(servers=sorted(view.servers))
-        for prefix, record in sorted(view.sets.items()):
-            response.sets.add(
-                prefix=prefix,
-                revision=record.revision,
-                replicas=record.replicas,
-                tensors=record.tensors,
-                nbytes=record.nbytes,
-                holders=view.holders(record.version),
-                state=view.state(record),
-            )
-        return response
+        return pb.ClusterResponse(**asdict(self._mirror.refresh().summary()))
+
+    def _drop_replica(self, _: Store, request: Any, __: Caller) -> pb.DropReplicaResponse:
+        self._keeper.drop_replica(check_prefix(request.prefix))
+        return pb.DropReplicaResponse()
+
+    def _verify(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.VerifyResponse:
+        prefix = self._holdings.find(request.version).prefix
+        if self._holdings.verify(request.version):
+            return pb.VerifyResponse()
+        self._keeper.report()
+        if (record := self._mirror.view.sets.get(prefix)) is not None:
+            self._pulls.start(record, "repair")
+        return pb.VerifyResponse(damaged=True)
 
     def _hold(self, store: Store, request: pb.VersionRequest, caller: Caller) -> pb.HoldResponse:
         if (draft := self._mirror.refresh().drafts.get(request.version)) is None:

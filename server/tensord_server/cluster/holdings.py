@@ -11,11 +11,13 @@ be the last copy, so it stays until a later one is named or it is deleted here.
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from tensord.errors import Conflict, NotFound, TensordError
-from tensord_server.cluster.versions import Version, seal
+from tensord.v1.cluster_service_pb2 import Manifest
+from tensord_server.cluster.digests import DIGEST_BYTES, digests_of, mismatches, seal
+from tensord_server.cluster.versions import Version
 from tensord_server.cluster.view import View
 from tensord_server.memory.holders import Claim, Holder
 from tensord_server.memory.pool import Scope
@@ -23,6 +25,7 @@ from tensord_server.store.catalog import Entry, SetRecord, check_revision
 from tensord_server.store.names import overlap
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.store import Store
+from tensord_server.tensors.tensor import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -37,30 +40,51 @@ class Holdings:
         self._view = View()
         self._readers: Counter[str] = Counter()  # By prefix.
         self._unread = threading.Condition(catalog.lock)
+        self.damaged = 0  # The copies dropped for that.
         with catalog.lock:
-            for prefix, record in catalog.sets.items():
-                if record.version:
+            records = list(catalog.sets.items())
+        for prefix, record in records:
+            if record.version:
+                with catalog.lock:
                     names, start = catalog.under(prefix), len(prefix) + 1
-                    members = {
-                        name[start:]: catalog.entries[name].allocated(name) for name in names
-                    }
-                    self._add(Version(record.version, prefix, record.attrs, members))
+                    members = {n[start:]: catalog.entries[n].allocated(n) for n in names}
+                with self._claimed(members):
+                    seal(members)
+                self._add(Version(record.version, prefix, record.attrs, members))
+        with catalog.lock:
             catalog.announce({version.prefix: 0 for version in self._versions.values()})
-        for version in self._versions.values():
-            with Scope(store.pool) as scope:
-                scope.claim = claim = Claim(version.firsts, is_use=False)
-                if not self._ledger.claim(claim):
-                    self._ledger.wait(claim)
-                seal(version.members.values())
 
     def ids(self) -> set[str]:
         with self._catalog.lock:
             return set(self._versions)
 
     def find(self, version: str) -> Version:
-        if (found := self._versions.get(version)) is None:
+        if (found := self._versions.get(version)) is None or found.is_leaving:
             raise NotFound(f"this server does not hold the version {version!r:.80}")
         return found
+
+    def manifest(self, version: str) -> Manifest:
+        with self._borrowed(version) as found:
+            return found.manifest()
+
+    def verify(self, version: str) -> bool:
+        """Reads a copy, and drops it if it fails its digests. Returns whether it was sound."""
+        with self._borrowed(version) as found:
+            firsts = {key: found.members[key] for key in found.firsts.values()}
+            wrong = self._damaged_among(firsts)
+        if wrong:
+            self._drop_damaged(found, wrong[0])
+        return not wrong
+
+    def discard(self, version: Version) -> None:
+        """Drops a version once the calls on it have ended. New ones wait, and then pull it."""
+        with self._catalog.lock:
+            version.is_leaving = True
+            while self._versions.get(version.id) is version:
+                if self._readers[version.prefix] and self._is_bound(version):
+                    self._unread.wait()
+                else:
+                    self._drop(version)
 
     def bound(self) -> dict[str, Version]:
         """By prefix, the versions that the catalog shows."""
@@ -75,6 +99,7 @@ class Holdings:
         """
         catalog = self._catalog
         with catalog.lock:
+            self._unread.wait_for(lambda: not self._is_leaving(prefix))
             newest = self._view.sets.get(prefix)
             if newest and newest.version in self._versions:
                 self._bind(self._versions[newest.version], newest.revision)
@@ -145,23 +170,32 @@ class Holdings:
     def unchanged(
         self, prefix: str, place: str, digests: Mapping[str, bytes]
     ) -> Iterator[dict[str, Holder]]:
-        """By key, the holders that have these bytes already. They live until the block ends.
+        """By key, the holders that are seen to have these bytes. They live until the block ends.
 
         A holder serves its own key alone: equal tensors that were not tied must not become so.
         """
-        found: dict[str, Holder] = {}
+        candidates: dict[Holder, tuple[str, Version]] = {}
         with self._catalog.lock:
             for version in self._versions.values():
                 for holder, key in version.firsts.items() if version.prefix == prefix else ():
-                    if digests.get(key) == holder.digest and holder.place == place:
-                        found[key] = holder
-            one_key_each = {holder: key for key, holder in found.items()}
-            found = {key: holder for holder, key in one_key_each.items()}
-            self._ledger.recount(found.values(), ())
+                    wanted = digests.get(key, b"")
+                    may_match = wanted == holder.digest or len(wanted) > DIGEST_BYTES
+                    if may_match and holder.place == place:
+                        candidates[holder] = key, version
+            homes = dict(candidates.values())
+            tensors = {key: version.members[key] for key, version in homes.items()}
+            kept = [tensor.holder for tensor in tensors.values()]
+            self._retain(kept)
         try:
-            yield found
+            for key in self._damaged_among(tensors):
+                self._drop_damaged(homes[key], key)
+                del tensors[key]
+            with self._claimed(tensors):
+                others = set(mismatches(tensors, digests))
+            yield {key: tensor.holder for key, tensor in tensors.items() if key not in others}
         finally:
-            self._ledger.recount((), found.values())
+            with self._catalog.lock:
+                self._release(kept)
 
     def pin(self, version: str, keys: Sequence[str], readings: Readings) -> None:
         """Fills `readings` with those members."""
@@ -181,13 +215,53 @@ class Holdings:
         for tensor, pin in zip(tensors, readings.pins, strict=True):
             readings.items.append(Reading(tensor, nbytes=tensor.nbytes, pin=pin))
 
+    @contextmanager
+    def _borrowed(self, version: str) -> Iterator[Version]:
+        with self._catalog.lock:
+            found = self.find(version)
+            self._retain(found.firsts)
+        try:
+            yield found
+        finally:
+            with self._catalog.lock:
+                self._release(found.firsts)
+
+    @contextmanager
+    def _claimed(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        with Scope(self._store.pool) as scope:
+            scope.claim = claim = Claim({x.holder for x in tensors.values()}, is_use=False)
+            if not self._ledger.claim(claim):
+                self._ledger.wait(claim)
+            yield
+
+    def _damaged_among(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        with self._claimed(tensors):
+            found = zip(tensors.items(), digests_of(list(tensors.values())), strict=True)
+        return [key for (key, tensor), digest in found if digest != tensor.holder.digest]
+
+    def _drop_damaged(self, version: Version, key: str) -> None:
+        if not version.is_leaving:
+            self._report_damage(version, repr(key))
+        self.discard(version)
+
+    def _report_damage(self, version: Version, what: str) -> None:
+        self.damaged += 1
+        log.error("dropping this server's copy of %r: %s fails its digest", version.prefix, what)
+
+    def _is_leaving(self, prefix: str) -> bool:
+        return any(v.is_leaving and v.prefix == prefix for v in self._versions.values())
+
     def _settle(self) -> None:
         """A replaced version stays bound until its successor is here, to spare what they share."""
         view = self._view
         if not view.revision:
             return
         for version in list(self._versions.values()):
-            if view.wants(version.prefix, version.id):
+            is_newest = view.is_newest(version.prefix, version.id)
+            if is_newest and view.sets[version.prefix].digest not in ("", version.digest):
+                self._report_damage(version, "what its snapshot had")
+                self._drop(version)
+            elif view.wants(version.prefix, version.id):
                 version.is_orphan = False
             elif not self._is_bound(version) or not self._stays(version):
                 self._drop(version)
@@ -246,10 +320,24 @@ class Holdings:
 
     def _add(self, version: Version) -> None:
         if self._versions.setdefault(version.id, version) is version:
-            self._ledger.recount(version.firsts, ())
+            self._retain(version.firsts)
 
     def _drop(self, version: Version) -> None:
         if self._is_bound(version):
             self._catalog.commit_shared(version.prefix, {}, None)
         del self._versions[version.id]
-        self._ledger.recount((), version.firsts)
+        self._release(version.firsts)
+        self._unread.notify_all()
+
+    def _retain(self, holders: Collection[Holder]) -> None:
+        self._ledger.recount(holders, ())
+        for holder in holders:
+            holder.versions += 1
+
+    def _release(self, holders: Collection[Holder]) -> None:
+        """A holder that no version has any more is an ordinary one, which its aliases may write."""
+        for holder in holders:
+            holder.versions -= 1
+            if not holder.versions:
+                holder.digest = b""
+        self._ledger.recount((), holders)

@@ -10,13 +10,13 @@ import threading
 import time
 from contextlib import suppress
 
-from tensord.errors import Unavailable
+from tensord.errors import Conflict, NotFound, Unavailable
 from tensord_server.cluster.etcd import MAX_TRANSACTION_ITEMS, Etcd, Put
 from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.pulls import Pulls
-from tensord_server.cluster.view import DECLINED, HELD, draft_key, mark_key, server_key
+from tensord_server.cluster.view import DECLINED, HELD, draft_key, mark_key, server_key, set_key
 
 _DECLINED_LEASES = 2
 
@@ -86,11 +86,39 @@ class Keeper:
                     raise Unavailable(f"{address} has lost its lease in etcd; try again")
                 self._mirror.catch_up(revision)
 
+    def drop_replica(self, prefix: str) -> None:
+        """Gives up a copy that the set can spare. Of two servers that race, one may be refused."""
+        address = self._membership.address
+        with self._reporting:
+            while True:
+                view = self._mirror.refresh()
+                if (record := view.sets.get(prefix)) is None:
+                    raise NotFound(f"there is no cluster set {prefix!r}; see `tensord cluster`")
+                if record.version not in self._holdings.ids():
+                    raise NotFound(f"this server has no copy of the newest {prefix!r}")
+                others = [other for other in view.holders(record.version) if other != address]
+                if len(others) < record.replicas:
+                    raise Conflict(
+                        f"{prefix!r} must have {record.replicas} replicas, and has {len(others)} "
+                        "besides this one; read it on another server first, or delete it"
+                    )
+                marks = (mark_key(record.version, other) for other in others[: record.replicas])
+                unchanged = view.as_it_is(set_key(prefix), *marks)
+                own = mark_key(record.version, address)
+                with self._mirror.reaching():
+                    if (revision := self._etcd.transact(unchanged, (), [own])) is not None:
+                        break
+            with suppress(NotFound):
+                self._holdings.discard(self._holdings.find(record.version))
+            self._mirror.catch_up(revision)
+
     def _run(self) -> None:
         while not self._stopped:
             self._woken.clear()
             try:
                 self._mirror.check()
+                if self._mirror.view.overdue():
+                    self._mirror.sync()
                 self._pull_what_is_due()
                 self.report()
             except Unavailable:
@@ -98,7 +126,7 @@ class Keeper:
             except Exception:
                 log.exception("the upkeep of the cluster's sets failed")
             if not self._stopped:
-                self._woken.wait(self._lease_s / 4)
+                self._woken.wait(min(self._lease_s / 4, self._mirror.view.seconds_to_expiry()))
 
     def _pull_what_is_due(self) -> None:
         failed_at, view = self._pulls.failed_at, self._mirror.view

@@ -57,12 +57,14 @@ class Mirror:
                 if clock < known or self.catch_up(clock).changed.get(CLOCK, 0) < clock:
                     self._read()  # etcd's history is no longer the one that the view has.
                 self._synced_at = started_at
+            self._expire()
 
     def refresh(self) -> View:
         """As `sync`, and with the servers and the holders as they are now."""
         self.check()
         with self._reading, self.reaching():
             self._read()
+            self._expire()
         return self.view
 
     def catch_up(self, revision: int) -> View:
@@ -110,6 +112,13 @@ class Mirror:
                 self._set(view)
         if revision < known:
             self._etcd.end_watch()
+
+    def _expire(self) -> None:
+        """Ends the sets whose time is up, if etcd has yet to."""
+        if overdue := self.view.overdue():
+            for record in overdue:
+                self._etcd.revoke(record.lease)
+            self._read()
 
     def _apply(self, changes: list[Stored]) -> None:
         with self._changed:

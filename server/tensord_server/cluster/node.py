@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from tensord.credentials import Tls
 from tensord.errors import InvalidArgument
+from tensord_server.cluster.descriptions import Descriptions
 from tensord_server.cluster.etcd import Etcd
 from tensord_server.cluster.handlers import Handlers
 from tensord_server.cluster.holdings import Holdings
@@ -55,12 +56,12 @@ class Node:
         self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)
         self._keeper = keeper = Keeper(etcd, mirror, membership, holdings, pulls, lease_s, woken)
         publisher = Publisher(store, etcd, mirror, membership, holdings, peers, keeper)
-        reader = Reader(store, mirror, holdings, pulls)
+        reader = Reader(store, mirror, holdings, pulls, Descriptions(mirror, peers))
         self.handlers = Handlers(mirror, holdings, pulls, keeper, publisher, reader)
 
     def start(self, address: str, instance: str) -> None:
         """Joins before it returns, if etcd is in reach; otherwise as soon as it is."""
-        self.pulls.address = address
+        self._peers.address = address
         self.mirror.start()
         self._membership.start(address, instance)
         self._keeper.start()

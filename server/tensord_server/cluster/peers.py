@@ -15,6 +15,7 @@ _Peer = tuple[str, Member]  # With its address.
 
 class Peers:
     def __init__(self, token: str | None, tls: Tls | None) -> None:
+        self.address = ""  # This server's.
         self._token = token
         self._tls = tls
         self._lock = threading.Lock()

@@ -19,13 +19,14 @@ from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
 from tensord.parallel import run_all
 from tensord.v1.cluster_service_pb2 import VersionRequest
 from tensord.v1.tensor_service_pb2 import PublishRequest
+from tensord_server.cluster.digests import seal
 from tensord_server.cluster.etcd import Etcd, Put, Refused
 from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.keeper import Keeper
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
-from tensord_server.cluster.versions import Version, first_keys, members_on, seal
+from tensord_server.cluster.versions import Version, first_keys, members_on
 from tensord_server.cluster.view import CLOCK, Record, View, draft_key, mark_key, set_key, to_json
 from tensord_server.memory.pool import Scope
 from tensord_server.rpc import decode
@@ -90,16 +91,18 @@ class Publisher:
             len(items),
             nbytes,
         )
+        feeds.charge_meta(pool, items, attrs)
         with self._drafting(record):
             with Scope(pool) as scope, feeds.needing_room(nbytes):
                 values = [(value, place.name) for value in keys]
                 holders = dict(zip(keys, receive(scope, values, receiver), strict=True))
-                seal(members_on(prefix, items, holders).values())
+                seal(members_on(prefix, items, holders))
                 digests = {keys[value]: holder.digest for value, holder in holders.items()}
                 with self._holdings.unchanged(prefix, place.name, digests) as kept:
                     holders = {value: kept.get(keys[value], new) for value, new in holders.items()}
                     members = members_on(prefix, items, holders)
                     version = Version(record.version, prefix, attrs, members, is_own=True)
+                    record = replace(record, digest=version.digest)
                     self._stage(version, record)
             return self._commit(record, request)
 
@@ -180,7 +183,12 @@ class Publisher:
                 lease = self._etcd.grant(ttl_s) if ttl_s else 0
             # Above the clock and the local revisions too, as a waiting reader's `after` may be one.
             floor = max(view.last_revision, self._store.catalog.revision)
-            record = replace(draft, revision=max(floor + 1, time.time_ns() // 1000), lease=lease)
+            record = replace(
+                draft,
+                revision=max(floor + 1, time.time_ns() // 1000),
+                lease=lease,
+                expires=time.time() + ttl_s if ttl_s else 0.0,
+            )
             marks = (mark_key(version, holder) for holder in holders[: draft.replicas])
             unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *marks)
             puts = [Put(set_key(prefix), to_json(record), lease), Put(CLOCK, str(record.revision))]

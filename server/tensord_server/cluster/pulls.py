@@ -1,48 +1,44 @@
 """Brings a version here from its holders: once, however many ask, and only what has changed.
 
-A holder serves only a few pulls at a time. Those turned away ask the other holders, whose number
-grows with each pull, so a set spreads as a tree and not from its publisher alone.
+Every byte is checked against the publisher's digests, whether it arrives or is here already.
 """
 
 import logging
-import random
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from contextlib import suppress
 
 from tensord.dtypes import Array
-from tensord.errors import Conflict, OutOfMemory, TensordError, Unavailable
+from tensord.errors import OutOfMemory, TensordError, Unavailable
 from tensord.places import DEFAULT_PLACE
 from tensord.sizes import format_size
 from tensord.threads import ElasticThreads
 from tensord.transports.link import Link
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Item
+from tensord_server.cluster.digests import mismatches, seal
 from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.sources import Sources, Unwanted
 from tensord_server.cluster.versions import Version, first_keys, members_on
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
+from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import decode
+from tensord_server.store import feeds
 from tensord_server.tensors.incoming import Incoming, receive
-
-T = TypeVar("T")
+from tensord_server.tensors.tensor import on_holder
 
 CAUSES = ("read", "replica", "follow", "repair")
-_BUSY_RETRY_S = 0.05
 _CALLER_CHECK_S = 0.25
 
 log = logging.getLogger(__name__)
-
-
-class _Unwanted(Exception):
-    """The version was replaced, deleted or abandoned before its bytes came."""
 
 
 class Pulls:
@@ -54,10 +50,9 @@ class Pulls:
         peers: Peers,
         on_end: Callable[[], None],
     ) -> None:
-        self.address = ""  # This server's.
         self.completed: Counter[str] = Counter()  # By cause, as is the next.
         self.failed: Counter[str] = Counter()
-        self.pulled_bytes = self.reused_bytes = 0
+        self.pulled_bytes = self.reused_bytes = self.mismatches = 0
         self.seconds = 0.0
         self.failed_at: dict[str, float] = {}  # By version, on the monotonic clock.
         self._pool = pool
@@ -103,7 +98,7 @@ class Pulls:
         try:
             if record.version not in self._holdings.ids():
                 self._pull(record, cause)
-        except _Unwanted:
+        except Unwanted:
             pass
         except Exception as error:
             is_ours = not isinstance(error, TensordError)
@@ -130,86 +125,82 @@ class Pulls:
             record.place if record.place in self._pool.places else DEFAULT_PLACE
         )
         place.check_fits(record.nbytes)
-        request = pb.VersionRequest(version=record.version)
-        manifest = self._from_a_holder(record, lambda link: link.call("Describe", request))
+        sources = Sources(self._mirror, self._peers, record)
+        while (nbytes := self._try(record, place, sources, cause, started)) is None:
+            continue
+        sizes = format_size(nbytes), format_size(record.nbytes)
+        level = logging.INFO if cause == "repair" else logging.DEBUG
+        log.log(level, "pulled %r (%s), transferring %s of %s", prefix, cause, *sizes)
+
+    def _try(
+        self, record: Record, place: Place, sources: Sources, cause: str, started: float
+    ) -> int | None:
+        """Returns the bytes transferred, or None if the manifest was not the publisher's."""
+        prefix, (described_by, manifest) = record.prefix, sources.manifest()
         items = decode.members(prefix, manifest.set)
-        keys = first_keys(prefix, items)
+        attrs, keys = feeds.check_attrs(manifest.set.attrs), first_keys(prefix, items)
         named = zip(manifest.set.members, manifest.digests, strict=True)
         digests = {member.key: digest for member, digest in named if member.HasField("value")}
         with self._holdings.unchanged(prefix, place.name, digests) as kept:
-            lacking = [value for value, key in keys.items() if key not in kept]
+            lacking = {value: key for value, key in keys.items() if key not in kept}
             nbytes = sum(value.nbytes for value in lacking)
             if place.allocator.allocated_bytes + nbytes > place.sure_bytes:
                 self._holdings.drop_replaced(prefix, orphan_too=True)
+            feeds.charge_meta(self._pool, items, attrs)
             place.warm_up(nbytes)
             with Scope(self._pool) as scope:
                 holders = {value: kept[key] for value, key in keys.items() if key in kept}
-                holders.update(self._receive(scope, record, place.name, lacking, keys))
-                for value, holder in holders.items():
-                    holder.digest = digests[keys[value]]
-                members = members_on(prefix, items, holders)
+                holders.update(self._receive(scope, record, place, sources, lacking, digests))
+                version = Version(record.version, prefix, attrs, members_on(prefix, items, holders))
+                if record.digest not in ("", version.digest):
+                    sources.failures[described_by] = self._mismatch(record, described_by, "the set")
+                    return None
                 with self._changed:
                     self.completed[cause] += 1
                     self.pulled_bytes += nbytes
                     self.reused_bytes += record.nbytes - nbytes
                     self.seconds += time.monotonic() - started
-                version = Version(record.version, prefix, dict(manifest.set.attrs), members)
                 self._holdings.stage(version, record.revision)
-        sizes = format_size(nbytes), format_size(record.nbytes)
-        level = logging.INFO if cause == "repair" else logging.DEBUG
-        log.log(level, "pulled %r (%s), transferring %s of %s", prefix, cause, *sizes)
+        return nbytes
 
     def _receive(
         self,
         scope: Scope,
         record: Record,
-        place: str,
-        values: Sequence[Incoming],
+        place: Place,
+        sources: Sources,
         keys: dict[Incoming, str],
+        digests: dict[str, bytes],
     ) -> dict[Incoming, Holder]:
-        request = pb.PullRequest(version=record.version, keys=[keys[value] for value in values])
+        request = pb.PullRequest(version=record.version, keys=keys.values())
 
         def fill(holders: Sequence[Holder]) -> None:
             def land(items: Sequence[Item]) -> Iterable[Array]:
-                if [item.streamed_bytes for item in items] != [value.nbytes for value in values]:
+                if [item.streamed_bytes for item in items] != [value.nbytes for value in keys]:
                     raise Unavailable("it sent other tensors than its manifest has")
                 return inlets(holders)
 
+            def download(link: Link) -> None:
+                link.download_into("Pull", request, land)
+                pairs = zip(keys.items(), holders, strict=True)
+                seal(tensors := {k: on_holder(v.dtype, v.shape, h) for (v, k), h in pairs})
+                if wrong := mismatches(tensors, digests):
+                    with suppress(TensordError):  # The first release cannot check its copy.
+                        link.call("Verify", pb.VersionRequest(version=record.version))
+                    raise self._mismatch(record, link.options.address, repr(wrong[0]))
+
             if holders:
-                self._from_a_holder(record, lambda link: link.download_into("Pull", request, land))
+                sources.ask(download)
 
         try:
-            holders = receive(scope, [(value, place) for value in values], fill)
+            holders = receive(scope, [(value, place.name) for value in keys], fill)
         except OutOfMemory as error:
-            total = format_size(sum(value.nbytes for value in values))
+            total = format_size(sum(value.nbytes for value in keys))
             raise OutOfMemory(f"it needs room for {total}. Partway through, {error}") from None
-        return dict(zip(values, holders, strict=True))
+        return dict(zip(keys, holders, strict=True))
 
-    def _from_a_holder(self, record: Record, call: Callable[[Link], T]) -> T:
-        """Tries the holders in random order, the publisher last, until each has failed once."""
-        failures: dict[str, TensordError] = {}
-        view, is_fresh = self._mirror.view, False
-        while view.wants(record.prefix, record.version):
-            sources = list(set(view.holders(record.version)) - {self.address, *failures})
-            random.shuffle(sources)
-            for source in sorted(sources, key=lambda source: source == record.publisher):
-                try:
-                    with self._peers.calling(source) as link:
-                        return call(link)
-                except Conflict:  # It is busy.
-                    continue
-                except TensordError as error:
-                    failures[source] = error
-            if any(source not in failures for source in sources):
-                self._mirror.wait_for_change(view, _BUSY_RETRY_S)
-                view, is_fresh = self._mirror.view, False
-            elif sources or not is_fresh:
-                view, is_fresh = self._mirror.refresh(), True
-            else:
-                causes = "; ".join(f"{source}: {error}" for source, error in failures.items())
-                raise Unavailable(
-                    f"no holder could send it. {causes}"
-                    if causes
-                    else "no server holds it; start one that did, or publish it again"
-                )
-        raise _Unwanted
+    def _mismatch(self, record: Record, source: str, what: str) -> Unavailable:
+        log.warning("%s sent a damaged %r: %s fails its digest", source, record.prefix, what)
+        with self._changed:
+            self.mismatches += 1
+        return Unavailable(f"it sent damaged bytes: {what:.200} fails its digest")

@@ -7,18 +7,28 @@ call on the server's own names and sets does not ask.
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from tensord.errors import Timeout, Unavailable
+from tensord_server.cluster.descriptions import Description, Descriptions
 from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.pulls import Pulls
+from tensord_server.cluster.sources import Unwanted
 from tensord_server.store.names import check_name, check_prefix, overlap
 from tensord_server.store.store import Store
 
 
 class Reader:
-    def __init__(self, store: Store, mirror: Mirror, holdings: Holdings, pulls: Pulls) -> None:
+    def __init__(
+        self,
+        store: Store,
+        mirror: Mirror,
+        holdings: Holdings,
+        pulls: Pulls,
+        descriptions: Descriptions,
+    ) -> None:
+        self._descriptions = descriptions
         self._store = store
         self._catalog = store.catalog
         self._mirror = mirror
@@ -76,6 +86,22 @@ class Reader:
                         self._pulls.finish(record, "read", is_wanted)
                 entered.callback(self._holdings.leave, prefix)
             yield
+
+    @contextmanager
+    def describing(self, prefixes: Collection[str]) -> Iterator[list[Description]]:
+        """As `reading`, but of the sets that are not here it gives the meta, and pulls nothing."""
+        absent: dict[str, Description] = {}
+        with ExitStack() as entered:
+            for prefix in sorted(prefixes):
+                wanted = self._catalog.shared.get(prefix, 0)
+                while prefix not in absent:
+                    if self._holdings.enter(prefix, wanted):
+                        entered.callback(self._holdings.leave, prefix)
+                        break
+                    if record := self._mirror.view.sets.get(prefix):
+                        with suppress(Unwanted):
+                            absent[prefix] = self._descriptions.of(record)
+            yield list(absent.values())
 
     def wait(
         self, name: str, after: int, timeout_s: float | None, caller_is_there: Callable[[], bool]

@@ -1,14 +1,11 @@
 """One publication of a set: its tensors, their digests, and the manifest that describes them."""
 
-import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
-from tensord.parallel import run_all, threads_for
 from tensord.v1.cluster_service_pb2 import Manifest
+from tensord_server.cluster.digests import version_digest
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.transfer import outlets
 from tensord_server.rpc.encode import lod_levels
 from tensord_server.store.feeds import Feed
 from tensord_server.tensors.incoming import Incoming
@@ -17,7 +14,7 @@ from tensord_server.tensors.tensor import Tensor, on_holder
 
 @dataclass(slots=True, eq=False)
 class Version:
-    """Each member is all of its holder, and those with one holder are tied."""
+    """Each member is all of its holder, which is sealed. Those with one holder are tied."""
 
     id: str
     prefix: str
@@ -26,9 +23,12 @@ class Version:
     is_own: bool = False  # It was published here, and so replaces this server's local names.
     is_replaced: bool = False
     is_orphan: bool = False  # etcd knows nothing of it.
+    is_leaving: bool = False  # It will be dropped once the calls on it have ended.
     firsts: dict[Holder, str] = field(init=False)  # Each holder's first key.
+    digest: str = field(init=False)
 
     def __post_init__(self) -> None:
+        self.digest = version_digest(self.members, self.attrs)
         self.firsts = {}
         for key, tensor in self.members.items():
             self.firsts.setdefault(tensor.holder, key)
@@ -45,20 +45,6 @@ class Version:
                 member.value.dtype, member.value.streamed_bytes = tensor.dtype.code, tensor.nbytes
                 member.value.shape.extend(tensor.shape)
         return manifest
-
-
-def seal(tensors: Collection[Tensor]) -> None:
-    """Gives each tensor's holder its digest. The caller has claimed them all."""
-
-    def digest(tensor: Tensor) -> None:
-        found = hashlib.sha256(f"{tensor.dtype} {tensor.shape}\n".encode())
-        for array in outlets(tensor.holder.block, tensor.holder.nbytes):
-            found.update(array.data)
-        tensor.holder.digest = found.digest()
-
-    distinct = {tensor.holder: tensor for tensor in tensors}.values()
-    nbytes = sum(tensor.holder.nbytes for tensor in distinct)
-    run_all([partial(digest, tensor) for tensor in distinct], threads_for(nbytes))
 
 
 def first_keys(prefix: str, items: Iterable[Feed]) -> dict[Incoming, str]:

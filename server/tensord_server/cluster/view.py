@@ -3,11 +3,16 @@
 import hashlib
 import json
 import logging
+import math
 import secrets
+import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any
 
+from typing_extensions import Self
+
+from tensord.results import ClusterInfo, ClusterSet
 from tensord_server.cluster.etcd import Stored
 
 # Every publish and every delete rewrites this key, and so they happen one after another.
@@ -40,6 +45,9 @@ class Record:
     nbytes: int
     revision: int = 0
     lease: int = 0  # Of its time to live.
+    # The first release writes neither of these.
+    digest: str = ""
+    expires: float = 0.0  # In Unix seconds, if it has a lease. A restart of etcd renews all leases.
 
 
 def server_key(address: str) -> str:
@@ -123,6 +131,26 @@ class View:
         holders = len(self.holders(record.version))
         return "ok" if holders >= record.replicas else "short" if holders else "lost"
 
+    def summary(self) -> ClusterInfo:
+        sets = (
+            ClusterSet(
+                *(prefix, record.revision, record.replicas, record.tensors, record.nbytes),
+                holders=tuple(self.holders(record.version)),
+                state=self.state(record),
+            )
+            for prefix, record in sorted(self.sets.items())
+        )
+        return ClusterInfo(tuple(sorted(self.servers)), tuple(sets))
+
+    def overdue(self) -> list[Record]:
+        now = time.time()
+        return [record for record in self.sets.values() if 0 < record.expires <= now]
+
+    def seconds_to_expiry(self) -> float:
+        """Until the next set that is not overdue yet is."""
+        left = (record.expires - time.time() for record in self.sets.values())
+        return min((seconds for seconds in left if seconds > 0), default=math.inf)
+
     def repairers(self, record: Record) -> list[str]:
         """The servers that are to make up a set's lost holders. Every server finds the same."""
         holders = self.holders(record.version)
@@ -136,7 +164,8 @@ class View:
 def _from_json(kind: Any, value: bytes) -> Any:
     """Fields that a later release has added are passed over."""
     found = json.loads(value)
-    return kind(*(known.type(found[known.name]) for known in fields(kind)))  # type: ignore[operator]
+    types: dict[str, Any] = {known.name: known.type for known in fields(kind)}
+    return kind(**{name: types[name](found[name]) for name in types if name in found})
 
 
 _READ: dict[str, Any] = {

@@ -12,8 +12,11 @@ addresses out of the gaps, and so has them to itself while it works.
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,7 +29,9 @@ if TYPE_CHECKING:
     from tensord_server.memory.holders import Holder
 
 OVERSHOOT_PAGES = 2  # How far past the capacity a slide may go.
+_SPARSE_BYTES = 800  # For each item of a set. A full one takes under a quarter of that.
 _COMMIT_RETRY_S = 0.1
+_COMMIT_TRIES = 20  # For a half-moved block. Local clients let go of a GPU's pages within a second.
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,10 @@ class Block:
     def view(self, nbytes: int) -> Array:
         """The leading bytes, valid for as long as the block cannot move."""
         return self.allocator.backing.view(self.offset, nbytes)
+
+
+# Moves a block's holder to a copy outside this place, given the ranges where its bytes now lie.
+Rescue = Callable[[list[Range]], None]
 
 
 class Usage(NamedTuple):
@@ -72,10 +81,12 @@ class Allocator:
         self.capacity_bytes = capacity_bytes - capacity_bytes % self.page_bytes
         self.allocated_bytes = self.peak_allocated_bytes = 0
         self.reserved_bytes = self.peak_reserved_bytes = 0
-        self.lent_bytes = 0
         self.last_freed: dict[int, float] | None = None  # By page, if `release_idle` is in use.
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
+        self._lent_bytes = 0
+        self._repaid: deque[int] = deque()  # Not yet taken off `_lent_bytes`.
+        self._has_warned = False
         self._blocks: set[Block] = set()
         self._warm = Ranges()
         self._cold = Ranges()
@@ -119,18 +130,22 @@ class Allocator:
                 self.last_freed.update(dict.fromkeys(pages, time.monotonic()))
             self._freed.notify_all()
 
-    def lend(self, nbytes: int) -> bool:
-        """Sets capacity aside for memory that a library takes from the heap, if there is room."""
+    def lend(self, nbytes: int, *, force: bool = False) -> bool:
+        """Sets capacity aside for memory on the heap, if there is room."""
         with self._lock:
-            if self._excess(nbytes):
+            if self._excess(nbytes) and not force:
                 return False
-            self.lent_bytes += nbytes
+            self._lent_bytes += nbytes
             return True
 
     def repay(self, nbytes: int) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        self._repaid.append(nbytes)
+
+    @property
+    def lent_bytes(self) -> int:
         with self._lock:
-            self.lent_bytes -= nbytes
-            self._freed.notify_all()
+            return self._lent()
 
     def block_shortfall(self, nbytes: int) -> int:
         """How many reserved bytes must go before `allocate` can succeed."""
@@ -161,10 +176,9 @@ class Allocator:
                 start = max(start, end - (wanted - released))
                 runs += self._warm.carve(start, end)
                 released += end - start
-        self._decommit(runs)
-        return released
+        return self._decommit(runs)
 
-    def release_idle(self, idle_s: float) -> None:
+    def release_idle(self, idle_s: float) -> int:
         """Decommits the pages that have had no live byte for this long."""
         assert self.last_freed is not None
         since = time.monotonic() - idle_s
@@ -175,12 +189,13 @@ class Allocator:
                 if page not in self.last_freed:
                     idle.add(page, page + self.page_bytes)
             runs = [taken for run in idle for taken in self._warm.carve(*run)]
-        self._decommit(runs)
+        return self._decommit(runs)
 
-    def move(self, block: Block, target: int) -> bool:
+    def move(self, block: Block, target: int, rescue: Rescue) -> bool:
         """Moves a block that the caller has to itself, or returns False if the way is not free.
 
-        The target is in a warm gap, or lies below the block with only free space between.
+        The target is in a warm gap, or lies below the block with only free space between. If the
+        system refuses a page halfway, the block is rescued and freed, and OutOfMemory is raised.
         """
         source, size = block.offset, block.size
         with self._lock:
@@ -189,12 +204,18 @@ class Allocator:
                 self._warm.carve(target, target + size)
             way = None if direct else self._clear_way(target, block)
         if not direct:
-            return way is not None and self._slide(block, target, way)
+            return way is not None and self._slide(block, target, way, rescue)
         self.backing.copy(target, source, size)
         with self._lock:
             block.offset = target
             self._warm.add(source, source + size)
         return True
+
+    def shrink(self) -> None:
+        """Python's tables keep the size of their peak."""
+        with self._lock:
+            if sys.getsizeof(self._blocks) > _SPARSE_BYTES * len(self._blocks):
+                self._blocks = set(list(self._blocks))  # noqa: C414  A set's copy is as sparse.
 
     def blocks(self) -> list[Block]:
         with self._lock:
@@ -243,20 +264,37 @@ class Allocator:
         self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
         return block
 
-    def _decommit(self, runs: list[Range]) -> None:
+    def _decommit(self, runs: list[Range]) -> int:
+        """Returns the bytes that the system took. The other pages stay counted and usable."""
+        released = 0
         for start, end in runs:
-            self.backing.decommit(start, end - start)
+            try:
+                self.backing.decommit(start, end - start)
+            except OSError as error:
+                if not self._has_warned:
+                    self._has_warned = True
+                    log.warning("%s: the system does not take pages back: %s", self.place, error)
+                with self._lock:
+                    self._warm.add(start, end)
+                continue
+            released += end - start
             with self._lock:
                 self._cold.add(start, end)
                 self._count_reserved(start - end)
                 self._freed.notify_all()
+        return released
 
     def _count_reserved(self, change: int) -> None:
         self.reserved_bytes += change
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
 
+    def _lent(self) -> int:
+        while self._repaid:
+            self._lent_bytes -= self._repaid.pop()
+        return self._lent_bytes
+
     def _excess(self, nbytes: int) -> int:
-        return max(0, self.reserved_bytes + self.lent_bytes + nbytes - self.capacity_bytes)
+        return max(0, self.reserved_bytes + self._lent() + nbytes - self.capacity_bytes)
 
     def _page_up(self, address: int) -> int:
         return address + -address % self.page_bytes
@@ -294,7 +332,7 @@ class Allocator:
         """The addresses of the pages that a range touches."""
         return range(start - start % self.page_bytes, end, self.page_bytes)
 
-    def _slide(self, block: Block, target: int, warm: list[Range]) -> bool:
+    def _slide(self, block: Block, target: int, warm: list[Range], rescue: Rescue) -> bool:
         """Copies a page at a time, trading a page already left behind for each cold one ahead.
 
         With a page's worth of warm gap below the block, there is always such a page to trade.
@@ -320,8 +358,17 @@ class Allocator:
             if page not in committed:
                 spare = vacated.pop()
                 assert spare > page
-                self._trade(spare, page)
-                committed ^= {spare, page}
+                try:
+                    self._trade(spare, page, committed)
+                except (OutOfMemory, OSError) as error:
+                    rescue([(target, start), (source + done, source + size)])
+                    with self._lock:
+                        self._blocks.remove(block)
+                        self.allocated_bytes -= size
+                    self._hand_back(target, source + size, committed)
+                    raise OutOfMemory(
+                        f"{self.place} could not be compacted, and no tensor is lost: {error}"
+                    ) from error
             self.backing.copy(start, source + done, end - start)
         with self._lock:
             block.offset = target
@@ -342,15 +389,21 @@ class Allocator:
             return False
         return True
 
-    def _trade(self, spare: int, page: int) -> None:
+    def _trade(self, spare: int, page: int, committed: set[int]) -> None:
         """Commits a page in place of another. Should another program take the memory, it waits."""
         self.backing.decommit(spare, self.page_bytes)
-        while True:
+        committed.remove(spare)
+        for tries_left in reversed(range(_COMMIT_TRIES)):
             try:
-                return self.backing.commit(page, self.page_bytes)
-            except OutOfMemory as error:
-                log.warning("%s: a half-moved block waits for a page: %s", self.place, error)
+                self.backing.commit(page, self.page_bytes)
+                return committed.add(page)
+            except OutOfMemory:
+                if not tries_left:
+                    with self._lock:
+                        self._count_reserved(-self.page_bytes)
+                    raise
                 time.sleep(_COMMIT_RETRY_S)
+        return None
 
     def _hand_back(self, start: int, end: int, committed: set[int]) -> None:
         """Returns addresses to the warm or the cold gaps, page by page."""

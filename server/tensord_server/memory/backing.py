@@ -25,7 +25,7 @@ class Backing(Protocol):
         """Puts memory behind whole pages: behind all of them, or none and raises OutOfMemory."""
 
     def decommit(self, offset: int, nbytes: int) -> None:
-        """Gives whole committed pages back to the system."""
+        """Gives whole committed pages back to the system, or keeps them and raises OSError."""
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Copies committed bytes. The two ranges may overlap."""

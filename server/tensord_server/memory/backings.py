@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tensord.cuda import Driver
 from tensord.errors import InvalidArgument, TensordError
-from tensord.sizes import format_size
+from tensord.sizes import format_sizes
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.disk import DiskBacking
@@ -39,7 +39,7 @@ def open_backing(
 
 def check_capacity(place: str, capacity_bytes: int, page_bytes: int) -> None:
     if capacity_bytes < MIN_PAGES * page_bytes:
+        least, given = format_sizes(MIN_PAGES * page_bytes, capacity_bytes)
         raise InvalidArgument(
-            f"{place} needs a capacity of at least {format_size(MIN_PAGES * page_bytes)} "
-            f"({MIN_PAGES} pages), not {format_size(capacity_bytes)}"
+            f"{place} needs a capacity of at least {least} ({MIN_PAGES} pages), not {given}"
         )

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from tensord_server.memory.allocator import Allocator, Block
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.planning import Goal, Planner, Step
+from tensord_server.memory.rescue import rescue
 
 # A block wastes under two pages, which is within 3% of one this large: Compact need not move it.
 LARGE_BLOCK_PAGES = 67
@@ -17,8 +19,16 @@ _Plan = Callable[[Planner, Goal], list[Step]]
 class Compaction:
     """One run of Compact. Only one may be under way on a place."""
 
-    def __init__(self, allocator: Allocator, ledger: Ledger, budget_bytes: int | None) -> None:
+    def __init__(
+        self,
+        allocator: Allocator,
+        ledger: Ledger,
+        budget_bytes: int | None = None,
+        checkpoint: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`checkpoint` is called between moves, and raises to end the run."""
         self.moved_bytes = 0
+        self._checkpoint = checkpoint
         self._allocator = allocator
         self._ledger = ledger
         self._budget_bytes = math.inf if budget_bytes is None else budget_bytes
@@ -78,11 +88,12 @@ class Compaction:
         allocator.release()
 
     def _move(self, block: Block, target: int) -> bool:
+        self._checkpoint()
         holder = self._ledger.claim_to_move(block)
         if holder is None:
             return block.holder is None and not block.pins  # Freed: the step is no worse for it.
         try:
-            moved = self._allocator.move(block, target)
+            moved = self._allocator.move(block, target, partial(rescue, holder))
         finally:
             self._ledger.unclaim((), (holder,))
         self.moved_bytes += block.size * moved

@@ -4,22 +4,26 @@ A handle cannot be split, so the page is the unit of release and of sharing. Eac
 finished on the card when it returns, since another process may read the bytes next.
 """
 
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from tensord.cuda import Card, missing_extra
-from tensord.dtypes import Array, Shape
+from tensord.dtypes import Array, Shape, parse_dtype
 from tensord.errors import InvalidArgument, OutOfMemory, TensordError
-from tensord.sizes import format_size
+from tensord.sizes import format_size, format_sizes
 from tensord_server.memory.backing import ADDRESS_FACTOR, NeedsHost
 from tensord_server.memory.staging import Staging
 
 _MAX_PIECES = 8  # Of an overlapping copy. One that would take more goes through the scratch page.
+
+log = logging.getLogger(__name__)
 
 
 def page_size(capacity_bytes: int) -> int:
@@ -39,6 +43,8 @@ class DeviceBacking:
         self.cupy: Any = cupy
         self.card = card
         self.staging = Staging(card)
+        self.before_decommit: Callable[[], None] = lambda: None
+        self._allocator = threading.local()
         self._handles: dict[int, int] = {}  # By the page's offset.
         self._handles_lock = threading.Lock()
         self._scratch_lock = threading.Lock()
@@ -46,9 +52,8 @@ class DeviceBacking:
             cleanup.callback(card.close)
             card.check_sharing()
             if capacity_bytes > (total := card.memory()[1]):
-                raise InvalidArgument(
-                    f"the card has {format_size(total)} in all, not {format_size(capacity_bytes)}"
-                )
+                sizes = format_sizes(total, capacity_bytes)
+                raise InvalidArgument(f"the card has {sizes[0]} in all, not {sizes[1]}")
             self.page_bytes = max(page_size(capacity_bytes), card.granularity())
             self._reserve(capacity_bytes // self.page_bytes)
             cleanup.callback(card.unreserve, self.address, self.span_bytes + self.page_bytes)
@@ -56,7 +61,38 @@ class DeviceBacking:
             cleanup.callback(lambda: self._drop(list(self._handles)))
             cleanup.callback(self.staging.close)
             cleanup.callback(card.synchronize)
+            self._blas = cleanup.enter_context(ThreadPoolExecutor(1, "tensord-blas"))
+            self.extra_dtypes = self._try_kernels()  # Those beyond NumPy's that CuPy computes with.
             self._cleanup = cleanup.pop_all()
+
+    def _try_kernels(self) -> set[str]:
+        """The driver may serve memory and still not run CuPy's code, if it is an older CUDA's."""
+        try:
+            self._try_kernel(np.dtype(np.float32))
+        except Exception as error:
+            raise InvalidArgument(
+                f"CuPy cannot run a kernel on this GPU ({error!s:.300}). If nvidia-smi shows "
+                "CUDA 12, install tensord[gpu-cu12] in place of tensord[gpu]"
+            ) from error
+        try:
+            self._try_kernel(parse_dtype("bfloat16").numpy)
+        except Exception as error:
+            log.info("bfloat16 will be computed on the host, as CuPy fails on it: %.200s", error)
+            return set()
+        return {"bfloat16"}
+
+    def _try_kernel(self, dtype: np.dtype[Any]) -> None:
+        """Doubles a number on the scratch page."""
+        address = self.address + self.span_bytes
+        for buffer in self.staging.inlets(address, dtype.itemsize):
+            buffer.view(dtype)[0] = 1.5
+        self._use()
+        with self.card.finishing():
+            x = self.cupy.ndarray((1,), dtype, self._pointer(address, dtype.itemsize, self))
+            self.cupy.multiply(x, dtype.type(2), out=x)
+        (found,) = [part.view(dtype)[0] for part in self.staging.outlets(address, dtype.itemsize)]
+        if found != 3:
+            raise TensordError(f"1.5 times 2 gave {found}")
 
     def _reserve(self, pages: int) -> None:
         factor = ADDRESS_FACTOR
@@ -87,6 +123,7 @@ class DeviceBacking:
             ) from error
 
     def decommit(self, offset: int, nbytes: int) -> None:
+        self.before_decommit()
         self._drop(list(range(offset, offset + nbytes, self.page_bytes)))
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -137,9 +174,27 @@ class DeviceBacking:
             offset, owner = allocate(nbytes)
             return self._pointer(self.address + offset, nbytes, owner)
 
-        cuda = self.cupy.cuda
+        outer, self._allocator.current = getattr(self._allocator, "current", None), allocator
+        try:
+            with self._using(allocator):
+                yield
+        finally:
+            self._allocator.current = outer
+
+    def matmul(self, left: Array, right: Array, out: Array) -> None:
+        """Within `computing`. One thread does them all, as cuBLAS takes some 60 MB for each."""
+        allocator = self._allocator.current
+
+        def multiply() -> None:
+            with self._using(allocator):
+                self.cupy.matmul(left, right, out=out)
+
+        self._blas.submit(multiply).result()
+
+    @contextmanager
+    def _using(self, allocator: Callable[[int], Any]) -> Iterator[None]:
         self._use()
-        with cuda.using_allocator(allocator), self.card.finishing():
+        with self.cupy.cuda.using_allocator(allocator), self.card.finishing():
             yield
 
     def gather(

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from tensord.dtypes import Array
@@ -31,13 +32,14 @@ class DiskBacking(HostBacking):
         try:
             os.posix_fallocate(self._file.fileno(), offset, nbytes)
         except OSError as error:
-            self.decommit(offset, nbytes)
+            with suppress(OSError):
+                self.decommit(offset, nbytes)
             raise OutOfMemory(
                 f"the disk at {self._folder} refused {format_size(nbytes)}: {error.strerror}"
             ) from error
 
     def decommit(self, offset: int, nbytes: int) -> None:
-        self.punch(offset, nbytes)
+        self.punch(self._file.fileno(), offset, nbytes)
 
     def close(self) -> None:
         super().close()

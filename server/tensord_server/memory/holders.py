@@ -31,6 +31,7 @@ class Holder:
         "refs",
         "revision",
         "used",
+        "versions",
         "writing",
     )
 
@@ -41,7 +42,8 @@ class Holder:
         self.used = number  # When it was last claimed, on the ledger's counter.
         self.nbytes = nbytes  # Every one of these was fed or zeroed; the block's padding was not.
         self.revision = 0  # Of the last write in place. The store sets it.
-        self.digest = b""  # Set once it is in a cluster set. From then on it is never written.
+        self.digest = b""  # Set while it is in a cluster set, and so must not be written.
+        self.versions = 0  # How many of those have it.
         self.refs = 1
         self.readers = 0
         self.writing = True

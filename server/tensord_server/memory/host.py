@@ -4,19 +4,30 @@ import ctypes
 import fcntl
 import mmap
 import os
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from tensord.dtypes import Array
 from tensord.errors import OutOfMemory
-from tensord.mapping import HUGE_PAGE_BYTES, MADV_POPULATE_WRITE, checked, libc, map_file, map_over
+from tensord.mapping import (
+    HUGE_PAGE_BYTES,
+    MADV_POPULATE_WRITE,
+    checked,
+    keep_out_of_core_dumps,
+    libc,
+    map_file,
+    map_over,
+)
 from tensord.parallel import run_all, threads_for
 from tensord.sizes import format_size
 from tensord_server.memory.backing import ADDRESS_FACTOR
 
 _COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
 _MADV_COLLAPSE = 25
+_MADV_REMOVE = 9
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it requires.
 
 
 class HostBacking:
@@ -41,6 +52,7 @@ class HostBacking:
                         f"cannot reserve addresses for {format_size(capacity_bytes)}: {error}"
                     ) from error
         self._address: int = self._bytes.ctypes.data
+        keep_out_of_core_dumps(self._address, self.span_bytes)
 
     def _reserve(self, nbytes: int) -> Array:
         return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
@@ -63,9 +75,11 @@ class HostBacking:
     def close(self) -> None:
         del self._bytes  # The range is unmapped with its last view.
 
-    def punch(self, offset: int, nbytes: int) -> None:
-        """Frees the part of a file that is mapped here."""
-        checked(self._advise(offset, nbytes, mmap.MADV_REMOVE))
+    def punch(self, fd: int, offset: int, nbytes: int) -> None:
+        """Frees a part of the file that is mapped here. Sandboxes such as gVisor lack one way."""
+        if self._advise(offset, nbytes, _MADV_REMOVE):
+            span = ctypes.c_int64(offset), ctypes.c_int64(nbytes)
+            checked(libc.fallocate(fd, _PUNCH_HOLE, *span))
 
     def _advise(self, offset: int, nbytes: int, advice: int) -> int:
         return int(libc.madvise(self._address + offset, nbytes, advice))
@@ -108,14 +122,15 @@ class SharedBacking(HostBacking):
         try:
             os.posix_fallocate(self.fd, offset, nbytes)
         except OSError as error:
-            self.decommit(offset, nbytes)
+            with suppress(OSError):
+                self.decommit(offset, nbytes)
             raise OutOfMemory(
                 f"the system refused {format_size(nbytes)} of memory: {error.strerror}"
             ) from error
         self._advise(offset, nbytes, MADV_POPULATE_WRITE)  # Only saves faults, so it may fail.
 
     def decommit(self, offset: int, nbytes: int) -> None:
-        self.punch(offset, nbytes)
+        self.punch(self.fd, offset, nbytes)
 
     def close(self) -> None:
         super().close()

@@ -9,6 +9,7 @@ import functools
 import itertools
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -16,7 +17,7 @@ from typing import ParamSpec, TypeVar
 
 from tensord.errors import OutOfMemory
 from tensord.results import CompactResult, PageMap, PlaceStats
-from tensord.sizes import format_size
+from tensord.sizes import format_size, format_sizes
 from tensord_server.defaults import PACKED
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.backing import Backing
@@ -74,7 +75,14 @@ class Place:
     def allocate(self, nbytes: int, *, wait: bool = True) -> Holder:
         """A holder of unwritten bytes, which the caller has alone."""
         allocator = self.allocator
-        block = allocator.allocate(nbytes, grow=not self._starved) or self._make_room(
+        self.check_fits(nbytes)
+        try:
+            block = allocator.allocate(nbytes, grow=not self._starved)
+        except OutOfMemory:  # The system's memory, or its disk, is full. Our empty pages may help.
+            if not allocator.release():
+                raise
+            block = None
+        block = block or self._make_room(
             allocator.aligned(nbytes), allocator.allocate, allocator.block_shortfall, wait=wait
         )
         return self._ledger.adopt(block, nbytes)
@@ -86,28 +94,50 @@ class Place:
         if lacking > 0 and (block := allocator.allocate(lacking, grow=not self._starved)):
             allocator.free(block)
 
-    def lend(self, nbytes: int) -> None:
-        """Sets capacity aside until `allocator.repay`."""
+    def lend(self, nbytes: int, *, wait: bool = True) -> None:
+        """Sets capacity aside for memory on the heap, until `allocator.repay`."""
         allocator = self.allocator
-        self._make_room(nbytes, lambda n: allocator.lend(n) or None, allocator.loan_shortfall)
+        self.check_fits(nbytes)
+        self._make_room(
+            nbytes, lambda n: allocator.lend(n) or None, allocator.loan_shortfall, wait=wait
+        )
+
+    def charge(self, owner: object, nbytes: int, *, force: bool = False) -> None:
+        """Counts an object's memory against the capacity until it dies. `force` never fails."""
+        if force:
+            self.allocator.lend(nbytes, force=True)
+        else:
+            self.lend(nbytes)
+        weakref.finalize(owner, self.allocator.repay, nbytes).atexit = False
+
+    def lend_now(self, nbytes: int) -> None:
+        """As `lend`, for a caller that holds a lock. Pages are given back by later requests."""
+        if nbytes > self.free_bytes:
+            raise self._out_of_memory(nbytes, "")
+        self.allocator.lend(nbytes, force=True)
 
     def check_fits(self, nbytes: int) -> None:
         """Refuses at once what no amount of freeing could make room for."""
         if nbytes > self.allocator.capacity_bytes:
+            needed, capacity = format_sizes(nbytes, self.allocator.capacity_bytes)
             raise OutOfMemory(
-                f"{self.name} needs {format_size(nbytes)} but its whole capacity is "
-                f"{format_size(self.allocator.capacity_bytes)}; raise --place {self.name}=..."
+                f"{self.name} needs {needed} but its whole capacity is {capacity}; "
+                f"raise --place {self.name}=..."
             )
 
     def release(self) -> int:
         return self.allocator.release()
 
-    def compact(self, max_bytes: int | None = None) -> CompactResult:
+    def compact(
+        self, max_bytes: int | None = None, checkpoint: Callable[[], None] = lambda: None
+    ) -> CompactResult:
         with self._compacting:
             before = self.allocator.reserved_bytes
-            compaction = Compaction(self.allocator, self._ledger, max_bytes)
-            compaction.tidy()
-            self.moved_bytes += compaction.moved_bytes
+            compaction = Compaction(self.allocator, self._ledger, max_bytes, checkpoint)
+            try:
+                compaction.tidy()
+            finally:
+                self.moved_bytes += compaction.moved_bytes
             return CompactResult(
                 moved_bytes=compaction.moved_bytes,
                 released_bytes=max(0, before - self.allocator.reserved_bytes),
@@ -144,6 +174,7 @@ class Place:
             moved_bytes=self.moved_bytes,
             copied_bytes=self.copied_bytes,
             spilled_bytes=self.spilled_bytes,
+            heap_bytes=allocator.lent_bytes,
             **usage._asdict(),
         )
 
@@ -166,7 +197,6 @@ class Place:
         *,
         wait: bool = True,
     ) -> T:
-        self.check_fits(nbytes)
         allocator = self.allocator
         deadline = None
         spill_failure = "Nothing more can be spilled to disk" if self.evict else ""
@@ -195,7 +225,7 @@ class Place:
         self, attempt: Callable[[], T | None], shortfall: Callable[[], int]
     ) -> T | None:
         with self._compacting:
-            compaction = Compaction(self.allocator, self._ledger, None)
+            compaction = Compaction(self.allocator, self._ledger)
             self._starved = True
             try:
                 for _ in compaction.make_room(shortfall):
@@ -227,10 +257,10 @@ class Place:
 
     def _out_of_memory(self, nbytes: int, spill_failure: str) -> OutOfMemory:
         free = max(0, self.free_bytes)
-        message = (
-            f"{self.name} needs {format_size(nbytes)} but {format_size(free)} of "
-            f"{format_size(self.allocator.capacity_bytes)} are free"
-        )
+        needed, left, capacity = format_sizes(nbytes, free, self.allocator.capacity_bytes)
+        message = f"{self.name} needs {needed} but {left} of {capacity} are free"
+        if lent := self.allocator.lent_bytes:
+            message += f". LoDs, attrs, long names and scratch space take {format_size(lent)}"
         pins = self.pins()
         orphans = [pin for pin in pins if pin.block.holder is None]
         remedy = "delete tensors"

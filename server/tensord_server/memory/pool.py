@@ -1,10 +1,14 @@
 """All of a server's places, and the scope through which a request uses them."""
 
-from collections.abc import Collection, Iterable, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import TypeVar
 
-from tensord.errors import InvalidArgument, OutOfMemory
+from typing_extensions import Self
+
+from tensord.errors import InvalidArgument, OutOfMemory, Unavailable
 from tensord.places import DEFAULT_PLACE, parse_place
 from tensord.sizes import parse_size
 from tensord_server.cgroup import memory_limit
@@ -14,8 +18,13 @@ from tensord_server.memory.place import Place
 from tensord_server.memory.spill import Spill
 from tensord_server.memory.transfer import copy_block
 
+T = TypeVar("T")
+
 # Heap use under this is not counted against a place, as a request's own message is not.
 _UNCOUNTED_HEAP_BYTES = 1 << 20
+# A LoD or attrs under this are part of a name's own cost, which `--max-tensors` bounds.
+_UNCOUNTED_META_BYTES = 512
+_CALLER_CHECK_S = 0.05
 
 
 class Pool:
@@ -24,7 +33,6 @@ class Pool:
     ) -> None:
         self.ledger = Ledger()
         self.places: dict[str, Place] = {}
-        self.spill: Spill | None = None
         wanted = [(parse_place(name), parse_size(size)) for name, size in capacities.items()]
         cards = [card for name, _ in wanted if (card := card_ordinal(name)) is not None]
         if cards and DEFAULT_PLACE not in dict(wanted):  # What a card cannot do is done there.
@@ -35,8 +43,9 @@ class Pool:
         except BaseException:
             self.close()
             raise
+        self.heap = self.places.get(DEFAULT_PLACE) or next(iter(self.places.values()))
+        self.spill = Spill(self.ledger, self.places)
         if "disk" in self.places:
-            self.spill = Spill(self.ledger, self.places)
             for name in self.places.keys() - {"disk"}:
                 self.places[name].evict = self.spill.evict
 
@@ -56,6 +65,11 @@ class Pool:
             )
         return place
 
+    def charge(self, owner: object, nbytes: int, *, force: bool = False) -> None:
+        """Counts meta that a client can make large against the host's place, while it lives."""
+        if nbytes > _UNCOUNTED_META_BYTES:
+            self.heap.charge(owner, nbytes, force=force)
+
     def close(self) -> None:
         for place in self.places.values():
             place.allocator.close()
@@ -67,8 +81,14 @@ class Scope:
     A new holder stays put and unseen until then, and lives on only if a name or a pin has it.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(
+        self, pool: Pool, is_wanted: Callable[[], bool] = lambda: True, *, overflow: bool = False
+    ) -> None:
+        """With `overflow`, what finds no room on a host place starts out spilled, if it can."""
         self.pool = pool
+        self._is_wanted = is_wanted
+        self._next_check = 0.0
+        self._disk = pool.places.get("disk") if overflow else None
         self.claim: Claim | None = None
         self.made: set[Holder] = set()
         self._loans: list[tuple[Place, int]] = []
@@ -80,10 +100,28 @@ class Scope:
         self.unclaim()
         self.trim(())
 
+    def checkpoint(self) -> None:
+        """Long work calls this between its steps. It raises once nobody waits for the result."""
+        if (now := time.monotonic()) >= self._next_check:
+            if self._next_check and not self._is_wanted():
+                raise Unavailable("the caller has gone, or the server is stopping")
+            self._next_check = now + _CALLER_CHECK_S
+
     def allocate(self, place: str, nbytes: int) -> Holder:
-        holder = self.pool.place(place).allocate(nbytes)
+        home = self.pool.place(place)
+        holder = self._find_room(home, nbytes, Place.allocate)[1]
+        holder.place = home.name
         self.made.add(holder)
         return holder
+
+    def _find_room(self, home: Place, nbytes: int, take: Callable[..., T]) -> tuple[Place, T]:
+        if self._disk not in (None, home) and card_ordinal(home.name) is None:
+            home.check_fits(nbytes)
+            for place in (home, self._disk):
+                with suppress(OutOfMemory):
+                    assert place is not None
+                    return place, take(place, nbytes, wait=False)
+        return home, take(home, nbytes)
 
     def borrow(self, place: str, nbytes: int) -> None:
         """Counts against the place what a library is about to take from the heap.
@@ -92,8 +130,7 @@ class Scope:
         """
         if nbytes >= _UNCOUNTED_HEAP_BYTES:
             lender = self.pool.place(place if card_ordinal(place) is None else DEFAULT_PLACE)
-            lender.lend(nbytes)
-            self._loans.append((lender, nbytes))
+            self._loans.append((self._find_room(lender, nbytes, Place.lend)[0], nbytes))
 
     def trim(self, keep: Collection[Holder]) -> None:
         """Repays the loans, and lets go of the new holders other than those in `keep`."""

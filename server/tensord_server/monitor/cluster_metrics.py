@@ -34,6 +34,8 @@ class ClusterMetrics(Collector):
                 "Bytes of the pulls that this server took on.",
                 node.handlers.served_bytes,
             ),
+            ("mismatches", "Transfers that failed their digests.", pulls.mismatches),
+            ("damaged_copies", "Own copies that failed their digests.", node.holdings.damaged),
             ("pull_seconds", "Time in completed pulls.", pulls.seconds),
             ("repairs", "Pulls that made up for a lost holder.", pulls.completed["repair"]),
         ):

@@ -40,6 +40,7 @@ _PLACE_GAUGES = {
     "fragmented_bytes": "Free bytes on pages that also have live ones.",
     "peak_allocated_bytes": "The most ever allocated.",
     "peak_reserved_bytes": "The most ever reserved.",
+    "heap_bytes": "Heap that counts against the capacity: LoDs, attrs, long names, scratch.",
     "blocks": "Allocated blocks.",
 }
 _PLACE_COUNTERS = {

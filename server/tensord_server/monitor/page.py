@@ -11,13 +11,15 @@ from datetime import timedelta
 from html import escape
 from importlib.resources import files
 
+from tensord.results import ClusterInfo
 from tensord.sizes import format_size
 from tensord_server.defaults import PACKED
 from tensord_server.memory.holders import Pin
-from tensord_server.monitor.survey import SCAN_NAMES, Cell, PlaceView, Reader, Survey
+from tensord_server.monitor.survey import MAX_ROWS, SCAN_NAMES, Cell, PlaceView, Reader, Survey
 
 _REFRESH_S = 10
 _SHOWN_CHARACTERS = 200  # Of a name.
+_SHOWN_REPLICAS = 4
 _LEGEND = {"live": "live", "f1": "partly filled", "pinned": "pinned", "cached": "cached"}
 
 _STYLE = (files("tensord_server.monitor") / "page.css").read_text()
@@ -28,7 +30,8 @@ POLICY = (
 )
 
 
-def render(survey: Survey, version: str) -> str:
+def render(survey: Survey, version: str, cluster: str = "") -> str:
+    """`cluster` is what `render_cluster` returns."""
     summary = f"{version} · tensors: {survey.tensors:,} · parked waits: {survey.waits:,}"
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>tensord</title>
@@ -38,10 +41,39 @@ def render(survey: Survey, version: str) -> str:
 <header><h1>tensord</h1><span class="dim">{escape(summary)}</span>
 <a href="metrics">metrics</a></header>
 {"".join(map(_place, survey.places))}
-<section id="largest"><h2>Largest tensors</h2>{_largest(survey)}</section>
+{cluster}<section id="largest"><h2>Largest tensors</h2>{_largest(survey)}</section>
 <section id="pins"><h2>Who pins what</h2>{_pins(survey)}</section>
 </body></html>
 """
+
+
+def render_cluster(cluster: ClusterInfo, failure: str) -> str:
+    servers = [
+        (_code(address), f"{len(held):,}", format_size(sum(one.nbytes for one in held)))
+        for address in cluster.servers
+        for held in [cluster.sets_on(address)]
+    ]
+    worst_first = sorted(cluster.sets, key=lambda one: one.state == "ok")
+    sets = [
+        (
+            _code(one.prefix),
+            str(one.revision),
+            f"{one.tensors:,}",
+            format_size(one.nbytes),
+            f"{len(one.holders)} of {one.replicas}",
+            one.state if one.state == "ok" else f"<em>{one.state}</em>",
+            "<br>".join(map(_code, one.holders[:_SHOWN_REPLICAS]))
+            + " …" * (len(one.holders) > _SHOWN_REPLICAS),
+        )
+        for one in worst_first
+    ]
+    html = f"<p>As last seen, because {_code(failure)}</p>" if failure else ""
+    html += _table(("server", "sets", "size"), servers[:MAX_ROWS], figures=[1, 2])
+    header = ("set", "revision", "tensors", "size", "replicas", "state", "on")
+    html += _table(header, sets[:MAX_ROWS], figures=[2, 3, 4]) if sets else "<p>No sets.</p>"
+    if max(len(servers), len(sets)) > MAX_ROWS:
+        html += "<p>There are more, which <code>tensord cluster</code> lists.</p>"
+    return f'<section id="cluster"><h2>Cluster</h2>{html}</section>\n'
 
 
 def _place(view: PlaceView) -> str:
@@ -52,6 +84,7 @@ def _place(view: PlaceView) -> str:
         "pinned": stats.pinned_bytes,
         "releasable": stats.releasable_bytes,
         "fragmented": stats.fragmented_bytes,
+        "heap": stats.heap_bytes,
         "peak reserved": stats.peak_reserved_bytes,
         "moved so far": stats.moved_bytes,
         "spilled so far": stats.spilled_bytes,

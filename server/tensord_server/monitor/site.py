@@ -50,6 +50,7 @@ class Monitor:
             # A probe has no certificate. One that is shown must still be the authority's.
             context.verify_mode = ssl.CERT_OPTIONAL
         self._service = service
+        self._node = node
         self._metrics = Metrics(service, node)
         self._surveyor = Surveyor(service.store)
         self._listener = Listener(listen, context, self._serve)
@@ -85,7 +86,10 @@ class Monitor:
             )
         if path == "/metrics":
             return _Reply(HTTPStatus.OK, self._metrics.render(), CONTENT_TYPE)
-        html = page.render(self._surveyor.survey(), self._service.hello.version)
+        cluster = ""
+        if (node := self._node) is not None:  # Its view will do: a page never asks etcd.
+            cluster = page.render_cluster(node.mirror.view.summary(), node.mirror.failure)
+        html = page.render(self._surveyor.survey(), self._service.hello.version, cluster)
         return _Reply(HTTPStatus.OK, html.encode(), "text/html; charset=utf-8")
 
     def _is_own(self, header: str) -> bool:

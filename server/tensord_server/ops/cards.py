@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tensord.errors import OutOfMemory
+from tensord.errors import OutOfMemory, Unavailable
 from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.memory.holders import Holder
@@ -32,7 +32,9 @@ def run(work: Workspace, function: _Function, arguments: Sequence[Any]) -> Any:
     try:
         with _computing(work):
             result = function(work, arguments)
-    except NeedsHost:
+    except Exception as error:
+        if not isinstance(error, NeedsHost) and not _may_be_lacking(error, arguments):
+            raise
         scope.discard(scope.made - before)
     else:
         return _computing(work)(result) if callable(result) else result
@@ -42,6 +44,14 @@ def run(work: Workspace, function: _Function, arguments: Sequence[Any]) -> Any:
         return _returned(work, result)
     result()  # A write in place, so far only to the copy of its target.
     return _write_back(work, arguments[0], staged[0])
+
+
+def _may_be_lacking(error: Exception, arguments: Sequence[Any]) -> bool:
+    """CuPy has bfloat16 in only some of its functions. The host has it in all of them."""
+    leaves = (x for a in arguments for x in (a if isinstance(a, list) else (a,)))
+    return not isinstance(error, OutOfMemory | Unavailable) and any(
+        str(getattr(x, "dtype", x)) == "bfloat16" for x in leaves
+    )
 
 
 class _Temporary:

@@ -5,11 +5,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensord import dtypes
+from tensord.dtypes import Array
 from tensord.errors import InvalidArgument
 from tensord_server.memory.backing import NeedsHost
+from tensord_server.ops import text
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, like
-from tensord_server.tensors.tensor import DenseTensor
+from tensord_server.tensors.geometry import broadcast
+from tensord_server.tensors.tensor import DenseTensor, StringTensor, check_numbers
 
 Operand: TypeAlias = DenseTensor | bool | int | float | complex
 
@@ -21,25 +24,32 @@ def apply(work: Workspace, name: str, *operands: Operand | None) -> DenseTensor:
     tensors = [x for x in operands if isinstance(x, DenseTensor)]
     if not tensors:
         raise InvalidArgument("an operation needs at least one tensor")
-    try:
-        shape = np.broadcast_shapes(*(x.shape for x in tensors))
-    except ValueError:
-        shapes = " and ".join(str(x.shape) for x in tensors)
-        raise InvalidArgument(f"the shapes {shapes} do not broadcast together") from None
+    shape = broadcast([x.shape for x in tensors])
+    for x in tensors:
+        check_numbers(x.dtype)
     trial = [np.empty(0, x.dtype.numpy) if isinstance(x, DenseTensor) else x for x in operands]
     dtype = dtypes.from_numpy(getattr(np, name)(*trial).dtype)
-    given = [x.array() if isinstance(x, DenseTensor) else x for x in operands]
+    given = [_with_an_axis(x) if isinstance(x, DenseTensor) else x for x in operands]
     if work.device is not None:
         given = _for_cupy(name, given, trial, dtype)
     out = work.empty(shape, dtype)
-    if work.device is not None and name == "clip":  # CuPy's own clip ignores a bound that is NaN.
-        work.xp.copyto(out.array(), given[0])
-        for bound, function in zip(given[1:], (work.xp.maximum, work.xp.minimum), strict=True):
+
+    def run(part: Array, *parts: Any) -> None:
+        if work.device is None or name != "clip":
+            getattr(work.xp, name)(*parts, out=part)
+            return
+        work.xp.copyto(part, parts[0])  # CuPy's own clip ignores a bound that is NaN.
+        for bound, function in zip(parts[1:], (work.xp.maximum, work.xp.minimum), strict=True):
             if bound is not None:
-                function(out.array(), bound, out=out.array())
-    else:
-        getattr(work.xp, name)(*given, out=out.array())
+                function(part, bound, out=part)
+
+    work.elementwise(run, _with_an_axis(out), *given)
     return next((like(out, x) for x in tensors if x.shape == shape), out)
+
+
+def _with_an_axis(x: DenseTensor) -> Array:
+    """NumPy 1 takes an array with none for a scalar, and computes in a dtype that suits its value."""
+    return x.array() if x.shape else x.array().reshape(1)
 
 
 def _for_cupy(name: str, given: list[Any], trial: list[Any], result: dtypes.DType) -> list[Any]:
@@ -51,7 +61,10 @@ def _for_cupy(name: str, given: list[Any], trial: list[Any], result: dtypes.DTyp
     common = np.result_type(*present) if result.kind == "b" else result.numpy
     widened = common.kind == "f" and all(np.asarray(x).dtype.kind in "iu" for x in present)
     ordered = common.kind == "c" and name in (*_ORDERINGS, "clip")
-    if ordered or (widened and result.kind == "b"):
+    # NumPy refuses an integer's negative power, where CuPy gives 0.
+    unchecked = name == "power" and result.kind == "i"
+    unchecked = unchecked and not (isinstance(given[1], int) and given[1] >= 0)
+    if ordered or unchecked or (widened and result.kind == "b"):
         raise NeedsHost
     try:
         return [common.type(x) if isinstance(x, int | float | complex) else x for x in given]
@@ -71,12 +84,22 @@ def _binary(name: str) -> None:
         return apply(work, name, left, right)
 
 
-for _name in ("abs", "negative", "exp", "sqrt"):
+def _comparison(name: str) -> None:
+    @operation(name)
+    def run(
+        work: Workspace, left: Operand | StringTensor, right: Operand | StringTensor
+    ) -> DenseTensor:
+        if isinstance(left, StringTensor) or isinstance(right, StringTensor):
+            return text.compare(work, name, left, right)
+        return apply(work, name, left, right)
+
+
+for _name in ("abs", "negative", "exp", "log", "sqrt"):
     _unary(_name)
-for _name in ("add", "subtract", "multiply", "divide"):
+for _name in ("add", "subtract", "multiply", "divide", "power"):
     _binary(_name)
 for _name in ("equal", "not_equal", *_ORDERINGS):
-    _binary(_name)
+    _comparison(_name)
 
 
 @operation("clip")

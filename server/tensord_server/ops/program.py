@@ -1,6 +1,5 @@
 """Runs an expression: its operations in order, each temporary freed after its last use."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -75,22 +74,11 @@ class Evaluation:
             if isinstance(leaf, Result)
         }
         for number, (operation, arguments) in enumerate(self._program.steps):
+            self._scope.checkpoint()
             self._values[number] = self.call(operation, arguments)
             self._values = {n: v for n, v in self._values.items() if last_use.get(n, n) > number}
             live = [x for value in self._values.values() for x in _tensors(value)]
             self._scope.trim({x.holder for x in live})
-            self._count_lods(live)
-
-    def _count_lods(self, live: Sequence[Tensor]) -> None:
-        """A LoD that a step has made lies on the heap for as long as a temporary has it."""
-        if made := {id(x.lod): x for x in live if x.lod}:
-            for x in self._stored.values():
-                made.pop(id(x.lod), None)
-            nbytes: Counter[str] = Counter()
-            for x in made.values():
-                nbytes[x.place] += sum(level.nbytes for level in x.lod)
-            for place, total in nbytes.items():
-                self._scope.borrow(place, total)
 
     def results(self) -> list[Tensor]:
         results = [self._resolve(argument, "") for argument in self._program.results]

@@ -11,12 +11,14 @@ from tensord.errors import InvalidArgument
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, accumulator
 from tensord_server.tensors import geometry
-from tensord_server.tensors.tensor import DenseTensor
+from tensord_server.tensors.tensor import DenseTensor, check_numbers
 
 Axes: TypeAlias = int | list[int] | None
 
 _BLOCK_ELEMENTS = 1 << 18  # How much of a large operand is converted or sorted at a time.
 _MAX_CARD_BLOCK_ELEMENTS = 1 << 24
+# How many times as fast as the slowest ufunc these are, for an element or a multiplication.
+_REDUCTION_SPEED, _MATMUL_SPEED, _BLAS_SPEED = 4, 4, 1024
 
 
 def _block_elements(work: Workspace) -> int:
@@ -63,16 +65,40 @@ def _reduction(name: str, *, adds: bool) -> None:
         # NumPy's mean, unlike the others, refuses any axis of a scalar.
         asked = [axis] if name == "mean" and isinstance(axis, int) else axis
         axes, shape = _reduced(x.shape, asked, keepdims)
+        check_numbers(x.dtype)
         dtype = dtypes.from_numpy(function(np.ones(1, x.dtype.numpy)).dtype)
         work.need_host(not x.size or not axes or (x.dtype.kind == "c" and not adds))
         out = work.empty(shape, accumulator(dtype) if adds else dtype)
         options = {"dtype": out.dtype.numpy} if adds else {}
         if name == "mean" and not x.size:  # NumPy would warn.
             out.array()[...] = np.nan
+        elif x.size > work.step_size(_REDUCTION_SPEED):
+            _reduce_in_steps(work, name, x.array(), axes, out.array(), options)
         else:
             reduce = getattr(work.xp, name)
             reduce(x.array(), axis=axes, keepdims=keepdims, out=out.array(), **options)
         return work.packed(out, dtype)
+
+
+def _reduce_in_steps(
+    work: Workspace, name: str, x: Array, axes: Shape, out: Array, options: dict[str, Any]
+) -> None:
+    xp, most = work.xp, work.step_size(_REDUCTION_SPEED)
+    reduce = getattr(xp, "sum" if name == "mean" else name)
+    combine = {"min": xp.minimum, "max": xp.maximum}.get(name, xp.add)
+    out = out.reshape([1 if axis in axes else dim for axis, dim in enumerate(x.shape)])
+    scratch = None
+    for box in work.boxes(x.shape, most):
+        total = out[tuple(slice(None) if axis in axes else cut for axis, cut in enumerate(box))]
+        if not any(box[axis].start for axis in axes):
+            reduce(x[box], axis=axes, keepdims=True, out=total, **options)
+            continue
+        if scratch is None or scratch.size < total.size:
+            scratch = work.empty((total.size,), dtypes.from_numpy(out.dtype)).array()
+        part = scratch[: total.size].reshape(total.shape)
+        combine(total, reduce(x[box], axis=axes, keepdims=True, out=part, **options), out=total)
+    if name == "mean":
+        xp.divide(out, x.size // out.size, out=out)
 
 
 _reduction("sum", adds=True)
@@ -99,10 +125,11 @@ def argmax(
     # In blocks, since NumPy copies to the heap all of an operand that is not contiguous.
     for start in range(0, len(runs), step):
         rows = runs[start : start + step]
-        places = [
-            _first_max(work, rows[:, left : left + block].astype(wide, copy=False)) + left
-            for left in range(0, rows.shape[1], block)
-        ]
+        places = []
+        for left in range(0, rows.shape[1], block):
+            work.checkpoint()
+            keys = rows[:, left : left + block].astype(wide, copy=False)
+            places.append(_first_max(work, keys) + left)
         if len(places) > 1:  # One long run: the best of its blocks' best.
             best = rows[0, work.xp.concatenate(places)].astype(wide).reshape(1, -1)
             places = [places[int(_first_max(work, best)[0])]]
@@ -138,9 +165,11 @@ def topk(
         step, width = max(1, block // length), max(k, block)
         work.temporaries(min(step, len(runs)) * (32 * min(length, k + width) + 48 * k))
         for start in range(0, len(runs), step):
+            work.checkpoint()
             rows = runs[start : start + step]
             best = _select(xp, rows[:, :width].astype(wide, copy=False), k, largest)
             for left in range(width, length, width):  # One long run: the best so far compete.
+                work.checkpoint()
                 keys = xp.append(rows[0, best[0]], rows[0, left : left + width])
                 chosen = _select(xp, keys.astype(wide, copy=False)[None], k, largest)[0]
                 best = xp.append(best[0, chosen[chosen < k]], chosen[chosen >= k] + left - k)[None]
@@ -176,6 +205,8 @@ def _select(xp: Any, keys: Array, k: int, largest: bool) -> Array:
 @operation("matmul")
 def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTensor:
     shape = _product_shape(left.shape, right.shape)
+    for x in (left, right):
+        check_numbers(x.dtype)
     trial = np.empty((0, 0), left.dtype.numpy) @ np.empty((0, 0), right.dtype.numpy)
     dtype = dtypes.from_numpy(trial.dtype)
     if 0 in shape:  # NumPy would still step through the batch, however long.
@@ -190,15 +221,34 @@ def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTenso
     second = (right if ready(right) else work.cast(right, wide)).array()
     if ready(left) or len(left.shape) != 2 or len(right.shape) > 2 or not left.size:
         first = (left if ready(left) else work.cast(left, wide)).array()
-        work.xp.matmul(first, second, out=out.array())
+        _multiply(work, first, second, out.array())
     else:  # A search of a half-precision table must not need the whole table in float32.
         step = max(1, _block_elements(work) // left.shape[1])
         buffer = work.empty((min(step, left.shape[0]), left.shape[1]), wide).array()
         for start in range(0, left.shape[0], step):
             rows = left.array()[start : start + step]
             buffer[: len(rows)] = rows
-            work.xp.matmul(buffer[: len(rows)], second, out=out.array()[start : start + step])
+            _multiply(work, buffer[: len(rows)], second, out.array()[start : start + step])
     return work.packed(out, dtype)
+
+
+def _multiply(work: Workspace, left: Array, right: Array, out: Array) -> None:
+    """In tiles of the result. Each element is still one whole dot product."""
+    matmul = work.xp.matmul if work.device is None else work.device.matmul
+    speed = _BLAS_SPEED if out.dtype.kind in "fc" else _MATMUL_SPEED
+    most = work.step_size(speed) // max(1, left.shape[-1])
+    work.checkpoint()
+    if out.size <= max(most, 1):
+        matmul(left, right, out=out)
+        return
+    if right.ndim == 1:
+        right, out = right[:, None], out[..., None]
+    if left.ndim == 1:
+        left, out = left[None], out[..., None, :]
+    left, right = (work.xp.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])) for x in (left, right))
+    for *batch, rows, columns in work.boxes(out.shape, most, square=True):
+        factors = left[(*batch, rows)], right[(*batch, slice(None), columns)]
+        matmul(*factors, out=out[(*batch, rows, columns)])
 
 
 def _product_shape(left: Shape, right: Shape) -> Shape:

@@ -13,7 +13,14 @@ from tensord.errors import InvalidArgument
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, like
 from tensord_server.tensors import geometry, lod
-from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor, zeros
+from tensord_server.tensors.tensor import (
+    Blank,
+    DenseTensor,
+    StringTensor,
+    Tensor,
+    check_numbers,
+    zeros,
+)
 
 Index: TypeAlias = list[int | slice | EllipsisType | DenseTensor | None]
 
@@ -42,11 +49,19 @@ def gather(work: Workspace, x: Tensor, rows: Array) -> Tensor:
     if work.device is not None:
         flat = out.viewed(geometry.row_major((rows.size, *x.shape[1:]), x.dtype.itemsize))
         work.xp.take(x.bits(), work.put(rows.reshape(-1)), axis=0, out=flat.bits())
-    elif x.is_row_major:
-        np.take(x.array(), rows, axis=0, out=out.array(), mode="clip")
-    else:  # `take` would copy the whole of a strided table first.
-        work.heap(out.nbytes)
-        out.array()[...] = x.array()[rows]
+        return out
+    source, flat_rows = x.bits(), rows.reshape(-1)
+    target = out.bits().reshape(rows.size, *x.shape[1:])
+    step = max(1, work.step_size() * rows.size // out.size)
+    if not x.is_row_major:  # `take` would copy the whole of a strided table first.
+        work.heap(min(step, rows.size) * (out.nbytes // rows.size))
+    for start in range(0, rows.size, step):
+        work.checkpoint()
+        chosen, part = flat_rows[start : start + step], target[start : start + step]
+        if x.is_row_major:
+            np.take(source, chosen, axis=0, out=part, mode="clip")
+        else:
+            part[...] = source[chosen]
     return out
 
 
@@ -141,11 +156,16 @@ def concat(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
         parts = [np.arange(starts[i], starts[i + 1]).reshape(x.shape) for i, x in enumerate(texts)]
         return work.take_strings(joined.table(), np.concatenate(parts, axis), first.dtype)
     given = dict.fromkeys(x.dtype.numpy for x in tensors if not x.dtype.is_string)
+    for x in tensors if len(given) > 1 else ():
+        check_numbers(x.dtype)
     out = work.empty(shape, dtypes.from_numpy(np.result_type(*given)))
     for x, part in zip(tensors, geometry.split(out.geometry, axis, lengths), strict=True):
         if isinstance(x, DenseTensor):
             work.assign(out.viewed(part), x)
-    return out
+    if axis:  # The rows are the same ones, only longer.
+        return replace(out, lod=next((x.lod for x in tensors if x.lod), ()))
+    levels = lod.joined([x.lod for x in tensors if x.lod or x.shape[0]], work.heap)
+    return replace(out, lod=lod.charged(work.scope.pool, levels))
 
 
 @operation("stack")
@@ -156,7 +176,11 @@ def stack(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
     if shapes:
         axis = geometry.check_axis(axis, len(shapes[0]) + 1)
     items = [*[slice(None)] * axis, None] if shapes else []
-    return concat(work, [x.viewed(geometry.index(x.geometry, items)) for x in tensors], axis)
+    parts = [
+        replace(x, geometry=geometry.index(x.geometry, items), lod=x.lod if axis else ())
+        for x in tensors
+    ]
+    return concat(work, parts, axis)
 
 
 @operation("sequences")
@@ -167,6 +191,7 @@ def sequences(work: Workspace, x: DenseTensor, ids: DenseTensor) -> Tensor:
         raise InvalidArgument(f"sequences takes a flat list of ids, not shape {ids.shape}")
     chosen = work.rows(ids, len(x.lod[0]) - 1, "sequence").reshape(-1)
     levels, starts, lengths = lod.select(x.lod, chosen, work.heap)
+    lod.charged(work.scope.pool, levels)
     work.heap(2 * (int(lengths.sum()) + len(lengths)) * lengths.itemsize)
     return replace(gather(work, x, lod.spread(starts, lengths)), layout=x.layout, lod=levels)
 

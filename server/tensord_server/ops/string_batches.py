@@ -69,6 +69,7 @@ def build(scope: Scope, place: str, parts: Iterable[pa.Array], count: int, nbyte
         return other
 
     for part in parts:
+        scope.checkpoint()
         offsets = offsets_of(part)
         length = int(offsets[-1] - offsets[0])
         if end + length > holder.nbytes:

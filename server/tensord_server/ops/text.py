@@ -1,17 +1,22 @@
 """String operations: Arrow's kernels, run on the holder's own buffers."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensord import dtypes
+from tensord.errors import InvalidArgument
 from tensord_server.ops import string_batches
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, like
+from tensord_server.tensors.geometry import broadcast
 from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor
 
 _GROWTH = 1.5  # The most that case mapping can lengthen UTF-8, and so what Arrow sets aside.
+_COMPARED_STRINGS = 16 << 10  # At a time.
 
 
 def _transform(work: Workspace, x: StringTensor, kernel: str, *, utf8: bool) -> Tensor:
@@ -57,3 +62,24 @@ def lengths(work: Workspace, x: StringTensor) -> DenseTensor:
     count = pc.utf8_length if x.dtype is dtypes.STRING else pc.binary_length
     out.array().reshape(-1)[:] = count(source).to_numpy()
     return out
+
+
+def compare(work: Workspace, name: str, left: object, right: object) -> DenseTensor:
+    """Equality and order, by code point or by byte, with broadcasting."""
+    if not (isinstance(left, StringTensor) and isinstance(right, StringTensor)):
+        raise InvalidArgument(f"{name} cannot compare strings with numbers")
+    if left.dtype is not right.dtype and left.size and right.size:
+        raise InvalidArgument(f"{name} cannot compare {left.dtype} with {right.dtype}")
+    shape = broadcast([left.shape, right.shape])
+    sides = [(np.broadcast_to(work.positions(x), shape), x.table()) for x in (left, right)]
+    out = work.empty(shape, dtypes.parse_dtype("bool"))
+    for box in work.boxes(shape, _COMPARED_STRINGS):
+        part: Any = (*box, ...)
+        chosen = [(table, positions[part].reshape(-1)) for positions, table in sides]
+        found = out.array()[part].reshape(-1)
+        ends = np.add(*(string_batches.lengths_at(*side) for side in chosen)).cumsum()
+        for run in string_batches.batches(ends):
+            work.checkpoint()
+            batch = [string_batches.take(table, positions[run]) for table, positions in chosen]
+            found[run] = pc.call_function(name, batch).to_numpy(zero_copy_only=False)
+    return next((like(out, x) for x in (left, right) if x.shape == shape), out)

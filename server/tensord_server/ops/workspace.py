@@ -1,8 +1,9 @@
 """The memory in which an operation works, all of it counted, and the library that it works with."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,12 +17,14 @@ from tensord_server.memory.backing import NeedsHost
 from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import device_of, fill
-from tensord_server.ops import string_batches
+from tensord_server.ops import steps, string_batches
 from tensord_server.tensors.crossing import carry
 from tensord_server.tensors.geometry import check_shape, row_major
 from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor, payload_floor
 
 T = TypeVar("T", bound=Tensor)
+
+_DEVICE_SPEEDUP = 256  # A step on a GPU is so much larger.
 
 
 class Workspace:
@@ -36,6 +39,31 @@ class Workspace:
         """On a card, has the operation start again by way of the host."""
         if when and self.device is not None:
             raise NeedsHost
+
+    def step_size(self, factor: float = 1) -> int:
+        """The elements in a step of work that is `factor` times as fast as the slowest ufunc."""
+        return int(steps.STEP_ELEMENTS * factor * (1 if self.device is None else _DEVICE_SPEEDUP))
+
+    def boxes(self, shape: Shape, most: int, *, square: bool = False) -> Iterator[steps.Box]:
+        """The parts of a shape, for as long as the caller waits."""
+        for box in steps.boxes(shape, most, square=square):
+            self.checkpoint()
+            yield box
+
+    def checkpoint(self) -> None:
+        if self.device is not None:
+            self.device.card.synchronize()  # Or all the steps would be queued at once.
+        self.scope.checkpoint()
+
+    def elementwise(self, function: Callable[..., object], out: Array, *operands: Any) -> None:
+        """Calls `function(out, *operands)` in steps. The arrays among them broadcast to `out`."""
+        if out.size <= (most := self.step_size()):
+            function(out, *operands)
+            return
+        kind = type(out)
+        spread = [self.xp.broadcast_to(x, out.shape) if type(x) is kind else x for x in operands]
+        for box in self.boxes(out.shape, most):
+            function(out[box], *(x[box] if type(x) is kind else x for x in spread))
 
     def put(self, positions: Array) -> Array:
         """A host array of positions, as one that can index this place's arrays."""
@@ -63,12 +91,12 @@ class Workspace:
     def assign(self, out: DenseTensor, x: DenseTensor) -> None:
         """Copies with broadcasting, and casts as `astype` does."""
         if x.dtype is out.dtype:
-            self.xp.copyto(out.bits(), x.bits())
+            self.elementwise(self.xp.copyto, out.bits(), x.bits())
             return
         source = x.array()
         if x.dtype.kind == "c" and out.dtype.kind not in "cb":
             source = source.real  # What NumPy does too, with a warning.
-        self.xp.copyto(out.array(), source, casting="unsafe")
+        self.elementwise(partial(self.xp.copyto, casting="unsafe"), out.array(), source)
 
     def cast(self, x: DenseTensor, dtype: DType) -> DenseTensor:
         """A row-major copy, in this dtype."""

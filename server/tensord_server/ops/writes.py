@@ -13,22 +13,25 @@ import numpy as np
 import pyarrow as pa
 
 from tensord import dtypes
-from tensord.dtypes import Array, Shape
-from tensord.errors import InvalidArgument
+from tensord.dtypes import Array, Shape, check_fits
+from tensord.errors import InvalidArgument, OutOfMemory
 from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.holders import Holder
 from tensord_server.ops import cards, string_batches
 from tensord_server.ops.elementwise import Operand
 from tensord_server.ops.registry import write
-from tensord_server.ops.shaping import Index, locate, row_positions
+from tensord_server.ops.shaping import Index, gather, locate, row_positions
 from tensord_server.ops.workspace import Workspace
 from tensord_server.tensors.crossing import carry
 from tensord_server.tensors.geometry import check_rank
-from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor
+from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor, check_numbers
 
 Prepared: TypeAlias = Callable[[], None] | Holder
+_Reader: TypeAlias = Callable[[DenseTensor], Array]
 
-_ATOMIC_DTYPES = ("int32", "uint32", "uint64", "float16", "float32", "float64")  # CuPy's `add.at`.
+# What CuPy's `add.at` takes. int64 goes as uint64, whose sums have the same bits.
+_ATOMIC_DTYPES = ("int32", "uint32", "int64", "uint64", "float16", "float32", "float64")
+_ADD_AT_SPEED = 0.25  # Beside the slowest ufunc.
 
 
 @write("assign")
@@ -37,7 +40,10 @@ def assign(work: Workspace, x: Tensor, index: Index, value: Operand | StringTens
     shape = view.shape if rows is None else (*rows.shape, *view.shape[1:])
     if isinstance(view, DenseTensor) and not isinstance(value, StringTensor):
         source = _spread(work.xp, _converted(work, value, view, DenseTensor.bits), shape)
-        if rows is not None and work.device is not None:
+        # The last step cannot be cut short, so repeated rows must not make it long.
+        is_long = source.size > max(view.size, work.step_size())
+        if rows is not None and (work.device is not None or is_long):
+            work.temporaries(view.nbytes)
             rows, source = _last_of_each(work, rows, source)
         return lambda: view.bits().__setitem__(... if rows is None else rows, source)
     if isinstance(value, Tensor) and not value.size:  # An empty list has no dtype to speak of.
@@ -55,20 +61,43 @@ def scatter_add(work: Workspace, x: DenseTensor, rows: DenseTensor, values: Oper
         raise InvalidArgument("a scalar has no rows to add to")
     chosen = work.rows(rows, x.shape[0])
     given = values.dtype if isinstance(values, Tensor) else dtypes.parse_dtype(type(values))
+    for dtype in (x.dtype, given):
+        check_numbers(dtype)
     if chosen.size and "bifc".index(given.kind.replace("u", "i")) > "bifc".index(
         x.dtype.kind.replace("u", "i")
     ):
         raise InvalidArgument(f"adding {given} to {x.dtype} would lose part of it; cast it first")
     work.need_host(x.dtype.name not in _ATOMIC_DTYPES)
-    converted = _converted(work, values, x, DenseTensor.array)
-    source = _spread(work.xp, converted, (*chosen.shape, *x.shape[1:]))
+    read = DenseTensor.bits if x.dtype is dtypes.INT64 else DenseTensor.array
+    source = _spread(work.xp, _converted(work, values, x, read), (*chosen.shape, *x.shape[1:]))
+    if source.size > work.step_size():
+        try:
+            return _add_aside(work, x, chosen, source, read)
+        except OutOfMemory:
+            if source.size > x.size + chosen.size + getattr(values, "size", 0):
+                raise  # Broadcasting has made the work far larger than its operands.
     chosen = work.put(chosen)
 
     def add() -> None:
         with np.errstate(all="ignore"):
-            work.xp.add.at(x.array(), chosen, source)
+            work.xp.add.at(read(x), chosen, source)
 
     return add
+
+
+def _add_aside(
+    work: Workspace, x: DenseTensor, rows: Array, source: Array, read: _Reader
+) -> Callable[[], None]:
+    """Adds in steps to a copy of the rows, which leaves one plain copy for the last step."""
+    work.heap(4 * rows.nbytes)
+    distinct, positions = np.unique(rows, return_inverse=True)
+    totals = gather(work, x, distinct)
+    assert isinstance(totals, DenseTensor)
+    distinct, positions = work.put(distinct), work.put(positions.reshape(rows.shape))
+    for box in work.boxes(source.shape, work.step_size(_ADD_AT_SPEED)):
+        columns = read(totals)[(slice(None), *box[rows.ndim :])]
+        work.xp.add.at(columns, positions[box[: rows.ndim]], source[box])
+    return lambda: x.bits().__setitem__(distinct, totals.bits())
 
 
 def _last_of_each(work: Workspace, rows: Array, source: Array) -> tuple[Array, Array]:
@@ -81,11 +110,11 @@ def _last_of_each(work: Workspace, rows: Array, source: Array) -> tuple[Array, A
     return work.put(distinct), source[tuple(map(work.put, last))]
 
 
-def _converted(
-    work: Workspace, value: Operand, target: DenseTensor, read: Callable[[DenseTensor], Array]
-) -> Array:
+def _converted(work: Workspace, value: Operand, target: DenseTensor, read: _Reader) -> Array:
     """The value in the target's dtype, on memory that the write does not touch."""
     if not isinstance(value, DenseTensor):
+        check_numbers(target.dtype)
+        check_fits(value, target.dtype)
         scalar = np.empty((), target.dtype.numpy)
         scalar[()] = value
         if work.device is None:

@@ -26,19 +26,30 @@ class Acceptor:
         self._lane = lane
         self._open: dict[Connection, threading.Thread] = {}
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._accept, name="tensord-accept", daemon=True)
 
     def __len__(self) -> int:
         return len(self._open)
 
     def start(self) -> None:
+        self._stopping.clear()
+        self._thread = threading.Thread(target=self._accept, name="tensord-accept", daemon=True)
         self._thread.start()
 
-    def stop(self, grace_s: float = _STOP_GRACE_S) -> None:
+    def listen_on(self, listener: socket.socket) -> None:
+        """Accepts from another socket, and closes the present one."""
+        self._stop_accepting()
+        self._listener.close()
+        self._listener = listener
+        self.start()
+
+    def _stop_accepting(self) -> None:
         self._stopping.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._thread.join()
+
+    def stop(self, grace_s: float = _STOP_GRACE_S) -> None:
+        self._stop_accepting()
         remaining = self._open.copy()
         for connection in remaining:
             with suppress(OSError):

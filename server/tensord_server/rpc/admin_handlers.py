@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from tensord.sizes import format_size
 from tensord.v1 import admin_service_pb2 as pb
+from tensord_server.memory.pool import Scope
 from tensord_server.rpc.access import Role
 from tensord_server.rpc.calls import Caller, handles
 from tensord_server.rpc.decode import optional
@@ -53,6 +54,7 @@ def page_map(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PageM
 def release(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.ReleaseResponse:
     place = store.pool.place(request.place)
     released = place.release()
+    store.trim()
     log.info("%s: released %s", place.name, format_size(released))
     return pb.ReleaseResponse(released_bytes=released)
 
@@ -60,7 +62,9 @@ def release(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.Releas
 @handles("Compact", pb.CompactRequest, Role.admin)
 def compact(store: Store, request: pb.CompactRequest, caller: Caller) -> pb.CompactResponse:
     place = store.pool.place(request.place)
-    result = place.compact(optional(request, "max_bytes"))
+    with Scope(store.pool, caller.is_there) as scope:
+        result = place.compact(optional(request, "max_bytes"), scope.checkpoint)
+    store.trim()
     moved, released = format_size(result.moved_bytes), format_size(result.released_bytes)
     log.info("%s: compacted, moving %s and releasing %s", place.name, moved, released)
     return pb.CompactResponse(**asdict(result))

@@ -9,7 +9,7 @@ import numpy as np
 from tensord import dtypes, strings
 from tensord.dtypes import DType, Shape
 from tensord.errors import InvalidArgument
-from tensord.limits import MAX_ARGUMENTS, MAX_OPERATIONS, MAX_SET_MEMBERS
+from tensord.limits import MAX_ARGUMENTS, MAX_INFOS, MAX_OPERATIONS, MAX_SET_MEMBERS
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
 from tensord_server.ops.program import Constant, Program, Result, Stored
 from tensord_server.ops.registry import operation
@@ -25,6 +25,11 @@ def list_field(dtype: DType) -> str:
     """The field of `Value` that lists elements of this dtype."""
     by_name = {"uint64": "uints", "bool": "bools", "string": "strings", "bytes": "blobs"}
     return by_name.get(dtype.name, "floats" if dtype.kind in "fc" else "ints")
+
+
+def list_dtype(dtype: DType) -> np.dtype[Any]:
+    """The NumPy dtype of a dense list's entries. Complex numbers are listed as their parts."""
+    return np.dtype(np.uint8) if dtype.kind == "p" else np.empty(0, dtype.numpy).real.dtype
 
 
 def optional(message: Any, field: str) -> Any:
@@ -61,11 +66,11 @@ def _pack(dtype: DType, shape: Shape, elements: Sequence[Any]) -> bytes:
     if dtype.is_string:
         _, array = strings.from_objects(elements[:], dtype)
         return b"".join(part.tobytes() for part in strings.to_payload(array))
-    try:
-        with np.errstate(all="ignore"):
-            return np.array(elements[:], np.empty(0, dtype.numpy).real.dtype).tobytes()
-    except OverflowError as error:
-        raise InvalidArgument(str(error)) from None
+    listed = elements[:]
+    for extreme in (min, max) if dtype.kind in "iup" else ():
+        dtypes.check_fits(extreme(listed, default=0), dtypes.from_numpy(list_dtype(dtype)))
+    with np.errstate(all="ignore"):
+        return np.array(listed, list_dtype(dtype)).tobytes()
 
 
 def levels(lod: Iterable[tensor_pb2.LodLevel]) -> list[Sequence[int]]:
@@ -97,6 +102,15 @@ def members(prefix: str, request: tensor_service_pb2.PublishRequest) -> list[Fee
             raise InvalidArgument(f"{member.key!r:.200}: {error}") from None
         feeds.append(Feed(f"{prefix}/{member.key}", given, lod))
     return feeds
+
+
+def stat_names(request: tensor_service_pb2.StatRequest) -> Sequence[str]:
+    count = len(request.names)
+    if count > MAX_INFOS:
+        raise InvalidArgument(f"a Stat of {count} names is over the limit of {MAX_INFOS}")
+    if request.whole_lod and count > 1:
+        raise InvalidArgument(f"whole_lod is for one name at a time, not {count}")
+    return request.names
 
 
 def program(message: expression_pb2.Expression, *, streamed: bool = False) -> Program:

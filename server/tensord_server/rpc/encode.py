@@ -9,13 +9,14 @@ import numpy as np
 from tensord import strings
 from tensord.dtypes import Array
 from tensord.v1 import tensor_pb2, tensor_service_pb2
-from tensord_server.rpc.decode import list_field
+from tensord_server.rpc.decode import list_dtype, list_field
 from tensord_server.store.catalog import Status
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.tensors.lod import Lod
 from tensord_server.tensors.tensor import Tensor
 
 PAGE_BYTES = 1 << 20  # A message that lists things closes once it is about this full.
+PAGE_NAMES = 2000
 _LISTED_LOD_OFFSETS = 4096
 _ITEM_BYTES = 400  # At most, apart from the key, the data and the LoD.
 
@@ -47,12 +48,29 @@ def info(status: Status, *, whole_lod: bool = False) -> tensor_pb2.TensorInfo:
         message.offset = tensor.geometry.offset
         message.strides.extend(tensor.geometry.strides)
     if tensor.lod:
-        message.lod_omitted = not whole_lod and sum(map(len, tensor.lod)) > _LISTED_LOD_OFFSETS
-        if not message.lod_omitted:
-            message.lod.extend(lod_levels(tensor.lod))
+        add_lod(message, tensor.lod, whole=whole_lod)
     if entry.expires is not None:
         message.ttl_seconds = max(0.0, entry.expires - time.monotonic())
     return message
+
+
+def add_lod(message: tensor_pb2.TensorInfo, lod: Lod, *, whole: bool) -> None:
+    message.lod_omitted = not whole and sum(map(len, lod)) > _LISTED_LOD_OFFSETS
+    if not message.lod_omitted:
+        message.lod.extend(lod_levels(lod))
+
+
+def list_page(infos: Iterable[tensor_pb2.TensorInfo]) -> tensor_service_pb2.ListResponse:
+    """The first page of a listing that goes on with these."""
+    response = tensor_service_pb2.ListResponse()
+    filled = 0
+    for found in infos:
+        if filled > PAGE_BYTES or len(response.tensors) == PAGE_NAMES:
+            response.next_page_token = response.tensors[-1].name
+            break
+        response.tensors.append(found)
+        filled += found.ByteSize()
+    return response
 
 
 def listed_value(reading: Reading) -> tensor_pb2.Value:
@@ -66,8 +84,7 @@ def listed_value(reading: Reading) -> tensor_pb2.Value:
         payload = np.frombuffer(data, np.uint8)
         elements = strings.from_payload(dtype, reading.tensor.size, payload).to_pylist()
     else:
-        # Complex numbers are listed as their parts.
-        elements = np.frombuffer(data, np.empty(0, dtype.numpy).real.dtype).tolist()
+        elements = np.frombuffer(data, list_dtype(dtype)).tolist()
     message = tensor_pb2.Value(dtype=dtype.code, shape=shape)
     getattr(message, list_field(dtype)).extend(elements)
     return message
@@ -86,7 +103,7 @@ def download(
     if readings.status is not None:
         page.info.CopyFrom(info(readings.status))
     if readings.revision:
-        page.revision = readings.revision
+        page.revision, page.instance = readings.revision, readings.store.instance
         page.attrs.update(readings.attrs)
     filled = 0
     for reading in readings.items:
@@ -97,6 +114,8 @@ def download(
         item = page.items.add()  # Setting fields is faster than passing them as keywords.
         item.key, item.dtype, item.revision = reading.key, tensor.dtype.code, reading.revision
         item.shape.extend(tensor.shape)
+        if reading.tag:
+            item.tag = reading.tag
         filled += _ITEM_BYTES + 4 * len(reading.key)
         if tensor.lod and readings.revision:
             item.lod.extend(lod_levels(tensor.lod))

@@ -11,7 +11,6 @@ from typing import Any
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from tensord.addresses import join_address, split_address
 from tensord.credentials import read_pem
@@ -25,6 +24,7 @@ from tensord_server.rpc.calls import parse
 from tensord_server.rpc.direct_lane import DirectLane
 from tensord_server.rpc.doorman import Doorman
 from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
+from tensord_server.rpc.reflection import enable_reflection
 from tensord_server.rpc.service import Service
 from tensord_server.store.waits import MAX_WAITS
 
@@ -66,9 +66,7 @@ class GrpcShell:
         for name in names:
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
+        enable_reflection(self._server, [*names, health.SERVICE_NAME])
         host, port = split_address(listen)
         credentials = None if tls is None else _credentials(tls)
         self._direct: DirectLane | None = None

@@ -1,7 +1,7 @@
 """The cards as the local lane offers them: where values lie, and descriptors of their pages."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from tensord.errors import InvalidArgument, PermissionDenied
@@ -17,9 +17,11 @@ from tensord_server.store.reads import Reading
 class LocalCards:
     """The importer of a page chooses its own access, so the read role is offered none."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, before_decommit: Callable[[], None]) -> None:
         backings = ((name, place.allocator.backing) for name, place in pool.places.items())
         self._cards = [(name, b) for name, b in backings if isinstance(b, DeviceBacking)]
+        for _, backing in self._cards:
+            backing.before_decommit = before_decommit
 
     def describe(self, role: Role) -> list[pb.CardRegion]:
         return [

@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import struct
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +17,7 @@ from tensord.v1.tensor_service_pb2 import Download, Item
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import inlets
+from tensord_server.periodic import Periodic
 from tensord_server.rpc import encode
 from tensord_server.rpc.acceptor import Acceptor
 from tensord_server.rpc.access import Role
@@ -30,6 +32,7 @@ from tensord_server.store.stamp_table import StampTable
 MAX_CONNECTIONS = 4096
 LANE = "local"
 _JOIN_TIMEOUT_S = 30.0
+_SOCKET_CHECK_S = 1.0
 _REFUSAL_TIMEOUT_S = 1.0  # For a connection past the limit, which is only told so.
 
 
@@ -44,15 +47,29 @@ class LocalShell:
         allocators = (place.allocator for place in service.store.pool.places.values())
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
         self.regions: dict[Allocator, int] = {a: number for number, a in enumerate(mappable)}
-        self.cards = LocalCards(service.store.pool)
         self._stamps = StampTable()
+        self.cards = LocalCards(service.store.pool, self._stamps.note_gpu_release)
         with service.store.catalog.lock:
             service.store.catalog.stamps = self._stamps
         self._acceptor = Acceptor(listener.socket, self._serve, LANE)
         self._acceptor.start()
+        self._listener = listener
+        self._mending = threading.Lock()
+        self._stopped = False
+        self._upkeep = Periodic("check of the socket", self.mend_socket, _SOCKET_CHECK_S)
+
+    def mend_socket(self) -> None:
+        """Listens anew if the socket's file has been removed. Open connections go on."""
+        with self._mending:
+            if not self._stopped and self._listener.renew():
+                self._acceptor.listen_on(self._listener.socket)
+                self.service.hello.socket_path = str(self._listener.path)
 
     def stop(self) -> None:
         """Ends the connections but not their pins, since the clients still map the pages."""
+        with self._mending:
+            self._stopped = True
+        self._upkeep.stop()
         self.sessions.freeze()
         self._acceptor.stop()
         self._stamps.close()
@@ -168,7 +185,10 @@ class _Conversation:
 
     def is_there(self) -> bool:
         poll = select.poll()
-        poll.register(self._connection.socket, select.POLLRDHUP)
+        try:
+            poll.register(self._connection.socket, select.POLLHUP)
+        except ValueError:  # It has been closed.
+            return False
         return not poll.poll(0)
 
     def _export(self, request: pb.ExportPagesRequest) -> None:

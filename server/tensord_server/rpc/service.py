@@ -1,12 +1,12 @@
 """What the shells serve: the handlers, bound to one store, behind one check of the role."""
 
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
+from tensord.addresses import host_id
 from tensord.errors import InvalidArgument, PermissionDenied, TensordError
 from tensord.results import SnapshotResult
 from tensord.v1 import admin_service_pb2, tensor_service_pb2
@@ -36,12 +36,13 @@ class Service:
         self.access = access
         self.observer: Observer | None = None
         self.hello = tensor_service_pb2.HelloResponse(
-            version=version("tensord"), instance=secrets.token_hex(16)
+            version=version("tensord"), instance=store.instance, host_id=host_id()
         )
+        self.before_hello: Callable[[], None] = lambda: None
         self._snapshot = snapshot
         self._methods = {
             **METHODS,
-            "Hello": Method(tensor_service_pb2.HelloRequest, lambda *_: self.hello, Role.read),
+            "Hello": Method(tensor_service_pb2.HelloRequest, self._greet, Role.read),
             "Snapshot": Method(admin_service_pb2.SnapshotRequest, self._take_snapshot, Role.admin),
         }
         for name, handler in (overrides or {}).items():
@@ -73,6 +74,10 @@ class Service:
         finally:
             if self.observer is not None:
                 self.observer(name, caller.lane, time.perf_counter() - start, reason)
+
+    def _greet(self, *_: object) -> tensor_service_pb2.HelloResponse:
+        self.before_hello()
+        return self.hello
 
     def _take_snapshot(self, *_: object) -> admin_service_pb2.SnapshotResponse:
         if self._snapshot is None:

@@ -1,10 +1,10 @@
 """TensorService: each handler turns a request into a call on the store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensord import dtypes
 from tensord.errors import InvalidArgument
-from tensord.sizes import format_size
+from tensord.sizes import format_sizes
 from tensord.v1 import local_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1.tensor_pb2 import TensorInfo
@@ -23,7 +23,6 @@ from tensord_server.tensors.incoming import Receiver
 from tensord_server.tensors.tensor import DEFAULT_LAYOUT, Blank
 
 _UNARY_FETCH_BYTES = 4 << 20  # What a stock client accepts.
-_LIST_PAGE_NAMES = 2000
 
 
 def _blank(store: Store, request: pb.CreateRequest, *, free: bool) -> Blank:
@@ -62,7 +61,8 @@ def feed(store: Store, request: pb.FeedRequest, caller: Caller) -> TensorInfo:
 @handles("FetchStream", pb.FetchRequest, Role.read)
 def fetch_stream(store: Store, request: pb.FetchRequest, caller: Caller) -> Readings:
     if request.HasField("expression"):
-        return reads.evaluate(store, caller.owner, decode.program(request.expression))
+        program = decode.program(request.expression)
+        return reads.evaluate(store, caller.owner, program, caller.is_there)
     return reads.fetch(store, caller.owner, request.name, with_status=request.with_info)
 
 
@@ -77,31 +77,22 @@ def fetch(store: Store, request: pb.FetchRequest, caller: Caller) -> pb.FetchRes
             )
             if (nbytes := response.ByteSize()) <= _UNARY_FETCH_BYTES:
                 return response
+    size, limit = format_sizes(nbytes, _UNARY_FETCH_BYTES)
     raise InvalidArgument(
-        f"the value takes {format_size(nbytes)}, over the {format_size(_UNARY_FETCH_BYTES)} "
-        "that Fetch returns; use FetchStream"
+        f"the value takes {size}, over the {limit} that Fetch returns; use FetchStream"
     )
 
 
 @handles("Stat", pb.StatRequest, Role.read)
 def stat(store: Store, request: pb.StatRequest, caller: Caller) -> pb.TensorInfos:
-    statuses = reads.stat(store, request.names)
-    if request.whole_lod and len(statuses) > 1:
-        raise InvalidArgument(f"whole_lod is for one name at a time, not {len(statuses)}")
+    statuses = reads.stat(store, decode.stat_names(request))
     return pb.TensorInfos(tensors=[encode.info(s, whole_lod=request.whole_lod) for s in statuses])
 
 
 @handles("List", pb.ListRequest, Role.read)
 def list_page(store: Store, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
-    response = pb.ListResponse()
-    filled = 0
-    for status in reads.listing(store, request.prefix, request.page_token, _LIST_PAGE_NAMES + 1):
-        if filled > encode.PAGE_BYTES or len(response.tensors) == _LIST_PAGE_NAMES:
-            response.next_page_token = response.tensors[-1].name
-            break
-        response.tensors.append(encode.info(status))
-        filled += response.tensors[-1].ByteSize()
-    return response
+    statuses = reads.listing(store, request.prefix, request.page_token, encode.PAGE_NAMES + 1)
+    return encode.list_page(map(encode.info, statuses))
 
 
 @handles("Delete", pb.DeleteRequest, Role.write)
@@ -116,15 +107,18 @@ def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.Delete
 @handles("Save", pb.SaveRequest, Role.write)
 def save(store: Store, request: pb.SaveRequest, caller: Caller) -> TensorInfo:
     program = decode.program(request.expression)
-    return encode.info(edits.save(store, request.name, program, optional(request, "if_revision")))
+    if_revision = optional(request, "if_revision")
+    return encode.info(edits.save(store, request.name, program, if_revision, caller.is_there))
 
 
 @handles("Write", pb.WriteRequest, Role.write)
 def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
-    return apply_write(store, request, caller.receive)
+    return apply_write(store, request, caller.receive, caller.is_there)
 
 
-def apply_write(store: Store, request: pb.WriteRequest, receiver: Receiver) -> TensorInfo:
+def apply_write(
+    store: Store, request: pb.WriteRequest, receiver: Receiver, is_wanted: Callable[[], bool]
+) -> TensorInfo:
     status = writes.write(
         store,
         request.name,
@@ -132,6 +126,7 @@ def apply_write(store: Store, request: pb.WriteRequest, receiver: Receiver) -> T
         decode.program(request.operands, streamed=True),
         receiver,
         optional(request, "if_revision"),
+        is_wanted,
     )
     return encode.info(status)
 
@@ -210,7 +205,8 @@ def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.Publ
 
 @handles("FetchAll", pb.FetchAllRequest, Role.read)
 def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Readings:
-    return reads.fetch_all(store, caller.owner, request.prefix, dict(request.known))
+    known = dict(request.known) if request.known_instance in ("", store.instance) else {}
+    return reads.fetch_all(store, caller.owner, request.prefix, known, dict(request.known_tags))
 
 
 @handles("Wait", pb.WaitRequest, Role.read)

@@ -4,6 +4,7 @@ Callers hold `lock` around each use, never for long and never while bytes are co
 """
 
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
@@ -13,10 +14,13 @@ from typing import NamedTuple
 from sortedcontainers import SortedDict, SortedList
 
 from tensord.errors import Conflict, NotAllocated, NotFound, OutOfMemory
-from tensord_server.memory.holders import Holder, Ledger
-from tensord_server.store.names import check_name, overlap, prefixes, span
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.pool import Pool
+from tensord_server.store.names import check_name, heap_bytes, overlap, prefixes, span
 from tensord_server.store.stamp_table import StampTable
 from tensord_server.tensors.tensor import Blank, Tensor
+
+_SPARSE_BYTES = 400  # For each item of a table. A full one takes under a quarter of that.
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +46,16 @@ class Entry:
         if isinstance(self.tensor, Blank):
             raise NotAllocated(f"{name!r} has no memory yet; feed it or allocate() it")
         return self.tensor
+
+
+class Attrs(dict[str, str]):
+    """A set's strings. They never change once they are charged."""
+
+    def charge(self, pool: Pool, *, force: bool = False) -> "Attrs":
+        """Counts them against the capacity, for as long as they live."""
+        texts = itertools.chain(self, self.values())
+        pool.charge(self, sys.getsizeof(self) + sum(map(sys.getsizeof, texts)), force=force)
+        return self
 
 
 @dataclass(slots=True, eq=False)
@@ -83,7 +97,7 @@ class Contents:
 
 
 class Catalog:
-    def __init__(self, ledger: Ledger, max_tensors: int) -> None:
+    def __init__(self, pool: Pool, max_tensors: int) -> None:
         self.lock = threading.Lock()
         self.revision = time.time_ns() // 1000
         self.entries: dict[str, Entry] = {}
@@ -96,7 +110,8 @@ class Catalog:
         self.stamps: StampTable | None = None  # Kept while there is a local lane.
         # The prefixes of cluster sets, held here or not, each with its newest known revision.
         self.shared: dict[str, int] = {}
-        self._ledger = ledger
+        self._ledger = pool.ledger
+        self._heap = pool.heap
         self.max_tensors = max_tensors
         self._order = SortedList()
         # For each prefix that still covers something, the revision of its last loss.
@@ -230,10 +245,15 @@ class Catalog:
         drop: Collection[str],
         sets: Mapping[str, SetRecord | None] | None,
     ) -> int:
-        added = sum(name not in self.entries for name in bind) - len(drop)
+        new, gone = [name for name in bind if name not in self.entries], list(drop)
         for prefix, record in (sets or {}).items():
-            added += (record is not None) - (prefix in self.sets)
-        self.check_room(added)
+            if (record is None) == (prefix in self.sets):
+                (gone if record is None else new).append(prefix)
+        self.check_room(len(new) - len(gone))
+        if (growth := sum(map(heap_bytes, new)) - sum(map(heap_bytes, gone))) > 0:
+            self._heap.lend_now(growth)
+        elif growth:
+            self._heap.allocator.repay(-growth)
         self.revision += 1
         if self.stamps is not None:
             self.stamps.note_names(itertools.chain(bind, drop), self.revision)
@@ -270,6 +290,11 @@ class Catalog:
             self.changes.touched.add(holder)
         self._wake((holder,))
 
+    def shrink(self) -> None:
+        """Python's tables keep the size of their peak."""
+        if sys.getsizeof(self.entries) > _SPARSE_BYTES * len(self.entries):
+            self.entries = dict(self.entries.items())
+
     def contents(self) -> Contents:
         """Shallow copies, which is enough: nothing changes once it is committed."""
         sets = dict(dict.items(self.sets))  # In any order, which is several times faster.
@@ -284,6 +309,8 @@ class Catalog:
         self._order.update(contents.entries)
         self.sets.update(contents.sets)
         self._losses.update(contents.losses)
+        names = itertools.chain(contents.entries, contents.sets)
+        self._heap.allocator.lend(sum(map(heap_bytes, names)), force=True)
         for name, entry in contents.entries.items():
             self._schedule(entry.expires, name, False)
         for prefix, record in contents.sets.items():
@@ -310,6 +337,7 @@ class Catalog:
         for prefix in losers:
             if prefix in self.sets and prefix not in changes and not any(self.under(prefix)):
                 changes[prefix] = None
+                self._heap.allocator.repay(heap_bytes(prefix))
         for prefix, record in changes.items():
             if (previous := self.sets.pop(prefix, None)) is not None:
                 self._unschedule(previous.expires, prefix, True)

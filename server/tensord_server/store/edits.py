@@ -21,7 +21,7 @@ from tensord_server.store.names import check_name, check_prefix
 from tensord_server.store.reads import operands
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
-from tensord_server.tensors.lod import carried, check_lod
+from tensord_server.tensors.lod import carried, charged, check_lod
 from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor, zeros
 
 _PADDING_STRINGS = 1 << 16  # Empty strings added at a time.
@@ -116,7 +116,7 @@ def allocate(store: Store, name: str, place: str) -> Status:
 
 def set_lod(store: Store, name: str, levels: Sequence[Sequence[int]]) -> Status:
     def edit(scope: Scope, old: Tensor | Blank) -> Tensor | Blank:
-        return replace(old, lod=check_lod(levels, old.dtype, old.shape))
+        return replace(old, lod=charged(store.pool, check_lod(levels, old.dtype, old.shape)))
 
     return _edit(store, name, edit, read=False)
 
@@ -171,11 +171,17 @@ def split(
 
 
 @packs_if_need_be
-def save(store: Store, name: str, program: Program, if_revision: int | None) -> Status:
+def save(
+    store: Store,
+    name: str,
+    program: Program,
+    if_revision: int | None,
+    is_wanted: Callable[[], bool],
+) -> Status:
     catalog = store.catalog
     with catalog.lock:
         check_revision(check_name(name), catalog.name_revision(name), if_revision)
-    with Scope(store.pool) as scope:
+    with Scope(store.pool, is_wanted, overflow=True) as scope:
         evaluation = Evaluation(program, scope, operands(store.claim_names(scope, program.names())))
         evaluation.run()
         tensor, *others = evaluation.results()

@@ -1,5 +1,6 @@
 """Deletes names when their time to live runs out."""
 
+import logging
 import math
 import threading
 import time
@@ -8,6 +9,9 @@ from tensord.errors import InvalidArgument
 from tensord_server.store.catalog import Catalog
 
 _MAX_SLEEP_S = 3600.0  # A lock's timeout has a limit, and a time to live has none.
+_RETRY_S = 1.0
+
+log = logging.getLogger(__name__)
 
 
 def check_ttl(ttl_s: float | None) -> None:
@@ -39,6 +43,10 @@ class Reaper:
         with catalog.lock:
             while not self._stopped:
                 now = time.monotonic()
-                catalog.expire(now)
-                soonest = catalog.deadlines[0][0] if catalog.deadlines else math.inf
+                try:
+                    catalog.expire(now)
+                    soonest = catalog.deadlines[0][0] if catalog.deadlines else math.inf
+                except Exception:
+                    log.exception("the expiry of names failed, and will run again")
+                    soonest = now + _RETRY_S
                 catalog.deadline_added.wait(min(soonest - now, _MAX_SLEEP_S))

@@ -14,13 +14,13 @@ from tensord.errors import AlreadyExists, InvalidArgument, NotFound, OutOfMemory
 from tensord.limits import MAX_ATTRS_BYTES
 from tensord.sizes import format_size
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.pool import Scope
-from tensord_server.store.catalog import Catalog, Entry, SetRecord, Status, check_revision
+from tensord_server.memory.pool import Pool, Scope
+from tensord_server.store.catalog import Attrs, Catalog, Entry, SetRecord, Status, check_revision
 from tensord_server.store.expiry import check_ttl, deadline
 from tensord_server.store.names import check_name, check_prefix
 from tensord_server.store.store import Store
 from tensord_server.tensors.incoming import Incoming, Receiver, receive
-from tensord_server.tensors.lod import Lod
+from tensord_server.tensors.lod import Lod, charged
 from tensord_server.tensors.tensor import DEFAULT_LAYOUT, Blank, on_holder, zeros
 
 
@@ -83,6 +83,7 @@ def feed(
         check_revision(name, catalog.name_revision(name), if_revision)
         catalog.check_room(name not in catalog.entries)
         place = _destination(catalog, item, place)
+    charged(store.pool, item.lod)
     with Scope(store.pool) as scope:
         (holder,) = receive(scope, [(value, place)], receiver)
         with catalog.lock:
@@ -107,7 +108,7 @@ def publish(
     names = check_members(items)
     check_ttl(ttl_s)
 
-    def check() -> tuple[list[str], dict[str, str]]:
+    def check() -> tuple[list[str], Attrs]:
         catalog.check_unshared(prefix)
         if if_revision is not None:
             check_revision(prefix, catalog.set_revision(prefix), if_revision)
@@ -118,7 +119,7 @@ def publish(
 
     places: dict[Incoming, str] = {}
     with catalog.lock:
-        check()
+        _, early_attrs = check()
         for item in items:
             places.setdefault(item.value, _destination(catalog, item, place))
     totals: Counter[str] = Counter({place: 0} if place else {})
@@ -126,11 +127,16 @@ def publish(
         totals[where] += value.nbytes
     for where, nbytes in totals.items():
         store.pool.place(where).check_fits(nbytes)
+    charge_meta(store.pool, items, early_attrs)
     with Scope(store.pool) as scope:
         with needing_room(totals.total()):
             holders = dict(zip(places, receive(scope, list(places.items()), receiver), strict=True))
         with catalog.lock:
             stale, all_attrs = check()
+            if all_attrs == early_attrs:
+                all_attrs = early_attrs
+            else:  # Another merge came between, and the two have paid for their parts.
+                all_attrs.charge(store.pool, force=True)
             expires = deadline(ttl_s)
             bind = {i.name: _entry(catalog, i, holders[i.value], expires) for i in items}
             sets: dict[str, SetRecord | None] = {}
@@ -162,11 +168,17 @@ def check_members(items: Sequence[Feed]) -> set[str]:
     return names
 
 
-def check_attrs(attrs: dict[str, str]) -> dict[str, str]:
+def charge_meta(pool: Pool, items: Sequence[Feed], attrs: Attrs) -> None:
+    attrs.charge(pool)
+    for item in items:
+        charged(pool, item.lod)
+
+
+def check_attrs(attrs: Mapping[str, str]) -> Attrs:
     nbytes = sum(len(key.encode()) + len(value.encode()) for key, value in attrs.items())
     if nbytes > MAX_ATTRS_BYTES:
         raise InvalidArgument(f"attrs of {nbytes} bytes are over the limit of {MAX_ATTRS_BYTES}")
-    return attrs
+    return Attrs(attrs)
 
 
 def _destination(catalog: Catalog, item: Feed, place: str) -> str:

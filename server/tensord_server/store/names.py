@@ -9,6 +9,16 @@ from tensord.limits import MAX_LAYOUT_CHARS, MAX_NAME_BYTES
 _SEGMENT = r"[^/\x00-\x1f\x7f-\x9f]+"
 _NAME = re.compile(rf"{_SEGMENT}(?:/{_SEGMENT})*")
 
+_UNCOUNTED_CHARS, _UNCOUNTED_SEGMENTS = 256, 16
+_PREFIX_BYTES = 160  # What the catalog may keep for a prefix, besides its text.
+
+
+def heap_bytes(name: str) -> int:
+    """What a long or deep name counts against the capacity. Its prefixes may get records too."""
+    if len(name) <= _UNCOUNTED_CHARS and name.count("/") < _UNCOUNTED_SEGMENTS:
+        return 0
+    return sum(len(prefix.encode()) + _PREFIX_BYTES for prefix in prefixes(name))
+
 
 def check_name(name: str) -> str:
     if len(name.encode()) > MAX_NAME_BYTES:

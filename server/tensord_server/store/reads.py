@@ -1,13 +1,15 @@
 """The calls that read. A value leaves as a copy if it is small, and under a pin if it is not."""
 
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+
+from typing_extensions import Self
 
 from tensord.dtypes import Array
-from tensord.errors import InvalidArgument, NotFound
-from tensord.limits import INLINE_BYTES, MAX_INFOS
+from tensord.errors import NotFound
+from tensord.limits import INLINE_BYTES
 from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.backings import card_ordinal
 from tensord_server.memory.holders import Holder, Owner, Pin
@@ -20,7 +22,7 @@ from tensord_server.store.catalog import Entry, Status
 from tensord_server.store.names import check_prefix
 from tensord_server.store.store import Store
 from tensord_server.tensors.crossing import payload
-from tensord_server.tensors.tensor import StringTensor, Tensor
+from tensord_server.tensors.tensor import Blank, StringTensor, Tensor
 
 _INLINE_BUDGET_BYTES = 16 << 20  # Of one call. Past it, small values are pinned too.
 
@@ -36,6 +38,7 @@ class Reading:
     data: bytes | None = None
     pin: Pin | None = None
     same_as: int | None = None
+    tag: bytes = b""
 
     def arrays(self) -> Iterator[Array]:
         """Host arrays whose row-major bytes are a pinned payload, each valid until the next."""
@@ -93,7 +96,7 @@ class Readings:
 
 def fetch(store: Store, owner: Owner, name: str, *, with_status: bool = False) -> Readings:
     readings = Readings(store, owner)
-    with Scope(store.pool) as scope:
+    with Scope(store.pool, overflow=True) as scope:
         entry = store.claim_names(scope, (name,))[name]
         if with_status:
             readings.status = Status(name, entry, entry.revision)
@@ -106,9 +109,11 @@ def fetch(store: Store, owner: Owner, name: str, *, with_status: bool = False) -
 
 
 @packs_if_need_be
-def evaluate(store: Store, owner: Owner, program: Program) -> Readings:
+def evaluate(
+    store: Store, owner: Owner, program: Program, is_wanted: Callable[[], bool]
+) -> Readings:
     readings = Readings(store, owner)
-    with Scope(store.pool) as scope:
+    with Scope(store.pool, is_wanted, overflow=True) as scope:
         stored = operands(store.claim_names(scope, program.names()))
         evaluation = Evaluation(program, scope, stored)
         evaluation.run()
@@ -122,7 +127,22 @@ def operands(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
     return {name: entry.allocated(name) for name, entry in entries.items()}
 
 
-def fetch_all(store: Store, owner: Owner, prefix: str, known: Mapping[str, int]) -> Readings:
+def _tag(tensor: Tensor | Blank) -> bytes:
+    """Stands for the value of a tensor whose bytes have a digest, and so never change."""
+    if isinstance(tensor, Blank) or not (digest := tensor.holder.digest):
+        return b""
+    meta = f"{tensor.place} {tensor.dtype} {tensor.geometry[:]}".encode()
+    return hashlib.blake2b(digest + meta, digest_size=16).digest()
+
+
+def fetch_all(
+    store: Store,
+    owner: Owner,
+    prefix: str,
+    known: Mapping[str, int],
+    known_tags: Mapping[str, bytes],
+) -> Readings:
+    """`known` has the caller's revision of each key, and `known_tags` its tag."""
     catalog, prefix = store.catalog, check_prefix(prefix)
     readings = Readings(store, owner)
 
@@ -138,19 +158,22 @@ def fetch_all(store: Store, owner: Owner, prefix: str, known: Mapping[str, int])
         return {name: catalog.entries[name] for name in catalog.under(prefix)}
 
     def is_known(name: str, entry: Entry) -> bool:
+        key = name[len(prefix) + 1 :]
+        if (tag := known_tags.get(key)) and tag == _tag(entry.tensor):
+            return True
         # In this order, because the end of a mapping raises the revision first.
         is_mapped = entry.holder is not None and entry.holder.mappings
-        return not is_mapped and known.get(name[len(prefix) + 1 :]) == entry.revision
+        return not is_mapped and known.get(key) == entry.revision
 
-    with Scope(store.pool) as scope:
+    with Scope(store.pool, overflow=True) as scope:
         entries = store.claim(scope, members, unread=is_known)
         first_on: dict[Holder, int] = {}
         items, wanted, start = readings.items, [], len(prefix) + 1
         for position, (name, entry) in enumerate(entries.items()):
             tensor = entry.allocated(name)
-            reading = Reading(tensor, name[start:], entry.revision)
+            reading = Reading(tensor, name[start:], entry.revision, tag=_tag(tensor))
             items.append(reading)
-            if known and is_known(name, entry):
+            if (known or known_tags) and is_known(name, entry):
                 continue
             earlier = first_on.setdefault(tensor.holder, position)
             twin = items[earlier].tensor
@@ -166,14 +189,7 @@ def fetch_all(store: Store, owner: Owner, prefix: str, known: Mapping[str, int])
     return readings
 
 
-def check_stat(names: Sequence[str]) -> Sequence[str]:
-    if len(names) > MAX_INFOS:
-        raise InvalidArgument(f"a Stat of {len(names)} names is over the limit of {MAX_INFOS}")
-    return names
-
-
 def stat(store: Store, names: Sequence[str]) -> list[Status]:
-    check_stat(names)
     with store.catalog.lock:
         return [store.catalog.status(name) for name in names]
 

@@ -1,6 +1,7 @@
 """The server's side of `tensord.stamps`: a table that it alone can write."""
 
 import fcntl
+import itertools
 import os
 from collections.abc import Iterable
 
@@ -20,6 +21,7 @@ class StampTable:
         finally:
             os.close(writable)
         self._table = mapping.bytes_at(0, stamps.TABLE_BYTES).data.cast("Q")
+        self._releases = itertools.count(1)
 
     def note_names(self, names: Iterable[str], revision: int) -> None:
         for name in names:
@@ -27,6 +29,9 @@ class StampTable:
 
     def note_write(self, revision: int) -> None:
         self._table[stamps.WRITES] = revision
+
+    def note_gpu_release(self) -> None:
+        self._table[stamps.GPU_RELEASES] = next(self._releases)
 
     def close(self) -> None:
         os.close(self.fd)

@@ -1,9 +1,11 @@
 """The store: a catalog of names over a pool of memory, and how a call claims what it works on."""
 
+import secrets
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from tensord.errors import Conflict
+from tensord_server.memory.heap import trim_heap
 from tensord_server.memory.holders import Claim, Pin
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.catalog import Catalog, Entry
@@ -16,7 +18,8 @@ class Store:
         self, capacities: Mapping[str, int | str], max_tensors: int, disk_folder: Path | None = None
     ) -> None:
         self.pool = Pool(capacities, disk_folder)
-        self.catalog = Catalog(self.pool.ledger, max_tensors)
+        self.instance = secrets.token_hex(16)  # A revision means something only together with this.
+        self.catalog = Catalog(self.pool, max_tensors)
         self.waits = Waits(self.catalog)
         self._reaper = Reaper(self.catalog)
 
@@ -37,16 +40,20 @@ class Store:
         do not fit, they are used from the disk.
         """
         entries = self._claim(scope, look_up, alone)
-        if self.pool.spill is not None:
-            holders = (e.holder for name, e in entries.items() if not (unread and unread(name, e)))
-            if spilled := {holder for holder in holders if holder and holder.is_spilled}:
-                self.pool.ledger.recount(spilled, ())
-                scope.unclaim()
-                try:
-                    self.pool.spill.bring_home(spilled)
-                finally:
-                    self.pool.ledger.recount((), spilled)
-                entries = self._claim(scope, look_up, alone)
+        spilled = {
+            holder
+            for name, entry in entries.items()
+            if (holder := entry.holder) and holder.is_spilled
+            if not (unread and unread(name, entry))
+        }
+        if spilled:
+            self.pool.ledger.recount(spilled, ())
+            scope.unclaim()
+            try:
+                self.pool.spill.bring_home(spilled)
+            finally:
+                self.pool.ledger.recount((), spilled)
+            entries = self._claim(scope, look_up, alone)
         return entries
 
     def _claim(
@@ -91,7 +98,16 @@ class Store:
                     self.catalog.touch(pin.mapped)
         self.pool.ledger.unpin(pins)
 
+    def trim(self) -> None:
+        """Gives back the heap that names and calls no longer use."""
+        with self.catalog.lock:
+            self.catalog.shrink()
+        for place in self.pool.places.values():
+            place.allocator.shrink()
+        trim_heap()
+
     def close(self) -> None:
         """Call it once no request is running."""
+        self.waits.close()
         self._reaper.stop()
         self.pool.close()

@@ -7,18 +7,19 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from tensord.errors import InvalidArgument, Timeout, Unavailable
+from tensord_server.periodic import Periodic
 from tensord_server.store.catalog import Catalog
 from tensord_server.store.names import check_prefix, overlap
 
 MAX_WAITS = 1024  # Each parks a thread.
-_CALLER_CHECK_S = 0.25  # How soon a wait ends after its caller has gone.
+_CALLER_CHECK_S = 0.5  # How soon a wait ends after its caller has gone.
 
 
 class _Watch:
     """What all the waits on one name share, so that a change costs one look at its members."""
 
     def __init__(self, catalog: Catalog, name: str) -> None:
-        self.waits = 0
+        self.callers: list[Callable[[], bool]] = []  # Each says whether its caller is there.
         self.changed = threading.Event()
         self.changed.set()
         self._catalog = catalog
@@ -32,7 +33,7 @@ class _Watch:
             catalog, name = self._catalog, self._name
             announced = (at for prefix, at in catalog.shared.items() if overlap(prefix, name))
             self._revision = max([catalog.latest_revision(name), *announced])
-            if self._revision > after and self.waits == 1:
+            if self._revision > after and len(self.callers) == 1:
                 return self._revision
             self.stop()
             self.changed = threading.Event()
@@ -56,6 +57,7 @@ class Waits:
         self._watches: dict[str, _Watch] = {}
         self._count = 0
         self._closed = False
+        self._sweeper = Periodic("check of waits", self._wake_the_deserted, _CALLER_CHECK_S)
 
     def __len__(self) -> int:
         return self._count
@@ -67,7 +69,7 @@ class Waits:
         if timeout_s is not None and not timeout_s >= 0:
             raise InvalidArgument(f"timeout must be 0 or more seconds, not {timeout_s}")
         deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
-        with self._watching(name) as watch:
+        with self._watching(name, caller_is_there) as watch:
             while True:
                 with self._catalog.lock:
                     revision, changed = watch.revision(after), watch.changed
@@ -78,11 +80,9 @@ class Waits:
                 if time.monotonic() >= deadline:
                     state = f"still at revision {revision}" if revision else "still absent"
                     raise Timeout(f"{name!r} is {state} after a wait of {timeout_s} s")
-                while not changed.wait(min(_CALLER_CHECK_S, deadline - time.monotonic())):
-                    if not caller_is_there():
-                        raise Unavailable("the caller has gone")
-                    if time.monotonic() >= deadline:
-                        break
+                changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+                if not caller_is_there():
+                    raise Unavailable("the caller has gone")
 
     def close(self) -> None:
         """Fails the parked waits, and all later ones."""
@@ -90,20 +90,28 @@ class Waits:
             self._closed = True
             for watch in self._watches.values():
                 watch.changed.set()
+        self._sweeper.stop()
+
+    def _wake_the_deserted(self) -> None:
+        """One thread looks after them all, so that a parked wait's own thread never wakes."""
+        for watch in self._watches.copy().values():
+            if not all(is_there() for is_there in watch.callers.copy()):
+                with self._catalog.lock:
+                    watch.changed.set()
 
     @contextmanager
-    def _watching(self, name: str) -> Iterator[_Watch]:
+    def _watching(self, name: str, caller_is_there: Callable[[], bool]) -> Iterator[_Watch]:
         with self._catalog.lock:
             if self._count >= MAX_WAITS:
                 raise Unavailable(f"the server has its limit of {MAX_WAITS} waits; try again later")
             watch = self._watches.setdefault(name, _Watch(self._catalog, name))
-            watch.waits += 1
+            watch.callers.append(caller_is_there)
             self._count += 1
         try:
             yield watch
         finally:
             with self._catalog.lock:
                 self._count -= 1
-                watch.waits -= 1
-                if not watch.waits:
+                watch.callers.remove(caller_is_there)
+                if not watch.callers:
                     self._watches.pop(name).stop()

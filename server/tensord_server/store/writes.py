@@ -1,5 +1,6 @@
 """The calls that change a holder's bytes in place, which all of its aliases see."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tensord.errors import InvalidArgument
@@ -23,6 +24,7 @@ def write(
     program: Program,
     receiver: Receiver,
     if_revision: int | None,
+    is_wanted: Callable[[], bool],
 ) -> Status:
     """Applies a write to the tensor, with the program's results as its operands."""
     with store.catalog.lock:
@@ -30,23 +32,28 @@ def write(
         check_revision(name, entry.revision, if_revision)
         place = entry.allocated(name).place
     # The operands arrive before anything is claimed, so that a slow client holds up nobody.
-    with Scope(store.pool) as upload:
+    with Scope(store.pool, overflow=True) as upload:
         values = [array for array in program.arrays if isinstance(array, Incoming)]
         holders = receive(upload, [(value, place) for value in values], receiver)
         arrays = [on_holder(v.dtype, v.shape, h) for v, h in zip(values, holders, strict=True)]
         program = replace(program, arrays=arrays)
         while True:
-            if status := _try_write(store, name, operation, program, if_revision):
+            if status := _try_write(store, name, operation, program, if_revision, is_wanted):
                 return status
 
 
 @packs_if_need_be
 def _try_write(
-    store: Store, name: str, operation: Operation, program: Program, if_revision: int | None
+    store: Store,
+    name: str,
+    operation: Operation,
+    program: Program,
+    if_revision: int | None,
+    is_wanted: Callable[[], bool],
 ) -> Status | None:
     """None if the name was bound anew meanwhile, in which case nothing has changed."""
     catalog = store.catalog
-    with Scope(store.pool) as scope:
+    with Scope(store.pool, is_wanted, overflow=True) as scope:
         entries = store.claim_names(scope, [name, *program.names()], alone=name)
         entry, holder = entries[name], entries[name].allocated(name).holder
         check_revision(name, entry.revision, if_revision)

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from types import EllipsisType
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from tensord.dtypes import Shape
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_INFOS, MAX_RANK
@@ -46,6 +48,14 @@ def check_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise InvalidArgument(f"axis {axis} is out of range for a tensor of rank {rank}")
     return axis % rank
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise InvalidArgument(f"the shapes {listed} do not broadcast together") from None
 
 
 def row_major(shape: Shape, itemsize: int, offset: int = 0) -> Geometry:

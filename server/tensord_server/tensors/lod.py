@@ -7,9 +7,11 @@ import numpy as np
 
 from tensord.dtypes import Array, DType, Shape
 from tensord.errors import InvalidArgument
-from tensord.limits import MAX_LOD_OFFSETS, MAX_RANK
+from tensord.limits import check_lod_size
+from tensord_server.memory.pool import Pool
 
 Lod: TypeAlias = tuple[Array, ...]  # Never written to once made.
+_LEVEL_BYTES = 128  # An array's own.
 
 
 def check_lod(levels: Sequence[Sequence[int]], dtype: DType, shape: Shape) -> Lod:
@@ -19,7 +21,7 @@ def check_lod(levels: Sequence[Sequence[int]], dtype: DType, shape: Shape) -> Lo
         raise InvalidArgument(f"only a dense tensor can have a LoD, not a {dtype} one")
     if not shape:
         raise InvalidArgument("a scalar has no rows, so it cannot have a LoD")
-    _check_size(len(levels), sum(len(level) for level in levels))
+    check_lod_size(len(levels), sum(len(level) for level in levels))
     lod = tuple(np.fromiter(level, np.int64, len(level)) for level in levels)
     ends = [*(len(level) - 1 for level in lod[1:]), shape[0]]
     for number, (level, end) in enumerate(zip(lod, ends, strict=True)):
@@ -38,6 +40,24 @@ def check_lod(levels: Sequence[Sequence[int]], dtype: DType, shape: Shape) -> Lo
     return lod
 
 
+def charged(pool: Pool, lod: Lod, *, force: bool = False) -> Lod:
+    """Counts a new LoD against the capacity, for as long as any tensor has it."""
+    if lod:
+        pool.charge(lod[0], sum(level.nbytes + _LEVEL_BYTES for level in lod), force=force)
+    return lod
+
+
+def joined(lods: Sequence[Lod], announce: Callable[[int], None]) -> Lod:
+    """The LoD of tensors' rows end to end, if they all have one of the same depth."""
+    if len({len(lod) for lod in lods}) != 1:
+        return ()
+    offsets = sum(len(level) - 1 for lod in lods for level in lod) + len(lods[0])
+    check_lod_size(len(lods[0]), offsets)
+    announce(16 * offsets)
+    lengths = (np.concatenate([[0], *map(np.diff, levels)]) for levels in zip(*lods, strict=True))
+    return tuple(level.cumsum() for level in lengths)
+
+
 def carried(lod: Lod, shape: Shape) -> Lod:
     """The LoD if it still fits the rows, else none."""
     return lod if lod and shape and shape[0] == lod[-1][-1] else ()
@@ -52,7 +72,7 @@ def select(lod: Lod, ids: Array, announce: Callable[[int], None]) -> tuple[Lod, 
     starts = lengths = ids
     for level in lod:
         count = int(chosen[-1][-1]) if chosen else len(ids)
-        _check_size(len(lod), sum(map(len, chosen)) + count + 1)
+        check_lod_size(len(lod), sum(map(len, chosen)) + count + 1)
         announce(5 * count * level.itemsize)
         if chosen:
             ids = spread(starts, lengths)
@@ -68,11 +88,3 @@ def spread(starts: Array, lengths: Array) -> Array:
     positions: Array = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     positions += np.arange(len(positions))
     return positions
-
-
-def _check_size(levels: int, offsets: int) -> None:
-    if levels > MAX_RANK or offsets > MAX_LOD_OFFSETS:
-        raise InvalidArgument(
-            f"a LoD of {levels} levels and {offsets} offsets is over the limit of "
-            f"{MAX_RANK} levels and {MAX_LOD_OFFSETS} offsets"
-        )

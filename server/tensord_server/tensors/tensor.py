@@ -9,13 +9,14 @@ Reading or writing a tensor's bytes takes a claim on its holder.
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from typing_extensions import Self
 
 from tensord import strings
-from tensord.dtypes import Array, DType, Shape
+from tensord.dtypes import NOT_IN_NUMPY, Array, DType, Shape
 from tensord.errors import InvalidArgument, OutOfMemory
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.memory.backings import card_ordinal
@@ -26,7 +27,14 @@ from tensord_server.tensors.geometry import Geometry, check_shape, is_row_major,
 from tensord_server.tensors.lod import Lod
 
 DEFAULT_LAYOUT = "NCHW"
-HOST_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # A card only stores and moves these.
+
+
+def check_numbers(dtype: DType) -> None:
+    if dtype.kind == "p":
+        raise InvalidArgument(
+            f"{dtype} has two numbers in each element, so it can only be stored and moved; "
+            'view("uint8", into=...) gives its bytes'
+        )
 
 
 def carrier(dtype: DType) -> np.dtype[Any]:
@@ -103,13 +111,18 @@ class DenseTensor(Tensor):
 
     def array(self) -> Array:
         """The elements: a NumPy array on the host, and a CuPy array on a card."""
-        return self._array(None if self.dtype.name in HOST_DTYPES else self.dtype.numpy)
+        check_numbers(self.dtype)
+        if self.dtype.name in NOT_IN_NUMPY:
+            device = device_of(self.holder.block)
+            if device is not None and self.dtype.name not in device.extra_dtypes:
+                raise NeedsHost
+        return self._array(self.dtype.numpy)
 
     def bits(self) -> Array:
         """As `array`, but only for moving elements, which a card can do with every dtype."""
         return self._array(carrier(self.dtype))
 
-    def _array(self, dtype_on_card: np.dtype[Any] | None) -> Array:
+    def _array(self, dtype_on_card: np.dtype[Any]) -> Array:
         holder = self.holder
         if card_ordinal(holder.place) is None:
             return self.payload_on(holder.view())
@@ -118,8 +131,6 @@ class DenseTensor(Tensor):
                 f"an operand is spilled to disk, and {holder.place} has no room to take it back; "
                 f"delete tensors or raise --place {holder.place}=..."
             )
-        if dtype_on_card is None:
-            raise NeedsHost
         shape, strides, offset = self.geometry
         return device.array(holder.block.offset + offset, shape, strides, dtype_on_card)
 

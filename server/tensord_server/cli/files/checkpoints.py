@@ -2,53 +2,102 @@
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path, PurePath
 
 from tensord import InvalidArgument
 from tensord_server.cli.files import safetensors
 from tensord_server.cli.files.common import Contents, explaining, read_ahead
+from tensord_server.cli.output import complain
 from tensord_server.cli.progress import progress
 
 _INDEX_ENDING = ".safetensors.index.json"
-_NUMBERED = re.compile(r"(.*-)(\d+)-of-(\d+)\.safetensors", re.IGNORECASE)
+# A variant, such as fp16, is named after the stem or, by transformers, inside the ending.
+_INDEX = re.compile(r"(.*)\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_COUNTER = re.compile(r"-(\d+)-of-(\d+)(?=\.|$)", re.IGNORECASE)
+_TRANSFORMERS_STEM = "model"
+_WHOLE_STEMS = {_TRANSFORMERS_STEM, "adapter_model", "consolidated", "diffusion_pytorch_model"}
 
 
 def is_index(path: Path) -> bool:
-    return path.name.lower().endswith(_INDEX_ENDING)
+    return bool(_INDEX.fullmatch(path.name))
 
 
 def read(path: Path) -> Contents:
     """From a folder or its index. Where shards differ on a metadata key, the first one's holds."""
-    folder, weight_map = (path, {}) if path.is_dir() else (path.parent, _read_index(path))
-    if not weight_map:
-        # Hidden files are other programs' notes, such as the "._" twins that macOS leaves.
-        files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
-        indexes = [file for file in files if is_index(file)]
-        if len(indexes) > 1:
-            listed = ", ".join(index.name for index in indexes)
-            raise InvalidArgument(f"it has several indexes ({listed}); give the path of one")
-        if indexes:
-            with explaining(indexes[0].name):
-                weight_map = _read_index(indexes[0])
-    shards = sorted(set(weight_map.values())) if weight_map else _find_shards(files)
+    folder, shards = (path, _choose(path)) if path.is_dir() else (path.parent, [path.name])
+    weight_map: dict[str, str] = {}
+    if is_index(index := folder / shards[0]):
+        with explaining(index.name) if path.is_dir() else nullcontext():
+            weight_map = _read_index(index)
+        shards = sorted(set(weight_map.values()))
 
     whole = Contents()
     homes: dict[str, str] = {}
     for shard in shards:
         with explaining(f"the shard {shard}"):
             part = safetensors.map_tensors(folder / shard)
-        for key in part.tensors:
+        for key, array in part.tensors.items():
+            if weight_map.get(key, shard) != shard:  # A leftover, which the index overrules.
+                continue
             if homes.setdefault(key, shard) != shard:
                 raise InvalidArgument(
-                    f"{key!r} is in both {homes[key]} and {shard}; load the files one by one"
+                    f"{key!r} is in both {homes[key]} and {shard}, and no index says which is "
+                    "meant; give the path of one file, or move the other out of the folder"
                 )
-        whole.tensors |= part.tensors
+            whole.tensors[key] = array
         whole.attrs = part.attrs | whole.attrs
     for key, shard in weight_map.items():
-        if homes.get(key) != shard:
+        if key not in homes:
             raise InvalidArgument(f"the index puts {key!r} in {shard}, which lacks it")
     read_ahead(folder.name, *whole.tensors.values())
     return whole
+
+
+def _choose(folder: Path) -> list[str]:
+    """The index, or else the files, of the one checkpoint that a folder stands for.
+
+    As in transformers, `model.safetensors` comes before an index, and both before any other name.
+    """
+    # Hidden files are other programs' notes, such as the "._" twins that macOS leaves.
+    names = sorted(file.name for file in folder.iterdir() if not file.name.startswith("."))
+    indexes: dict[str, list[str]] = {}
+    groups: dict[str, list[str]] = {}  # By stem, with the variant but without a shard's number.
+    for name in names:
+        if found := _INDEX.fullmatch(name):
+            indexes[(found[1] + (found[2] or "")).lower()] = [name]
+        elif name.lower().endswith(".safetensors"):
+            groups.setdefault(_COUNTER.sub("", name.rpartition(".")[0]).lower(), []).append(name)
+    found_in = groups
+    if indexes:  # Files count beside them only if an index is a variant of theirs.
+        bases = {stem.rpartition(".")[0] for stem in indexes}
+        found_in = {stem: groups[stem] for stem in bases & groups.keys()} | indexes
+    if single := [n for n in groups.get(_TRANSFORMERS_STEM, ()) if not _COUNTER.search(n)]:
+        found_in = groups | {_TRANSFORMERS_STEM: single[:1]}
+    plain = {
+        stem: files for stem, files in found_in.items() if stem.rpartition(".")[0] not in found_in
+    }
+    if not plain:
+        raise InvalidArgument("the folder has no .safetensors file")
+    if _TRANSFORMERS_STEM in plain:
+        if others := [files[0] for stem, files in plain.items() if stem != _TRANSFORMERS_STEM]:
+            complain(f"warning: passing over {', '.join(others)}, as transformers would")
+        plain = {_TRANSFORMERS_STEM: plain[_TRANSFORMERS_STEM]}
+    chosen = [name for files in plain.values() for name in files]
+    # Files under plain names of the user's own, such as encoder and decoder, are parts of one.
+    if len(plain) > 1 and any(map(_is_whole, chosen)):
+        listed = ", ".join(files[0] for files in plain.values())
+        raise InvalidArgument(
+            f"it has several checkpoints ({listed}); give the path of one file or index"
+        )
+    _check_series(chosen)
+    return chosen
+
+
+def _is_whole(name: str) -> bool:
+    """Whether the name shows a file to be a checkpoint, or a shard of one with its own name."""
+    stem = name.partition(".")[0].lower()
+    return bool(_INDEX.fullmatch(name) or _COUNTER.search(name) or stem in _WHOLE_STEMS)
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -66,19 +115,21 @@ def _read_index(path: Path) -> dict[str, str]:
     return weight_map
 
 
-def _find_shards(files: list[Path]) -> list[str]:
+def _check_series(shards: list[str]) -> None:
     """Without an index, only names such as model-00001-of-00003 can show that one is missing."""
-    shards = [file.name for file in files if file.suffix.lower() == ".safetensors"]
-    if not shards:
-        raise InvalidArgument("the folder has no .safetensors file")
-    series: dict[tuple[str, int], set[int]] = {}
-    for match in filter(None, map(_NUMBERED.fullmatch, shards)):
-        series.setdefault((match[1].lower(), int(match[3])), set()).add(int(match[2]))
-    for (stem, total), numbers in series.items():
+    counters = [found for found in map(_COUNTER.search, shards) if found]
+    totals = {int(found[2]) for found in counters}
+    if counters and (len(totals) > 1 or len(counters) < len(shards)):
+        raise InvalidArgument(
+            f"it has the shards of several checkpoints ({', '.join(shards)!s:.300}), and no "
+            "index; move the older ones out of the folder"
+        )
+    numbers = {int(found[1]) for found in counters}
+    for total in totals:
         if len(numbers) < total:  # Some writers count from 0.
             missing = next(n for n in range(1, total + 1) if n not in numbers)
-            raise InvalidArgument(f"shard {missing} of {total} of {stem}*.safetensors is missing")
-    return shards
+            stem = shards[0][: counters[0].start()]
+            raise InvalidArgument(f"shard {missing} of {total} of {stem}-*.safetensors is missing")
 
 
 def write(folder: Path, contents: Contents, shard_bytes: int) -> None:

@@ -84,7 +84,8 @@ def _read_member(
 def _read_header(stream: IO[bytes], file_bytes: int) -> Callable[[Array], Array]:
     """Checks a header, and returns what makes the array of the bytes that follow it."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # NumPy remarks on Python 2's headers.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # NumPy remarks on Python 2's headers.
             if npy_format.read_magic(stream) == (1, 0):
                 shape, fortran, dtype = npy_format.read_array_header_1_0(stream)
             else:
@@ -142,6 +143,10 @@ def _storable(array: Array) -> Array:
 
 
 def _write_array(stream: IO[bytes], array: Array, advance: Advance) -> None:
-    header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    header = {
+        "descr": npy_format.dtype_to_descr(array.dtype),
+        "fortran_order": False,
+        "shape": array.shape,
+    }
     npy_format.write_array_header_1_0(stream, header)
     write_elements(stream, array, advance)

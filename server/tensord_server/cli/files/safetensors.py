@@ -9,10 +9,10 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, __version__, safe_open
 
 from tensord import InvalidArgument
-from tensord.dtypes import parse_dtype
+from tensord.dtypes import FLOAT4_X2, Array, from_numpy, parse_dtype
 from tensord_server.cli.files.common import Contents, map_file, read_ahead, write_elements
 from tensord_server.cli.progress import Advance, progress
 
@@ -24,6 +24,10 @@ _NAMES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": FLOAT4_X2.name,  # A file's shape counts the 4-bit numbers, and a tensor's their pairs.
     "C64": "complex64",
 }
 _CODES = {name: code for code, name in _NAMES.items()}
@@ -46,7 +50,12 @@ def map_tensors(path: Path) -> Contents:
         with safe_open(path, "numpy") as checked:
             contents = Contents(attrs=checked.metadata() or {})
     except SafetensorError as error:
-        raise InvalidArgument(f"it is cut short, damaged or not safetensors ({error})") from error
+        hint = ""
+        if tuple(map(int, __version__.split(".")[:2])) < (0, 8):
+            hint = f"; for F4, E8M0 and FNUZ tensors, upgrade safetensors {__version__} to 0.8"
+        raise InvalidArgument(
+            f"it is cut short, damaged or not safetensors ({error}){hint}"
+        ) from error
     start = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(mapped.data)[0]
     header = json.loads(mapped[_HEADER_LENGTH.size : start].tobytes())
     header.pop(_METADATA, None)
@@ -55,8 +64,13 @@ def map_tensors(path: Path) -> Contents:
             raise InvalidArgument(f"{key!r} is {entry['dtype']}, a dtype that tensord lacks")
         begin, end = (start + offset for offset in entry["data_offsets"])
         elements = mapped[begin:end].view(parse_dtype(_NAMES[entry["dtype"]]).numpy)
+        shape = entry["shape"]
+        if entry["dtype"] == "F4":
+            if not shape or shape[-1] % 2:
+                raise InvalidArgument(f"{key!r} is F4 of shape {shape}, whose rows end mid-byte")
+            shape[-1] //= 2
         try:
-            contents.tensors[key] = elements.reshape(entry["shape"])
+            contents.tensors[key] = elements.reshape(shape)
         except ValueError as error:
             raise InvalidArgument(f"{key!r} has an impossible shape ({error})") from error
     return contents
@@ -73,9 +87,18 @@ def check(contents: Contents) -> None:
     for key, array in contents.tensors.items():
         if key == _METADATA:
             raise InvalidArgument(f"safetensors reserves the key {key!r}; save to .npz")
-        if str(array.dtype) not in _CODES:
-            kind = "strings" if array.dtype.kind in "OS" else array.dtype
+        kind = "strings" if array.dtype.kind in "OS" else from_numpy(array.dtype).name
+        if kind == FLOAT4_X2.name and not array.ndim:
+            raise InvalidArgument(f"safetensors cannot hold {key!r}, a {kind} with no axis")
+        if kind not in _CODES:
             raise InvalidArgument(f"safetensors cannot hold {key!r}, of {kind}; save to .npz")
+
+
+def _describe(array: Array) -> dict[str, Any]:
+    dtype, shape = from_numpy(array.dtype), list(array.shape)
+    if dtype is FLOAT4_X2:
+        shape[-1] *= 2
+    return {"dtype": _CODES[dtype.name], "shape": shape}
 
 
 def write_checked(path: Path, contents: Contents, advance: Advance) -> None:
@@ -87,11 +110,7 @@ def write_checked(path: Path, contents: Contents, advance: Advance) -> None:
     offset = 0
     for key, array in ordered:
         span = [offset, offset := offset + array.nbytes]
-        header[key] = {
-            "dtype": _CODES[str(array.dtype)],
-            "shape": array.shape,
-            "data_offsets": span,
-        }
+        header[key] = {**_describe(array), "data_offsets": span}
     encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as stream:

@@ -62,7 +62,7 @@ class Capture:
             if not holder.mappings:
                 totals[holder.block.allocator.place] += holder.nbytes
         places = self._store.pool.places
-        return all(nbytes <= places[name].free_bytes for name, nbytes in totals.items())
+        return all(totals[name] <= max(0, place.free_bytes) for name, place in places.items())
 
     def _write_ahead(self, batch: list[Holder]) -> None:
         with Scope(self._store.pool) as scope:

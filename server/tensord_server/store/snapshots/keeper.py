@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tensord.errors import InvalidArgument, TensordError, Unavailable
 from tensord.results import SnapshotResult
 from tensord.sizes import format_size
 from tensord_server.memory.holders import Holder
+from tensord_server.periodic import Periodic
 from tensord_server.store.catalog import Contents
 from tensord_server.store.snapshots import manifest
 from tensord_server.store.snapshots.capture import Capture
@@ -36,7 +38,7 @@ class Snapshots:
         self._store = store
         self._taking = threading.Lock()
         self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._timer: Periodic | None = None
         # The current snapshot, and the revision at which the store is known to equal it.
         self._packs: dict[int, int] = {}
         self._extents: dict[Holder, Extent] = {}
@@ -47,10 +49,7 @@ class Snapshots:
         try:
             self._restore()
             if interval_s is not None:
-                self._thread = threading.Thread(
-                    target=self._repeat, args=(interval_s,), name="tensord-snapshots", daemon=True
-                )
-                self._thread.start()
+                self._timer = Periodic("snapshot", self._take_if_open, interval_s)
         except BaseException:
             self._folder.close()
             raise
@@ -64,14 +63,14 @@ class Snapshots:
             lost = {n for n, nbytes in self._packs.items() if not folder.has_pack(n, nbytes)}
             try:
                 if not folder.manifest.exists():
-                    self._begin()
+                    self._with_room(self._begin)
                 elif folder.manifest.stat().st_size != self._manifest_bytes:
                     self._same_at = None
                 if not lost and self._same_at == self._store.catalog.revision:
                     return replace(self._result, revision=self._same_at, written_bytes=0)
                 for number in sorted(lost):
                     log.warning("%s is missing or has changed size", folder.pack(number))
-                self._write(lost, reclaim=True)
+                self._with_room(lambda: self._write(lost, reclaim=True))
             except OSError as error:
                 raise unwritable(folder.path, error) from error
             result = self._result
@@ -90,16 +89,28 @@ class Snapshots:
                 return
             self._closed.set()
             self._folder.close()
-        if self._thread is not None:
-            self._thread.join()
+        if self._timer is not None:
+            self._timer.stop()
+
+    def _with_room(self, write: Callable[[], None]) -> None:
+        """The disk place shares the file system, so it gives up the room that it does not use."""
+        if (disk := self._store.pool.places.get("disk")) is None:
+            return write()
+        disk.release()
+        try:
+            return write()
+        except OSError as error:
+            if not (is_full(error) and disk.compact().released_bytes):
+                raise
+        return write()
 
     def _restore(self) -> None:
         folder = self._folder
         if folder.manifest.exists():
-            found = manifest.read(folder.manifest)
-            self._extents, self._same_at = restore(self._store, folder, found)
-            self._packs, self._manifest_bytes = found.packs, folder.manifest.stat().st_size
+            self._packs, self._extents, self._same_at = restore(self._store, folder)
+            self._manifest_bytes = folder.manifest.stat().st_size
             self._result = self._describe(self._store.catalog.contents(), 0)
+            self._store.trim()
             size = format_size(self._result.total_bytes)
             log.info("restored %d tensors, %s, from %s", self._result.tensors, size, folder.path)
         elif folder.packs():
@@ -156,12 +167,9 @@ class Snapshots:
         total_bytes = sum(extent.nbytes for extent in self._extents.values())
         return SnapshotResult(contents.revision, len(contents.entries), written_bytes, total_bytes)
 
-    def _repeat(self, interval_s: float) -> None:
-        while not self._closed.wait(min(interval_s, threading.TIMEOUT_MAX)):
-            try:
-                self.take()
-            except TensordError as error:
-                if not self._closed.is_set():
-                    log.error("the periodic snapshot failed: %s", error)
-            except Exception:
-                log.exception("the periodic snapshot failed")
+    def _take_if_open(self) -> None:
+        try:
+            self.take()
+        except TensordError as error:
+            if not self._closed.is_set():
+                log.error("the periodic snapshot failed: %s", error)

@@ -8,8 +8,10 @@ import hashlib
 import itertools
 import json
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,13 +44,24 @@ class View(NamedTuple):
 
 @dataclass(slots=True)
 class Manifest:
-    """A manifest as read. Each entry is a blank, and `views` says which ones have a holder."""
+    """A manifest as read. Its tensors stay text until they are asked for, which is far smaller."""
 
     contents: Contents = field(default_factory=lambda: Contents(0, {}, {}, {}))
     packs: dict[int, int] = field(default_factory=dict)  # Number to size.
     extents: list[Extent] = field(default_factory=list)
-    views: dict[str, View] = field(default_factory=dict)
     spilled: set[int] = field(default_factory=set)  # Positions in `extents`.
+    lag_s: float = field(default_factory=lambda: time.monotonic() - time.time())
+    tensor_lines: list[bytes] = field(default_factory=list)
+
+    def tensors(self) -> Iterator[tuple[str, Entry, View | None]]:
+        """Each entry is a blank. Those with a view belong on a holder."""
+        for line in self.tensor_lines:
+            for name, bound, expires, meta, view, declared in json.loads(line)[1]:
+                expires = _shifted(expires, self.lag_s)
+                entry = Entry(_blank(meta), declared and _blank(declared), expires, bound)
+                if view is not None and not 0 <= view[0] < len(self.extents):
+                    raise ValueError(f"{name!r} lies on the unknown holder {view[0]}")
+                yield name, entry, view and View(*view)
 
 
 def on_view(meta: Tensor | Blank, view: View, holder: Holder) -> Tensor:
@@ -56,6 +69,15 @@ def on_view(meta: Tensor | Blank, view: View, holder: Holder) -> Tensor:
     if meta.dtype.is_string:
         return StringTensor(meta.dtype, geometry, holder, meta.layout, meta.lod, view.slots)
     return DenseTensor(meta.dtype, geometry, holder, meta.layout, meta.lod)
+
+
+@contextmanager
+def well_formed(path: Path) -> Iterator[None]:
+    """For whatever takes the rows of a manifest apart."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError) as error:
+        raise unreadable(path, f"it is malformed: {error}") from None
 
 
 def write(
@@ -94,7 +116,7 @@ def _lines(
     tables: dict[str, Iterable[Any]] = {
         "revision": [contents.revision],
         "packs": packs.items(),
-        "holders": (extent[:6] for extent in extents.values()),
+        "holders": (extent[: 7 if extent.was_mapped else 6] for extent in extents.values()),
         "spilled": (position for holder, position in positions.items() if holder.is_spilled),
         "tensors": tensors(),
         "sets": (
@@ -140,17 +162,16 @@ def read(path: Path) -> Manifest:
     if trailer != f"sha256 {digest}\n".encode():
         raise unreadable(path, "it is damaged: it fails its checksum")
     manifest = Manifest()
-    lag = time.monotonic() - time.time()
-    try:
+    with well_formed(path):
         for line in data.splitlines()[1:-1]:
-            table, rows = json.loads(line)
-            _read_rows(manifest, table, rows, lag)
-    except (ValueError, TypeError, LookupError) as error:
-        raise unreadable(path, f"it is malformed: {error}") from None
+            if line.startswith(b'["tensors"'):
+                manifest.tensor_lines.append(line)
+            else:
+                _read_rows(manifest, *json.loads(line))
     return manifest
 
 
-def _read_rows(manifest: Manifest, table: str, rows: list[Any], lag: float) -> None:
+def _read_rows(manifest: Manifest, table: str, rows: list[Any]) -> None:
     contents = manifest.contents
     match table:
         case "revision":
@@ -158,21 +179,16 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any], lag: float) -> N
         case "packs":
             manifest.packs.update(rows)
         case "holders":
-            manifest.extents += itertools.starmap(Extent, rows)
+            for row in rows:
+                row[4] = sys.intern(row[4])
+                manifest.extents.append(Extent(*row))
         case "spilled":
             manifest.spilled.update(rows)
-        case "tensors":
-            for name, bound, expires, meta, view, declared in rows:
-                contents.entries[name] = Entry(
-                    _blank(meta), declared and _blank(declared), _shifted(expires, lag), bound
-                )
-                if view is not None:
-                    manifest.views[name] = view = View(*view)
-                    if not 0 <= view.holder < len(manifest.extents):
-                        raise ValueError(f"{name!r} lies on the unknown holder {view.holder}")
         case "sets":
             for prefix, revision, expires, attrs in rows:
-                contents.sets[prefix] = SetRecord(attrs, _shifted(expires, lag), revision)
+                contents.sets[prefix] = SetRecord(
+                    attrs, _shifted(expires, manifest.lag_s), revision
+                )
         case "versions":
             for prefix, version in rows:
                 contents.sets[prefix].version = version
@@ -185,4 +201,4 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any], lag: float) -> N
 def _blank(row: list[Any]) -> Blank:
     dtype, shape, place, layout, levels = row
     lod = tuple(np.frombuffer(base64.b64decode(level), "<i8") for level in levels)
-    return Blank(parse_dtype(dtype), tuple(shape), place, layout, lod)
+    return Blank(parse_dtype(dtype), tuple(shape), sys.intern(place), sys.intern(layout), lod)

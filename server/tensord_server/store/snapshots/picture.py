@@ -4,7 +4,9 @@ So the catalog's lock is held once for a shallow copy, and then only for what ha
 """
 
 from collections.abc import Mapping
-from typing import Self, TypeVar
+from typing import TypeVar
+
+from typing_extensions import Self
 
 from tensord_server.memory.holders import Holder
 from tensord_server.store.catalog import Catalog, Changes

@@ -1,0 +1,68 @@
+"""Finds a server that can send what it has of a version.
+
+A server sends only a few pulls at a time. Those turned away ask the others, whose number grows with
+each pull, so a set spreads as a tree and not from its publisher alone.
+"""
+
+import random
+from collections.abc import Callable
+from typing import TypeVar
+
+from tensord.errors import Conflict, TensordError, Unavailable
+from tensord.transports.link import Link
+from tensord.v1.cluster_service_pb2 import Manifest, VersionRequest
+from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.view import Record
+
+T = TypeVar("T")
+
+_BUSY_RETRY_S = 0.05
+
+
+class Unwanted(Exception):
+    """The version has been replaced, deleted or abandoned."""
+
+
+class Sources:
+    """The other holders of one version. One that has failed is not asked again."""
+
+    def __init__(self, mirror: Mirror, peers: Peers, record: Record) -> None:
+        self.failures: dict[str, TensordError] = {}
+        self._mirror = mirror
+        self._peers = peers
+        self._record = record
+
+    def manifest(self) -> tuple[str, Manifest]:
+        """With the address that it came from."""
+        request = VersionRequest(version=self._record.version)
+        return self.ask(lambda link: (link.options.address, link.call("Describe", request)))
+
+    def ask(self, call: Callable[[Link], T]) -> T:
+        """Tries them in random order, the publisher last."""
+        record, failures = self._record, self.failures
+        view, is_fresh = self._mirror.view, False
+        while view.wants(record.prefix, record.version):
+            sources = list(set(view.holders(record.version)) - {self._peers.address, *failures})
+            random.shuffle(sources)
+            for source in sorted(sources, key=lambda source: source == record.publisher):
+                try:
+                    with self._peers.calling(source) as link:
+                        return call(link)
+                except Conflict:  # It is busy.
+                    continue
+                except TensordError as error:
+                    failures[source] = error
+            if any(source not in failures for source in sources):
+                self._mirror.wait_for_change(view, _BUSY_RETRY_S)
+                view, is_fresh = self._mirror.view, False
+            elif sources or not is_fresh:
+                view, is_fresh = self._mirror.refresh(), True
+            else:
+                causes = "; ".join(f"{source}: {error}" for source, error in failures.items())
+                raise Unavailable(
+                    f"no holder could send it. {causes}"
+                    if causes
+                    else "no server holds it; start one that did, or publish it again"
+                )
+        raise Unwanted

@@ -1,0 +1,31 @@
+"""The way out for a block that is half moved when the system refuses its next page.
+
+It can neither go on nor go back, as another program has taken the pages behind it. So its bytes go
+to anonymous memory, outside the capacity. Its holder then counts as spilled, and so returns to its
+place when it is next used.
+"""
+
+import logging
+
+from tensord.sizes import format_size
+from tensord_server.memory.allocator import Allocator, Block
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.host import HostBacking
+from tensord_server.memory.ranges import Range
+from tensord_server.memory.transfer import copy_range
+
+log = logging.getLogger(__name__)
+
+
+def rescue(holder: Holder, pieces: list[Range]) -> None:
+    """The caller has the holder alone, and frees its old block."""
+    old = holder.block
+    capacity_bytes = old.size + -old.size % HostBacking.page_bytes
+    block = Allocator("heap", HostBacking(capacity_bytes), capacity_bytes).allocate(old.size)
+    assert block is not None
+    done = 0
+    for start, end in pieces:
+        copy_range(block, done, Block(old.allocator, start, end - start), 0, end - start)
+        done += end - start
+    holder.block, block.holder, old.holder = block, holder, None
+    log.warning("%s: a block of %s waits on the heap", holder.place, format_size(old.size))
