@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
-JOBS ?= 3
+JOBS ?= 4
 BIN := $(VENV)/bin
 # The stubs come from an old generator, in an environment of its own: its output loads on every
 # protobuf from 4.21 on, and users' frameworks pin protobuf. It has wheels up to Python 3.12.
@@ -19,7 +19,7 @@ run: install
 install: $(VENV)/installed
 
 test: install
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 # Today's code beside the first release's, which it takes from git history.
 test-released: install

@@ -2,7 +2,7 @@
 #   docker build -f docker/Dockerfile -t tensord .
 #   docker build -f docker/Dockerfile -t tensord:gpu --target gpu .
 
-# Any glibc image with useradd, and Python 3.11 or later with its venv module.
+# Any glibc image with useradd, and Python 3.10 or later with its venv module.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
@@ -16,7 +16,8 @@ RUN python3 -m venv /opt/tensord \
 
 FROM build AS build-gpu
 ARG PIP_OPTIONS=
-RUN /opt/tensord/bin/pip install --no-cache-dir ${PIP_OPTIONS} '/src[gpu]'
+ARG GPU_EXTRA=gpu
+RUN /opt/tensord/bin/pip install --no-cache-dir ${PIP_OPTIONS} "/src[${GPU_EXTRA}]"
 
 FROM ${BASE} AS runtime
 RUN groupadd --gid 10001 tensord \

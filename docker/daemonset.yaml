@@ -19,6 +19,9 @@ spec:
       # A Service named tensord would otherwise fill the environment with TENSORD_* variables.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 300 # SIGTERM writes a snapshot.
+      tolerations: # The workers that map its tensors run on GPU nodes.
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -46,6 +49,7 @@ spec:
           image: *image
           args:
             - serve
+            - --place=cpu=4GiB
             - --socket=/run/tensord/socket
             - --socket-group=10001
             - --token-file=/etc/tensord/token
@@ -56,9 +60,10 @@ spec:
             - {name: grpc, containerPort: 7465}
             - {name: http, containerPort: 7466}
             - {name: direct, containerPort: 7467}
-          resources: # With no --place, cpu gets half of the memory limit.
-            requests: {cpu: "1", memory: 8Gi}
-            limits: {cpu: "4", memory: 8Gi}
+          # Twice the capacity and the heap: a killed server's pages count while clients map them.
+          resources:
+            requests: {cpu: "1", memory: 10Gi}
+            limits: {cpu: "4", memory: 10Gi}
           startupProbe: # Nothing answers until the snapshot is restored: allow 30 minutes.
             httpGet: &healthz {path: /healthz, port: http}
             periodSeconds: 5

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forkserver import Forked
+
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
@@ -21,14 +23,33 @@ ROOT = Path(__file__).parent.parent
 TENSORD = str(Path(sys.executable).with_name("tensord"))
 
 
+_SERVER_MODULES = [f"tensord_server.{name}" for name in ("cli.app", "server", "cluster", "monitor")]
+
+
+def command(*arguments, **popen):
+    """Starts `tensord`. With options other than pipes, that is the installed program itself."""
+    if popen.keys() - {"stdin", "stdout", "stderr", "text"}:
+        return subprocess.Popen([TENSORD, *map(str, arguments)], **popen)
+    source = "from tensord_server.cli import main; main()"
+    return Forked((*_SERVER_MODULES, "ml_dtypes"), source, arguments, **popen)
+
+
+def run_command(*arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = command(*arguments, **pipes)
+    try:
+        output = process.communicate(timeout=120)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
+
+
 class ServerProcess:
     """`tensord serve` on a free loopback port. Extra arguments go to the command."""
 
     def __init__(self, *arguments, capacity="512MiB", listen="127.0.0.1:0", **popen):
-        command = [TENSORD, "serve", "--listen", listen, "--place", f"cpu={capacity}"]
-        self.process = subprocess.Popen(
-            [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **popen
-        )
+        serve = ["serve", "--listen", listen, "--place", f"cpu={capacity}", *arguments]
+        self.process = command(*serve, stdout=subprocess.PIPE, text=True, **popen)
         self.pid = self.process.pid
         self.banner = self.process.stdout.readline()
         started = re.search(r" on (\S+) and unix:(\S+)", self.banner)
@@ -123,16 +144,19 @@ def until(condition, timeout=30):
     return value
 
 
-def python(script, *arguments, **popen):
-    """Starts a script with piped text on stdin and stdout. `sys`, `np` and `tensord` are there."""
+def python(script, *arguments, with_torch=False, **popen):
+    """Starts a script with piped text on stdin and stdout. `sys`, `np` and `tensord` are there.
+
+    With an option other than `stderr`, such as `env`, it gets an interpreter of its own.
+    """
     source = "import sys\nimport numpy as np\nimport tensord\n" + textwrap.dedent(script)
-    return subprocess.Popen(
-        [sys.executable, "-c", source, *map(str, arguments)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        **popen,
-    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    if popen.keys() - {"stderr"}:
+        return subprocess.Popen(
+            [sys.executable, "-c", source, *map(str, arguments)], **pipes, **popen
+        )
+    modules = ("tensord", "torch") if with_torch else ("tensord",)
+    return Forked(modules, source, arguments, **pipes, **popen)
 
 
 def finish(process, timeout=240):

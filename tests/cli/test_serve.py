@@ -9,13 +9,11 @@ from pathlib import Path
 import pytest
 
 import tensord
-from harness import MIB, TENSORD, ServerProcess
+from harness import MIB, TENSORD, ServerProcess, run_command
 
 
 def refusal(*arguments):
-    done = subprocess.run(
-        [TENSORD, "serve", *map(str, arguments)], capture_output=True, text=True, timeout=60
-    )
+    done = run_command("serve", *arguments)
     assert done.returncode != 0
     assert done.stdout == ""
     assert len(done.stderr.splitlines()) == 1, done.stderr

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import tensord
 from clusters import assert_set, holders, weights
-from harness import MIB, TENSORD, assert_same, random_bytes, until
+from harness import MIB, assert_same, random_bytes, run_command, until
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server import Server
 from tensord_server.cluster.handlers import MAX_PULLS_SERVED
@@ -396,8 +395,9 @@ def test_asyncio(trio):
 
 def test_the_command_line(trio, tmp_path):
     def run(member, *arguments):
-        command = [TENSORD, *map(str, arguments), "--address", member.address]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        done = run_command(*arguments, "--address", member.address)
+        done.check_returncode()
+        return done.stdout
 
     first, second, third = trio
     save_file(given := weights(1), tmp_path / "in.safetensors")

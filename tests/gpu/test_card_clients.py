@@ -49,13 +49,12 @@ def client(double):
 
     @contextmanager
     def start(server, script, uuids="ba", token=""):
-        paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-        if not double and "a" not in uuids:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        source = PRELUDE + textwrap.dedent(script) + "\nassert not driver or not driver.broken"
+        is_blind = not double and "a" not in uuids
+        options = {"env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}} if is_blind else {}
+        source = f"sys.path.insert(0, {str(ROOT / 'tests')!r})\n{PRELUDE}{textwrap.dedent(script)}"
+        source += "\nassert not driver or not driver.broken"
         arguments = server.address, uuids if double else "real", token
-        with python(source, *arguments, env=environment) as process:
+        with python(source, *arguments, **options) as process:
             try:
                 yield process
                 finish(process)

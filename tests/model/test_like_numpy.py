@@ -194,7 +194,10 @@ def test_joins_and_copies(store, data):
     agrees(lambda: tensord.stack([b, x], axis), lambda: np.stack([b, a], axis))
     assert_equal(x.copy().fetch(), a)
     assert_equal(x.to("cpu").fetch(), a)
-    assert_equal(x.empty_like().fetch(), np.full_like(a, "" if a.dtype == object else 0))
+    assert_equal(
+        x.empty_like().fetch(),
+        np.full_like(a, "") if a.dtype == object else np.zeros(a.shape, a.dtype),
+    )
 
 
 @random_cases

@@ -7,7 +7,6 @@ import os
 import pickle
 import queue
 import stat
-import subprocess
 
 import grpc
 import numpy as np
@@ -15,7 +14,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensord
-from harness import MIB, TENSORD, ServerProcess, assert_same, random_bytes, until
+from harness import MIB, ServerProcess, assert_same, random_bytes, run_command, until
 from tensord.transports.base import RPCS
 from tensord.v1 import message_class
 from tensord_server import Server, ServerTls
@@ -34,10 +33,6 @@ SMALL = {"cpu": "32MiB"}
 def guarded():
     with Server(SMALL, tokens=TOKENS) as server:
         yield server
-
-
-def run(*arguments):
-    return subprocess.run([TENSORD, *map(str, arguments)], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("lane", ["local", "remote", "grpc", "unix"])
@@ -153,9 +148,11 @@ def test_token_files_and_the_log(tmp_path):
         ServerProcess(*options, capacity="8MiB", stderr=log) as server,
     ):
         given = ("--address", server.address, "--token-file")
-        assert run("ls", *given, tmp_path / "write").returncode == 0
-        assert "does not know" in run("ls", *given, tmp_path / "wrong").stderr
-        assert "the server was given none" in run("release", *given, tmp_path / "write").stderr
+        assert run_command("ls", *given, tmp_path / "write").returncode == 0
+        assert "does not know" in run_command("ls", *given, tmp_path / "wrong").stderr
+        assert (
+            "the server was given none" in run_command("release", *given, tmp_path / "write").stderr
+        )
     logged = (tmp_path / "log").read_text()
     assert "PERMISSION_DENIED" in logged
     assert "secret" not in logged + server.banner
@@ -228,7 +225,7 @@ def test_mutual_tls(pems):
             identity = (pems / f"{name}.pem", pems / f"{name}.key") if name else ()
             with pytest.raises(tensord.Unavailable, match="client certificate"):
                 tensord.connect(server.address, tls=tensord.Tls(pems / "server.pem", *identity))
-        listed = run(
+        listed = run_command(
             *("ls", "--json", "--address", server.address, "--tls-ca", pems / "server.pem"),
             *("--tls-client-cert", pems / "client.pem", "--tls-client-key", pems / "client.key"),
         )

@@ -30,7 +30,7 @@ store = stack.enter_context(tensord.connect(address, transport=transport))
 
 def run(script, *arguments):
     source = CONNECT + textwrap.dedent(script) + "stack.close()\nprint('done')\n"
-    assert finish(python(source, *arguments)) == "done\n"
+    assert finish(python(source, *arguments, with_torch="import torch" in script)) == "done\n"
 
 
 @pytest.fixture(params=["separate", "embedded"])

@@ -233,7 +233,7 @@ def test_attach_refuses_a_module_that_fsdp_manages(store, tmp_path):
                 tensord.attach(model, zeros)
             with pytest.raises(tensord.InvalidArgument, match="sharded"):
                 tensord.attach(model[1], store.fetch_all("zeros", framework="torch"), strict=False)
-            assert model(torch.ones(4)).any()
+            assert model(torch.ones(2, 4)).any()
     finally:
         distributed.destroy_process_group()
 

@@ -48,7 +48,7 @@ def apply(work: Workspace, name: str, *operands: Operand | None) -> DenseTensor:
 
 
 def _with_an_axis(x: DenseTensor) -> Array:
-    """NumPy 1 takes an array with none for a scalar, and computes in a dtype that suits its value."""
+    """NumPy 1 takes an array with none for a scalar, and picks a dtype that suits its value."""
     return x.array() if x.shape else x.array().reshape(1)
 
 
