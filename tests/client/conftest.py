@@ -1,10 +1,10 @@
-import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
-from harness import python
+from harness import python, until
 
 
 @pytest.fixture
@@ -14,7 +14,8 @@ def stopped():
     @contextmanager
     def freeze(process):
         process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        threads = Path(f"/proc/{process.pid}/task")
+        until(lambda: process.poll() is not None or all(map(_is_stopped, threads.glob("*"))))
         try:
             yield
         finally:
@@ -37,3 +38,9 @@ def spawn():
     for process in processes:
         with process:
             process.kill()
+
+
+def _is_stopped(thread):
+    with suppress(OSError):
+        return (thread / "stat").read_text().rpartition(")")[2].split()[0] in "TZ"
+    return True  # It has ended.
