@@ -29,7 +29,7 @@ test-released: install
 OLDEST_PYTHON ?= python3.10
 OLDEST_TESTS := tests/client/test_dense.py tests/client/test_exactness.py tests/rpc/test_contract.py \
 	tests/rpc/test_frames.py tests/rpc/test_stubs.py tests/cli/test_files.py tests/cli/test_commands.py \
-	tests/model/test_bad_input.py tests/model/test_paddle.py tests/gpu/test_card_bad_input.py \
+	tests/model/test_bad_input.py tests/model/test_paddle.py tests/gpu/test_gpu_bad_input.py \
 	tests/cluster/test_damage.py tests/snapshots/test_restore.py
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) ARGS="$(OLDEST_TESTS) $(ARGS)" \
@@ -51,6 +51,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: install
 	$(BIN)/ruff format .

@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks.measure import KIB, MIB, Row, Sample, take_turns
 from benchmarks.peers import Peer, peer_server, redis_peer, vineyard_peer
 from benchmarks.same_host import both_ways
-from tensord.dtypes import Array
-from tensord.frames import Connection
-from tensord.parallel import run_all
+from tensord._common.dtypes import Array
+from tensord._common.frames import Connection
+from tensord._common.parallel import run_all
 from tensord.v1 import local_pb2, tensor_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord_server.memory.host import SharedBacking

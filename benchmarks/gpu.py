@@ -1,4 +1,4 @@
-"""A card's place beside PyTorch on the same card. It needs `gpu`, torch with CUDA and 14 GiB."""
+"""A GPU's place beside PyTorch on the same GPU. It needs `gpu`, torch with CUDA and 14 GiB."""
 
 import multiprocessing
 import sys
@@ -23,7 +23,7 @@ ATTACH_LIMIT_S = 0.5
 
 def run() -> Iterator[Row]:
     if not torch.cuda.is_available():
-        raise SystemExit("the gpu suite needs a card, and torch with CUDA")
+        raise SystemExit("the gpu suite needs a GPU, and torch with CUDA")
     yield from _transfers()
     torch.cuda.empty_cache()
     for block_bytes in (MIB, 32 * MIB):
@@ -53,22 +53,22 @@ def _finished(work: Callable[[], Any]) -> Callable[[], None]:
 
 def _transfers() -> Iterator[Row]:
     pinned = torch.randint(256, (GIB,), dtype=torch.uint8).pin_memory()
-    landed, on_card = torch.empty_like(pinned).pin_memory(), pinned.cuda()
+    landed, on_gpu = torch.empty_like(pinned).pin_memory(), pinned.cuda()
     with _store(4 * GIB) as store:
         x = store.feed("x", pinned, PLACE)
         samples = take_turns(
             {
                 "feed": lambda: store.feed("x", pinned, PLACE),
-                "copy_ up": _finished(lambda: on_card.copy_(pinned, non_blocking=True)),
+                "copy_ up": _finished(lambda: on_gpu.copy_(pinned, non_blocking=True)),
                 "fetch by gpu_pinned": lambda: x.to("gpu_pinned").fetch(),
                 "fetch": x.fetch,
-                "copy_ down": _finished(lambda: landed.copy_(on_card, non_blocking=True)),
+                "copy_ down": _finished(lambda: landed.copy_(on_gpu, non_blocking=True)),
             },
             rounds=7,
         )
         if not torch.equal(x.to("gpu_pinned").fetch(framework="torch"), pinned):
             raise RuntimeError("the fetched bytes differ")
-    yield Row("feed 1 GiB of pinned memory to a card", samples["feed"], samples["copy_ up"], 0.8)
+    yield Row("feed 1 GiB of pinned memory to a GPU", samples["feed"], samples["copy_ up"], 0.8)
     down = samples["copy_ down"]
     yield Row("fetch 1 GiB into pinned memory", samples["fetch by gpu_pinned"], down, 0.8)
     yield Row("fetch 1 GiB into a new NumPy array", samples["fetch"], down, 0.8)
@@ -135,7 +135,7 @@ def _fragmented() -> Row:
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
         torch.cuda.empty_cache()
-    return Row("ask for 5% of a fragmented card at 90% fill", ours, peer, None)
+    return Row("ask for 5% of a fragmented gpu at 90% fill", ours, peer, None)
 
 
 def _attach_once(address: str) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pyarrow import flight
 
-from tensord.frames import Connection
+from tensord._common.frames import Connection
 from tensord.v1 import local_pb2, tensor_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 

@@ -16,7 +16,7 @@ from pyarrow import flight
 
 from benchmarks.peer_servers import COMMAND
 from benchmarks.servers import Running, process
-from tensord.dtypes import Array
+from tensord._common.dtypes import Array
 
 
 class Peer(NamedTuple):

@@ -90,12 +90,12 @@ def _play(
             view = live[number].view()
             if (view[::PAGE] != mark).any() or (view[-1:] != mark).any():
                 raise RuntimeError(f"block {number} has changed")
-            pool.ledger.recount([], [live.pop(number)])
+            pool.ledger.release([live.pop(number)])
         else:
             with Scope(pool) as scope:
                 live[number] = holder = scope.allocate("cpu", size)
                 holder.view()[::PAGE] = holder.view()[-1:] = mark
-                pool.ledger.recount([holder], [])
+                pool.ledger.retain([holder])
         if step in compact_at:
             place.compact()
             allowed = 1.03 * place.allocator.allocated_bytes + 2 * PAGE

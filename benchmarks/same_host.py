@@ -10,7 +10,7 @@ import tensord
 from benchmarks.measure import KIB, MIB, Row, Sample, take_turns
 from benchmarks.peers import Peer, redis_peer, vineyard_client, vineyard_peer
 from benchmarks.servers import first_fetch, tensord_server
-from tensord.dtypes import Array
+from tensord._common.dtypes import Array
 
 
 def tensord_peer(store: tensord.Store) -> Peer:

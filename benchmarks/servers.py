@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tensord
-from tensord.dtypes import Array
+from tensord._common.dtypes import Array
 
 
 class Running(NamedTuple):
@@ -57,11 +57,11 @@ def tensord_server(capacity: str, *more: str) -> Iterator[Running]:
 
 def first_fetch(store: tensord.Store, name: str) -> Callable[[], Array]:
     """Fetches as a client does that has not seen the value, which takes a round trip."""
-    recent = store._link.transport().recent
-    assert recent is not None
+    fetch_cache = store._link.transport().fetch_cache
+    assert fetch_cache is not None
 
     def fetch() -> Array:
-        recent._values.clear()
+        fetch_cache._values.clear()
         array: Array = store.fetch(name)
         return array
 

@@ -4,9 +4,9 @@ import numpy as np
 from rich.console import Console
 
 import tensord
-from tensord.sizes import format_size
+from tensord._common.sizes import format_size
 from tensord_server import Server
-from tensord_server.cli.picture import draw_map
+from tensord_server.cli.memory_map import draw_map
 
 COUNT = 960
 ELEMENTS = 65_536  # 256 KiB of float32, so eight tensors share a page.

@@ -4,12 +4,12 @@ import numpy as np
 
 from harness import PAGE
 from tensord.errors import OutOfMemory
-from tensord_server.memory.backing import ADDRESS_FACTOR
+from tensord_server.memory.backing import ADDRESS_FACTOR, Backing
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.place import Place
 
 
-class CountingBacking:
+class CountingBacking(Backing):
     """Keeps track of pages and has no bytes, so gigabytes cost nothing."""
 
     alignment = 64
@@ -44,6 +44,12 @@ class CountingBacking:
     def copy(self, target, source, nbytes):
         assert self.pages(target, nbytes).all()
         assert self.pages(source, nbytes).all()
+
+    def view(self, offset, nbytes):
+        raise AssertionError("it has no bytes")
+
+    def close(self):
+        self.committed[:] = False
 
 
 class ByteBacking(CountingBacking):
@@ -80,12 +86,12 @@ class Bench:
         holder = self.place.allocate(nbytes)
         if fill is not None:
             holder.view()[:] = fill
-        self.ledger.recount([holder], [])
+        self.ledger.retain([holder])
         self.ledger.unclaim([], [holder])
         return holder
 
     def free(self, holder):
-        self.ledger.recount([], [holder])
+        self.ledger.release([holder])
 
     def must_fit(self, nbytes):
         """Whether the first promise covers this request."""

@@ -1,6 +1,10 @@
 """The tensord client: named tensors in a server's memory, shared between processes and hosts."""
 
-from tensord import aio
+import importlib
+import sys
+from types import ModuleType
+
+from tensord import _moved, aio
 from tensord.credentials import Tls
 from tensord.errors import (
     AlreadyExists,
@@ -67,3 +71,11 @@ __all__ = [
     "meta_parameters",
     "stack",
 ]
+
+sys.meta_path.insert(0, _moved.Finder())
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _moved.MOVED:
+        raise AttributeError(f"module 'tensord' has no attribute {name!r}")
+    return importlib.import_module(f"tensord.{name}")

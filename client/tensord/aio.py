@@ -17,9 +17,9 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 from typing_extensions import Self
 
 from tensord import handles, store
+from tensord._common.threads import ElasticThreads
+from tensord._transport.cancel import Cancellation, cancellation
 from tensord.expressions import Name, Node, Operations
-from tensord.threads import ElasticThreads
-from tensord.transports.cancel import Cancellation, cancellation
 from tensord.v1 import tensor_pb2
 
 __all__ = ["DenseTensor", "Expression", "Store", "StringTensor", "Tensor", "connect"]

@@ -10,13 +10,14 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
-from tensord import dtypes
+from tensord._common import dtypes
+from tensord._common.payload import Payload
+from tensord._common.places import parse_place
+from tensord._common.sizes import format_sizes
+from tensord._convert.payloads import to_payload
+from tensord._transport.link import Link
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_OPERAND_BYTES, MAX_OPERATIONS
-from tensord.payloads import Payload, to_payload
-from tensord.places import parse_place
-from tensord.sizes import format_sizes
-from tensord.transports.link import Link
 
 E = TypeVar("E", bound="Operations[Any]")
 Axes = int | Sequence[int] | None

@@ -10,14 +10,15 @@ import numpy as np
 from google.protobuf.message import Message
 from typing_extensions import Self
 
-from tensord import dtypes, values
-from tensord.dtypes import Array, Shape
+from tensord._common import dtypes
+from tensord._common.dtypes import Array, Shape
+from tensord._convert import values
+from tensord._convert.payloads import Upload, put_inline
+from tensord._requests import build, fill_expression, lod_levels, optional_place
+from tensord._transport.link import Link
 from tensord.errors import InvalidArgument
 from tensord.expressions import Name, Node, Operations, integer, integers, node
-from tensord.payloads import Upload, put_inline
-from tensord.requests import build, fill_expression, lod_levels, optional_place
 from tensord.results import TensorInfo, tensor_info
-from tensord.transports.link import Link
 from tensord.v1 import local_pb2, tensor_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 

@@ -17,7 +17,7 @@ def meta_parameters() -> Iterator[None]:
 
     Their buffers are real, unlike under `torch.device("meta")`, since a checkpoint lacks some.
     """
-    from tensord.torch_arrays import torch
+    from tensord._convert.torch_arrays import torch
 
     thread = threading.get_ident()
 
@@ -42,7 +42,7 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
     meta device. With `strict` the same goes for a key that the module lacks, and for one of its
     state dict that the set lacks. The module takes the tensors' dtypes.
     """
-    from tensord.torch_arrays import torch
+    from tensord._convert.torch_arrays import torch
 
     model: Any = module
     present = dict(model.named_parameters(remove_duplicate=False))
@@ -103,7 +103,7 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
 
 def _same(left: Any, right: Any) -> bool:
     """Equal in every bit, so NaNs are too."""
-    from tensord.torch_arrays import identity, torch
+    from tensord._convert.torch_arrays import identity, torch
 
     if identity(left) == identity(right):
         return True

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensord import dtypes
-from tensord.dtypes import Shape
+from tensord._common import dtypes
+from tensord._common.dtypes import Shape
 from tensord.v1 import tensor_pb2
 
 T = TypeVar("T")

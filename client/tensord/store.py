@@ -6,23 +6,22 @@ import builtins
 import dataclasses
 import mmap
 import os
-import sys
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from typing_extensions import Self
 
-from tensord import dtypes, values
-from tensord.addresses import DEFAULT_ADDRESS
+from tensord._common import dtypes
+from tensord._common.addresses import DEFAULT_ADDRESS
+from tensord._common.places import DEFAULT_PLACE, parse_place
+from tensord._convert import values
+from tensord._convert.payloads import Upload, to_payload
+from tensord._requests import add_members, build, lod_levels, optional_place
+from tensord._transport.link import Link, Options
 from tensord.credentials import Tls, parse_tls, token_from_environment
 from tensord.errors import InvalidArgument, NotFound
 from tensord.expressions import integers
 from tensord.handles import Tensor
-from tensord.limits import MAX_SET_MEMBERS
-from tensord.payloads import Payload, Upload, to_payload
-from tensord.places import DEFAULT_PLACE, parse_place
-from tensord.requests import build, lod_levels, optional_place
 from tensord.results import (
     ClusterInfo,
     ClusterSet,
@@ -37,7 +36,6 @@ from tensord.results import (
     from_message,
     tensor_info,
 )
-from tensord.transports.link import Link, Options
 from tensord.v1 import admin_service_pb2 as admin
 from tensord.v1 import cluster_service_pb2
 from tensord.v1 import tensor_service_pb2 as pb
@@ -176,21 +174,21 @@ class Store:
         """The value as it is now, which never changes afterwards. No copy on the same host.
 
         It is read-only, unless `copy` asks for an array of one's own. `framework` "torch" gives a
-        tensor that is safe to write to, and "arrow" a flat Arrow array. From a card that this
+        tensor that is safe to write to, and "arrow" a flat Arrow array. From a GPU that this
         process sees too, "torch" gives a CUDA tensor, which must not be written to unless `copy`.
         """
         is_plain = framework == "numpy" and not copy and isinstance(name, str)
-        if recent := self._link.transport().recent if is_plain else None:
-            stamp = recent.stamp(name)
-            if (current := recent.get(name, stamp)) is not None:
+        if fetch_cache := self._link.transport().fetch_cache if is_plain else None:
+            revision = fetch_cache.revision(name)
+            if (current := fetch_cache.get(name, revision)) is not None:
                 return current
         request = build(pb.FetchRequest, name=name)
         delivery = self._link.download("FetchStream", request, values.access_for(framework, copy))
         (value,), (item,) = values.convert_all(delivery, framework, copy), delivery.items
         is_dense = value is delivery.arrays[0]
         is_mapped = is_dense and isinstance(value.base, mmap.mmap)
-        if recent and is_dense and item.revision and (is_mapped or item.HasField("data")):
-            return recent.keep(name, stamp, value, pinned=is_mapped)
+        if fetch_cache and is_dense and item.revision and (is_mapped or item.HasField("data")):
+            return fetch_cache.keep(name, revision, value, pinned=is_mapped)
         return value
 
     def __getitem__(self, name: str) -> Tensor:
@@ -258,7 +256,7 @@ class Store:
             if_revision=if_revision,
             replicas=replicas,
         )
-        streamed = _add_members(request, mapping, _mapping(lod, "lod"))
+        streamed = add_members(request, mapping, _mapping(lod, "lod"))
         return int(self._link.call("Publish", request, streamed).revision)
 
     def fetch_all(
@@ -368,45 +366,3 @@ def _mapping(given: Mapping[str, Any] | None, what: str) -> Mapping[str, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise InvalidArgument(f"a set's {what} must be a mapping by key, not {given!r:.80}")
     return given or {}
-
-
-def _identity(value: Any) -> Hashable:
-    """Equal for the same live value, even if reading it makes a copy, as from a GPU."""
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        from tensord import torch_arrays
-
-        return torch_arrays.identity(value)
-    # Python shares equal scalars, strings and tuples by itself, which ties nothing.
-    return id(value) if hasattr(value, "__dlpack__") and not np.isscalar(value) else object()
-
-
-def _add_members(
-    request: pb.PublishRequest, mapping: Mapping[str, Any], lod: Mapping[str, Lod]
-) -> list[Payload]:
-    """Returns the payloads that the members announce."""
-    if not isinstance(mapping, Mapping):
-        raise InvalidArgument(f"publish takes a mapping of keys to values, not {type(mapping)}")
-    if len(mapping) > MAX_SET_MEMBERS:
-        raise InvalidArgument(
-            f"a set of {len(mapping)} tensors is over the limit of {MAX_SET_MEMBERS}"
-        )
-    if strays := [key for key in lod if key not in mapping]:
-        raise InvalidArgument(f"lod has the key {strays[0]!r}, which the mapping lacks")
-    upload = Upload()
-    # Values and payloads are kept, or the memory of one could be taken for the next.
-    converted: dict[Hashable, tuple[Any, Payload]] = {}
-    firsts: dict[Hashable, int] = {}
-    for position, (key, value) in enumerate(mapping.items()):
-        try:
-            if (identity := _identity(value)) not in converted:
-                converted[identity] = value, to_payload(value)
-            payload = converted[identity][1]
-            member = build(request.members.add, key=key, lod=lod_levels(lod.get(key), payload))
-        except InvalidArgument as error:
-            raise InvalidArgument(f"{key!r:.200}: {error}") from None
-        first = firsts.setdefault(payload.identity or position, position)
-        if first < position:
-            member.same_as = first
-        else:
-            upload.put(member.value, payload)
-    return upload.streamed

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
-from tensord.addresses import split_address
+from tensord._common.addresses import split_address
+from tensord._common.sizes import format_size
+from tensord._transport.link import hosted
 from tensord.credentials import Tls
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
-from tensord.sizes import format_size
-from tensord.transports.link import hosted
 from tensord_server.cgroup import memory_limit
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
 from tensord_server.memory.janitor import release_when_idle
@@ -93,9 +93,9 @@ class Server:
             _warn_of_odd_places(self.capacities)
             snapshots = None
             if folder is not None:
-                from tensord_server.store.snapshots import Snapshots
+                from tensord_server.store.snapshots import Snapshotter
 
-                snapshots = Snapshots(store, folder, snapshot_every)
+                snapshots = Snapshotter(store, folder, snapshot_every)
                 cleanup.callback(snapshots.close)
             # Filled once the server is up: one that fails to start writes nothing.
             after_last_call = cleanup.enter_context(ExitStack())
@@ -104,8 +104,7 @@ class Server:
                 cleanup.callback(release_when_idle(allocators, release_after).stop)
             self._node = node = None
             if etcd is None:
-                with store.catalog.lock:
-                    store.catalog.unshare()
+                store.catalog.unshare()
             else:
                 self._node = node = _node_class()(
                     store,
@@ -116,8 +115,8 @@ class Server:
                     peer_token=access.peer_token(),
                     peer_tls=tls.for_peers(peer_ca) if tls else None,
                 )
-            overrides = node.handlers.by_method() if node else None
-            service = Service(store, access, snapshots.take if snapshots else None, overrides)
+            take_snapshot = snapshots.take if snapshots else None
+            service = Service(store, access, take_snapshot, node and node.handlers)
             self._hello = service.hello
             if hasattr(os, "memfd_create"):
                 listener = UnixListener(socket, socket_mode, socket_group)

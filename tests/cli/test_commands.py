@@ -17,7 +17,7 @@ import tensord
 from harness import KIB, MIB, PAGE, TENSORD, finish, python
 from tensord_server import Server
 from tensord_server.cli.app import app
-from tensord_server.cli.picture import draw_map
+from tensord_server.cli.memory_map import draw_map
 
 
 def test_ls_lists_whole_segments(cli, store):

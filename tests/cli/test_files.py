@@ -15,7 +15,7 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 from harness import MIB, TENSORD, assert_same, random_bytes
-from tensord.dtypes import DENSE
+from tensord._common.dtypes import DENSE
 
 # safetensors has no NumPy form of the FNUZ and E8M0 types; test_checkpoints.py has them.
 SAFETENSORS_DTYPES = [d.name for d in DENSE if not d.name.endswith(("128", "fnuz", "fnu"))]

@@ -9,7 +9,8 @@ import pytest
 
 import tensord
 from harness import KIB, MIB, PAGE, assert_same, random_bytes, until
-from tensord import dtypes, limits
+from tensord import limits
+from tensord._common import dtypes
 
 DTYPES = [dtype.numpy for dtype in dtypes.DENSE]
 LAYOUTS = {

@@ -8,11 +8,12 @@ import pytest
 
 import tensord
 from harness import GIB, KIB, MIB, random_bytes, until
-from tensord import chunks, errors, parallel
-from tensord.addresses import join_address, split_address
+from tensord import errors
+from tensord._common import chunks, parallel
+from tensord._common.addresses import join_address, split_address
+from tensord._common.places import parse_place
+from tensord._common.sizes import format_size, parse_size
 from tensord.limits import CHUNK_BYTES
-from tensord.places import parse_place
-from tensord.sizes import format_size, parse_size
 from tensord.v1 import tensor_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 

@@ -1,5 +1,6 @@
 """A local client maps what it uses, once, and does without where the system refuses."""
 
+import ctypes
 import errno
 import os
 import re
@@ -115,7 +116,7 @@ def test_a_server_under_a_ulimit_keeps_its_spare_addresses():
 
 
 def test_where_mapping_is_refused_auto_copies_and_says_why_once(caplog, monkeypatch):
-    from tensord.transports import regions
+    from tensord._shared import regions
 
     def refuse(*_):
         raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
@@ -183,3 +184,11 @@ def test_a_fork_does_not_wait_for_a_paused_server(stopped):
             until(lambda: not store.pins())
         finally:
             parent.kill()
+
+
+def test_a_tensor_whose_pages_were_locked_is_let_go_all_the_same(store):
+    pytest.importorskip("torch")
+    tensor = store.feed("x", random_bytes(MIB)).fetch(framework="torch")
+    assert not ctypes.CDLL(None).mlock(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(16384))
+    del tensor
+    until(lambda: not store.pins())

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from harness import MIB, assert_same, random_bytes
-from tensord import parallel
-from tensord.threads import ElasticThreads
+from tensord._common import parallel
+from tensord._common.threads import ElasticThreads
 
 
 def test_copies_of_any_shape_arrive():

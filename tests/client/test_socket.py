@@ -60,7 +60,7 @@ def hidden(monkeypatch):
 def test_a_client_that_falls_back_says_why_once_and_returns(
     server, hidden, caplog, monkeypatch, error, cause
 ):
-    monkeypatch.setattr("tensord.transports.base.FIRST_PAUSE_S", 0.01, raising=False)
+    monkeypatch.setattr("tensord._transport.base.FIRST_PAUSE_S", 0.01, raising=False)
     hidden.append(error)
     with pytest.raises(tensord.Unavailable, match=f"cannot map .*{cause}"):
         tensord.connect(server.address, transport="local")
@@ -75,8 +75,18 @@ def test_a_client_that_falls_back_says_why_once_and_returns(
 
 def test_a_client_on_another_host_has_nothing_to_report(server, hidden, caplog, monkeypatch):
     hidden.append(FileNotFoundError(2, "gone"))
-    monkeypatch.setattr("tensord.transports.link.host_id", lambda: "elsewhere")
+    monkeypatch.setattr("tensord._transport.link.host_id", lambda: "elsewhere")
     with tensord.connect(server.address) as store:
         assert (store.transport, caplog.text) == ("remote", "")
     with pytest.raises(tensord.Unavailable, match="another host"):
         tensord.connect(server.address, transport="local")
+
+
+def test_a_removed_folder_comes_back_as_closed_as_it_was():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server({"cpu": "16MiB"}, socket=f"{folder}/socket", socket_mode=0o666) as server,
+    ):
+        shutil.rmtree(folder)
+        until(lambda: os.path.exists(server.socket_path))
+        assert os.stat(folder).st_mode & 0o777 == 0o700

@@ -58,7 +58,7 @@ def test_damage_that_went_into_a_snapshot_is_found_at_the_restart(cluster, tmp_p
 
 
 def test_bytes_damaged_on_the_way_cost_the_source_nothing(trio, monkeypatch):
-    from tensord.frames import Connection
+    from tensord._common.frames import Connection
 
     publisher, *others = trio
     publisher.store.publish("m", given := weights(1), replicas=2)

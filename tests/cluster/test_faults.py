@@ -14,10 +14,10 @@ from etcd3gw.client import Etcd3Client
 import tensord
 from clusters import LEASE_S, Cluster, Etcd, assert_set, free_port, holders, succeeds, weights
 from harness import MIB, random_bytes, until
-from tensord.frames import Connection
+from tensord._common.frames import Connection
 from tensord_server import Server
 from tensord_server.cluster import etcd as etcd_module
-from tensord_server.store import reads
+from tensord_server.store import set_reads
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_one_server_repairs_and_a_full_one_passes_it_on(cluster, caplog):
     assert holders(second, "m") == {second.address}
     assert second.metric("sets_short") == 1
     assert f"{first.address} has left the cluster" in caplog.text
-    assert "the set 'm' is short, with 1 of 2 holders" in caplog.text
+    assert "the set 'm' is short, with 1 of 2 replicas" in caplog.text
     large = [cluster.embed() for _ in range(2)]
     until(lambda: len(holders(second, "m")) >= 2)
     second.server.stop()
@@ -79,7 +79,7 @@ def test_when_the_only_holder_dies_in_a_pull_no_part_of_the_set_is_left(cluster,
     source, reader = cluster.spawn(), cluster.embed()
     source.store.publish("m", weights(1, 4, 24 * MIB), replicas=1)
     halfway.append(source.kill)
-    with pytest.raises(tensord.Unavailable, match="cannot pull 'm': no holder could send it"):
+    with pytest.raises(tensord.Unavailable, match="cannot pull 'm': no replica could send it"):
         reader.store.fetch_all("m")
     assert (reader.store.list(), reader.allocated()) == ([], 0)
     until(lambda: reader.metric("sets_lost"))
@@ -108,7 +108,7 @@ def test_a_server_with_no_room_says_so_and_keeps_nothing(cluster):
     publisher, small = cluster.embed(), cluster.embed("16MiB")
     small.store.feed("own", random_bytes(8 * MIB))
     publisher.store.publish("m", old := weights(1), replicas=2)
-    with pytest.raises(tensord.OutOfMemory, match=r"only 1 of the 2 replicas .* needs room for 10"):
+    with pytest.raises(tensord.OutOfMemory, match=r"only 1 of the 2 replicas .* 10.0 MiB must fit"):
         publisher.store.publish("m", weights(2, 10), replicas=2)
     assert_set(small.store.fetch_all("m"), old)
     assert publisher.allocated() == 4 * MIB
@@ -144,16 +144,16 @@ def test_a_replaced_version_is_not_dropped_under_a_call(cluster, monkeypatch):
     publisher, reader = cluster.embed(), cluster.embed("16MiB")
     publisher.store.publish("a/m", old := weights(1, 8), replicas=2)
     reader.store.feed("a/own", [1])
-    fetch_all, revisions = reads.fetch_all, []
+    fetch_all, revisions = set_reads._SetReader.read_whole, []
 
     def overtaken(*arguments):
         revisions.append(publisher.store.publish("a/m", weights(2, 8), replicas=1))
         until(lambda: reader.server._store.catalog.shared["a/m"] == revisions[0])
-        until(lambda: reader.server._node.holdings._unread._waiters)
+        until(lambda: reader.server._node.replicas._unread._waiters)
         return fetch_all(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(reads, "fetch_all", overtaken)
+        patch.setattr(set_reads._SetReader, "read_whole", overtaken)
         found = reader.store.fetch_all("a", copy=True)
     assert_set(found, {"own": [1]} | {f"m/{key}": value for key, value in old.items()})
     assert_set(reader.store.fetch_all("a/m"), weights(2, 8))

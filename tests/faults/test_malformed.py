@@ -11,9 +11,9 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 import tensord
 from harness import ServerProcess, footprint, settle, until
+from tensord._common.frames import Connection
+from tensord._common.rpcs import METHODS as RPCS
 from tensord.errors import REASON_METADATA
-from tensord.frames import Connection
-from tensord.transports.base import RPCS
 from tensord.v1 import local_pb2, message_class, tensor_pb2
 from tensord_server.ops.registry import operation
 

@@ -3,16 +3,16 @@ import gc
 import pytest
 
 import tensord
-from gpu.cards import OnCard, doubled, need_a_card
+from gpu.gpus import OnGpu, doubled, need_a_gpu
 from harness import until
 from tensord_server import Server
 
 
-@pytest.fixture(scope="module", params=["double", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["double", pytest.param("gpu", marks=pytest.mark.gpu)])
 def double(request):
-    """The driver's double, or None in the run on a real card."""
-    if request.param == "card":
-        need_a_card()
+    """The driver's double, or None in the run on a real GPU."""
+    if request.param == "gpu":
+        need_a_gpu()
         yield None
     else:
         with doubled() as driver:
@@ -38,7 +38,7 @@ def store(server, transport, double):
         if any(client.stats(place).allocated_bytes for place in client.places()):
             gc.collect()
             until(lambda: not any(client.stats(p).allocated_bytes for p in client.places()))
-        yield OnCard(client._link)
+        yield OnGpu(client._link)
         for top in {info.name.partition("/")[0] for info in client.list()}:
             client.delete_all(top)
     assert not double or double.broken == []

@@ -1,7 +1,7 @@
 """A stand-in for CuPy on the driver's double, with only the functions listed here.
 
 It computes with NumPy, and refuses what CuPy would: host arrays, dtypes that CuPy lacks, memory
-that is not mapped, and another card's. Each array that it makes comes from the allocator in use,
+that is not mapped, and another GPU's. Each array that it makes comes from the allocator in use,
 and there is no default. Where CuPy leaves a result open, it gives the one that NumPy does not.
 """
 
@@ -67,7 +67,7 @@ def make_cupy(driver):
                 self.values = np.ndarray(shape, dtype, memory, -low, strides)
 
         def __getattr__(self, name):
-            if name in ("shape", "dtype", "size", "ndim", "nbytes", "flags"):
+            if name in ("shape", "dtype", "size", "ndim", "nbytes", "strides", "flags"):
                 return getattr(self.values, name)
             if name in METHODS.split():
                 return lambda *a, **k: kernel(getattr(np.ndarray, name), self, *a, **k)
@@ -113,14 +113,14 @@ def make_cupy(driver):
                 require(has_dtype(np.result_type(value)), f"there is no {value!r}")
             if not isinstance(value, ndarray):
                 return value
-            require(value.memory.card == getattr(thread, "card", None), "not the current card")
+            require(value.memory.gpu == getattr(thread, "gpu", None), "not the current gpu")
             extents = []
             if value.size:
                 low, high = byte_bounds(value.values)
                 extents.append((low + BIAS, high - low))
                 with driver.lock:
-                    driver.touch(thread.card, *extents[0], write=True)
-            driver.launch(thread.card, extents)
+                    driver.touch(thread.gpu, *extents[0], write=True)
+            driver.launch(thread.gpu, extents)
         used.append(value)
         return value.values
 
@@ -161,7 +161,7 @@ def make_cupy(driver):
         kernel(np.copyto, target, source, casting=casting)
 
     def unowned_memory(address, nbytes, owner, device_id):
-        return SimpleNamespace(address=address, owner=owner, card=device_id)
+        return SimpleNamespace(address=address, owner=owner, gpu=device_id)
 
     cupy = ModuleType("cupy")
     for name in (UFUNCS + " " + FUNCTIONS).split():
@@ -169,7 +169,7 @@ def make_cupy(driver):
     cupy.ndarray, cupy.take, cupy.copyto, cupy.add.at = ndarray, take, copyto, add_at
     cupy.matmul, cupy.cublas_threads = matmul, set()  # Each has a handle of its own.
     cupy.cuda = SimpleNamespace(
-        Device=lambda card: SimpleNamespace(use=lambda: setattr(thread, "card", card)),
+        Device=lambda gpu: SimpleNamespace(use=lambda: setattr(thread, "gpu", gpu)),
         using_allocator=lambda allocator: setting("allocator", allocator),
         UnownedMemory=unowned_memory,
         MemoryPointer=lambda memory, at: SimpleNamespace(

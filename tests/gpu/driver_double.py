@@ -58,15 +58,15 @@ def host_bytes(address, nbytes):
 class Mapping:
     nbytes: int
     inode: int
-    card: int
+    gpu: int
     access: int = 0  # 1 to read, 3 to write too.
 
 
 class DriverDouble:
-    """`uuids` are the cards that this process sees, in order, each as one letter."""
+    """`uuids` are the GPUs that this process sees, in order, each as one letter."""
 
-    def __init__(self, uuids="ab", card_bytes=1 << 30):
-        self.uuids, self.card_bytes = uuids, card_bytes
+    def __init__(self, uuids="ab", gpu_bytes=1 << 30):
+        self.uuids, self.gpu_bytes = uuids, gpu_bytes
         self.taken_by_others = 0
         self.can_share = True
         self.broken, self.calls = [], []
@@ -113,25 +113,25 @@ class DriverDouble:
         return vars(self._thread).setdefault("stack", [])
 
     @property
-    def card(self):
+    def gpu(self):
         require(self.stack, "this thread has no context")
         require(self.contexts[self.stack[-1]], "the context has been released")
         return self.stack[-1]
 
-    def free_bytes(self, card):
+    def free_bytes(self, gpu):
         """Memory is in use while it has a handle, a mapping or a descriptor in this process."""
         with self.lock:
             alive = {mapping.inode for mapping in self.mappings.values()}
             for fd in os.listdir("/proc/self/fd"):
                 with suppress(OSError):
-                    if os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:card-"):
+                    if os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:gpu-"):
                         alive.add(os.fstat(int(fd)).st_ino)
             self._created = {i: made for i, made in self._created.items() if i in alive}
-            used = sum(nbytes for on, nbytes in self._created.values() if on == card)
-            return self.card_bytes - self.taken_by_others - used
+            used = sum(nbytes for on, nbytes in self._created.values() if on == gpu)
+            return self.gpu_bytes - self.taken_by_others - used
 
-    def touch(self, card, address, nbytes, *, write):
-        """The host address of device bytes, if the card may use them so."""
+    def touch(self, gpu, address, nbytes, *, write):
+        """The host address of device bytes, if the GPU may use them so."""
         start = address - BIAS
         if self._registration(start, nbytes):
             return start
@@ -141,22 +141,22 @@ class DriverDouble:
             )
             mapping = self.mappings.get(base)
             require(mapping and page < base + mapping.nbytes, "the range is not mapped")
-            require(mapping.card == card, "the range is on another card")
+            require(mapping.gpu == gpu, "the range is on another GPU")
             require(mapping.access >= (3 if write else 1), "the mapping does not allow that access")
         return start
 
-    def drain(self, card):
+    def drain(self, gpu):
         with self.lock:
-            queue, self.queues[card] = self.queues[card], []
+            queue, self.queues[gpu] = self.queues[gpu], []
             for action, _ in queue:
                 action()
 
-    def launch(self, card, extents):
+    def launch(self, gpu, extents):
         """A kernel. It follows the queued copies, and is unfinished until a synchronisation."""
         with self.lock:
-            touched = {extent for _, extents in self.queues[card] for extent in extents}
-            self.drain(card)
-            self.queues[card].append((lambda: None, touched.union(extents)))
+            touched = {extent for _, extents in self.queues[gpu] for extent in extents}
+            self.drain(gpu)
+            self.queues[gpu].append((lambda: None, touched.union(extents)))
 
     def _require_idle(self, address, nbytes):
         for _, extents in itertools.chain(*self.queues):
@@ -175,7 +175,7 @@ class DriverDouble:
         return meets
 
     def _queue(self, action, *extents):
-        self.queues[self.card].append((action, extents))
+        self.queues[self.gpu].append((action, extents))
 
     def _handle(self, fd):
         self.handles[handle := next(self._numbers)] = fd
@@ -185,7 +185,7 @@ class DriverDouble:
         require(
             described.location.type == api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, "type"
         )
-        require(described.location.id == self.card, "the location is another card")
+        require(described.location.id == self.gpu, "the location is another GPU")
 
     def cuInit(self, flags):
         if not self.uuids:
@@ -196,7 +196,7 @@ class DriverDouble:
         return (len(self.uuids),)
 
     def cuDeviceGet(self, ordinal):
-        require(0 <= ordinal < len(self.uuids), "no such card")
+        require(0 <= ordinal < len(self.uuids), "no such GPU")
         return (api.CUdevice(ordinal),)
 
     def cuDeviceGetUuid(self, device):
@@ -222,10 +222,10 @@ class DriverDouble:
         return (api.CUcontext(self.stack.pop() + 1),)
 
     def cuCtxSynchronize(self):
-        self.drain(self.card)
+        self.drain(self.gpu)
 
     def cuMemGetInfo(self):
-        return self.free_bytes(self.card), self.card_bytes
+        return self.free_bytes(self.gpu), self.gpu_bytes
 
     def cuMemGetAllocationGranularity(self, properties, option):
         self._located(properties)
@@ -253,11 +253,11 @@ class DriverDouble:
         require(properties.requestedHandleTypes == _BY_DESCRIPTOR, "it could not be exported")
         self._located(properties)
         at_most = self.taken_by_others + sum(size for _, size in self._created.values())
-        if at_most + nbytes > self.card_bytes and nbytes > self.free_bytes(self.card):
+        if at_most + nbytes > self.gpu_bytes and nbytes > self.free_bytes(self.gpu):
             raise Refused(Result.CUDA_ERROR_OUT_OF_MEMORY)
-        fd = os.memfd_create(f"card-{self.uuids[self.card]}")
+        fd = os.memfd_create(f"gpu-{self.uuids[self.gpu]}")
         os.write(fd, _junk(nbytes))
-        self._created[os.fstat(fd).st_ino] = self.card, nbytes
+        self._created[os.fstat(fd).st_ino] = self.gpu, nbytes
         return self._handle(fd)
 
     def cuMemRelease(self, handle):
@@ -271,7 +271,7 @@ class DriverDouble:
     def cuMemImportFromShareableHandle(self, fd, kind):
         require(kind is _BY_DESCRIPTOR, "the kind of handle")
         name = os.readlink(f"/proc/self/fd/{fd}")
-        require(name.startswith(f"/memfd:card-{self.uuids[self.card]}"), "another card's memory")
+        require(name.startswith(f"/memfd:gpu-{self.uuids[self.gpu]}"), "another GPU's memory")
         return self._handle(os.dup(fd))
 
     def cuMemMap(self, address, nbytes, offset, handle, flags):
@@ -286,7 +286,7 @@ class DriverDouble:
         _libc.mmap(
             address - BIAS, nbytes, both, mmap.MAP_SHARED | _MAP_FIXED, self.handles[handle], 0
         )
-        self.mappings[address] = Mapping(nbytes, status.st_ino, self.card)
+        self.mappings[address] = Mapping(nbytes, status.st_ino, self.gpu)
 
     def cuMemSetAccess(self, address, nbytes, accesses, count):
         require(isinstance(accesses, list) and len(accesses) == count == 1, "a list of one")
@@ -306,40 +306,40 @@ class DriverDouble:
         return mapping
 
     def cuMemHostRegister(self, host, nbytes, flags):
-        require(self.card is not None and nbytes and flags & 1, "size, or not portable")
+        require(self.gpu is not None and nbytes and flags & 1, "size, or not portable")
         require(not self._is_pinned(host, nbytes), "registered already")
         self.registered[host] = nbytes
 
     def cuMemHostUnregister(self, host):
-        require(self.card is not None and host in self.registered, "not a registration's base")
+        require(self.gpu is not None and host in self.registered, "not a registration's base")
         self._require_idle(host + BIAS, self.registered[host])
         del self.registered[host]
 
     def cuMemHostGetDevicePointer(self, host, flags):
-        require(self.card is not None and self._registration(host, 1), "not registered")
+        require(self.gpu is not None and self._registration(host, 1), "not registered")
         return (api.CUdeviceptr(host + BIAS),)
 
     def cuMemcpyDtoD(self, target, source, nbytes):
         require(abs(target - source) >= nbytes, "the ranges overlap")
-        to = self.touch(self.card, target, nbytes, write=True)
-        of = self.touch(self.card, source, nbytes, write=False)
+        to = self.touch(self.gpu, target, nbytes, write=True)
+        of = self.touch(self.gpu, source, nbytes, write=False)
         self._queue(lambda: ctypes.memmove(to, of, nbytes), (target, nbytes), (source, nbytes))
 
     def cuMemcpyHtoDAsync(self, target, host, nbytes, stream):
-        to = self.touch(self.card, target, nbytes, write=True)
+        to = self.touch(self.gpu, target, nbytes, write=True)
         # Pinned memory is read when the copy's turn comes, and other memory at once.
         source = host if self._is_pinned(host, nbytes) else ctypes.string_at(host, nbytes)
         extents = (target, nbytes), (host + BIAS, nbytes)
         self._queue(lambda: ctypes.memmove(to, source, nbytes), *extents)
 
     def cuMemcpyDtoHAsync(self, host, source, nbytes, stream):
-        of = self.touch(self.card, source, nbytes, write=False)
+        of = self.touch(self.gpu, source, nbytes, write=False)
         require(self._is_pinned(host, nbytes), "a copy to pageable memory cannot overlap anything")
         extents = (source, nbytes), (host + BIAS, nbytes)
         self._queue(lambda: ctypes.memmove(host, of, nbytes), *extents)
 
     def cuMemsetD8(self, target, value, nbytes):
-        to = self.touch(self.card, target, nbytes, write=True)
+        to = self.touch(self.gpu, target, nbytes, write=True)
         self._queue(lambda: ctypes.memset(to, value, nbytes), (target, nbytes))
 
 

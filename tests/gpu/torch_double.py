@@ -7,23 +7,23 @@ import numpy as np
 
 from gpu.cupy_double import byte_bounds
 from gpu.driver_double import BIAS, GRANULARITY, host_bytes
-from tensord import dtypes
-from tensord.cuda import Driver
+from tensord._common import dtypes
+from tensord._common.cuda import Driver
 
 
 def make_torch(driver):
-    cards = {}
+    gpus = {}
 
-    def card_of(device):
+    def gpu_of(device):
         ordinal = int(device.partition(":")[2] or 0)
-        return cards.get(ordinal) or cards.setdefault(ordinal, Driver().card(ordinal))
+        return gpus.get(ordinal) or gpus.setdefault(ordinal, Driver().gpu(ordinal))
 
     def empty(like, device):
-        card, nbytes = card_of(device), like.nbytes + GRANULARITY - like.nbytes % GRANULARITY
-        address = card.reserve(nbytes, 0)
-        card.map(address, nbytes, card.create(nbytes), writable=True)
+        gpu, nbytes = gpu_of(device), like.nbytes + GRANULARITY - like.nbytes % GRANULARITY
+        address = gpu.reserve(nbytes, 0)
+        gpu.map(address, nbytes, gpu.create(nbytes), writable=True)
         values = np.ndarray(like.shape, like.dtype, host_bytes(address - BIAS, nbytes))
-        return Tensor(values, f"cuda:{card.ordinal}")
+        return Tensor(values, f"cuda:{gpu.ordinal}")
 
     class Tensor:
         layout, is_meta, is_nested = "strided", False, False
@@ -74,13 +74,13 @@ def make_torch(driver):
             return self.values
 
         def clone(self):
-            """Queued, and with no hold on the source: as on a card, that is the caller's worry."""
-            copy, card = empty(self.values, self.device), card_of(self.device)
+            """Queued, and with no hold on the source: as on a GPU, that is the caller's worry."""
+            copy, gpu = empty(self.values, self.device), gpu_of(self.device)
             low, high = byte_bounds(self.values)
-            driver.touch(card.ordinal, low + BIAS, high - low, write=False)
+            driver.touch(gpu.ordinal, low + BIAS, high - low, write=False)
             source, target = self.values, copy.values
             work = (lambda: np.copyto(target, source)), [(low + BIAS, high - low)]
-            driver.queues[card.ordinal].append(work)
+            driver.queues[gpu.ordinal].append(work)
             return copy
 
         def contiguous(self):
@@ -93,11 +93,11 @@ def make_torch(driver):
             if device == self.device:
                 return self
             if self.is_cuda:
-                card = card_of(self.device)
-                card.synchronize()
+                gpu = gpu_of(self.device)
+                gpu.synchronize()
                 if self.values.size:
                     low, high = byte_bounds(self.values)
-                    driver.touch(card.ordinal, low + BIAS, high - low, write=False)
+                    driver.touch(gpu.ordinal, low + BIAS, high - low, write=False)
             if device == "cpu":
                 torch.bytes_to_host += self.values.nbytes
                 return Tensor(self.values.copy())
@@ -109,7 +109,7 @@ def make_torch(driver):
         interface = owner.__cuda_array_interface__
         (address, read_only), (nbytes,) = interface["data"], interface["shape"]
         assert (interface["typestr"], read_only) == ("|u1", False)
-        start = driver.touch(card_of(device).ordinal, address, nbytes, write=False)
+        start = driver.touch(gpu_of(device).ordinal, address, nbytes, write=False)
         return Tensor(
             np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(start)), device, owner
         )
@@ -120,7 +120,7 @@ def make_torch(driver):
     torch.strided, torch.bytes_to_host = "strided", 0
     torch.cuda = SimpleNamespace(
         is_available=lambda: bool(driver.uuids),
-        is_initialized=lambda: bool(cards),
-        synchronize=lambda device="cuda": card_of(device).synchronize(),
+        is_initialized=lambda: bool(gpus),
+        synchronize=lambda device="cuda": gpu_of(device).synchronize(),
     )
     return torch

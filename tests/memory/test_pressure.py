@@ -7,7 +7,7 @@ import pytest
 
 import tensord
 from harness import MIB, assert_same, random_bytes, until
-from tensord.transports import local
+from tensord._transport import local
 from tensord_server import Server
 
 

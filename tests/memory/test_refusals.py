@@ -7,8 +7,8 @@ import pytest
 import tensord
 from harness import MIB, assert_same, random_bytes, until
 from tensord_server import Server
+from tensord_server.catalog import Catalog
 from tensord_server.memory import allocator, host
-from tensord_server.store.catalog import Catalog
 
 
 @pytest.fixture
@@ -87,6 +87,23 @@ def test_a_block_that_is_refused_a_page_halfway_stays_whole(server, store, monke
         assert store["x"].info.spilled
     assert_same(store.fetch("alias"), value[::-1])
     assert not store["x"].info.spilled
+    assert_same(store.fetch("x"), value)
+    assert not fixed.any()
+
+
+def test_a_slide_with_no_way_out_does_not_begin(server, store, monkeypatch):
+    def refuse(*_, **__):
+        raise tensord.OutOfMemory("no addresses")
+
+    fixed = store.create("first", MIB // 2, "uint8").fetch()
+    store.create("gap", 11 * MIB + MIB // 4, "uint8")
+    store.feed("x", value := random_bytes(11 * MIB))
+    store.delete("gap")
+    store.release()
+    monkeypatch.setattr(host.HostBacking, "__init__", refuse)
+    monkeypatch.setattr(backing_of(server), "commit", refuse)
+    assert store.compact().moved_bytes == 0
+    server._store.pool.place("cpu").allocator.check()
     assert_same(store.fetch("x"), value)
     assert not fixed.any()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import tensord
-from tensord import dtypes
+from tensord._common import dtypes
 
 DENSE = [dtype.numpy for dtype in dtypes.DENSE]
 SMALL_FLOATS = [d.numpy for d in dtypes.DENSE if d.kind == "f" and d.itemsize < 4]

@@ -6,7 +6,8 @@ import pytest
 
 import tensord
 from harness import MIB, ServerProcess
-from tensord import dtypes, limits
+from tensord import limits
+from tensord._common import dtypes
 from tensord_server.memory.host import host_backing
 from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Pool, Scope

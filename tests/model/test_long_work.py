@@ -127,3 +127,16 @@ def test_parked_waits_cost_next_to_nothing(transport):
         store.publish("set", {str(number): 0 for number in range(200)})
         assert all(wait.result() for wait in waits)
     assert idle < 200
+
+
+@pytest.mark.parametrize("value", [1.0, np.arange(1024.0), np.arange(1300.0)[:, None]])
+def test_a_broadcast_write_to_repeated_rows_needs_no_room_for_a_copy(monkeypatch, value):
+    monkeypatch.setattr("tensord_server.ops.steps.STEP_ELEMENTS", 1 << 16)
+    rows, expected = np.arange(1300) % 1200, np.zeros((1200, 1024))
+    with Server({"cpu": "16MiB"}) as server, tensord.connect(server.address) as store:
+        server._store.pool.place("cpu").room_wait_s = 0
+        table = store.create("table", expected.shape, "float64")
+        table[rows] = expected[rows] = value
+        table.scatter_add(rows, value)
+        np.add.at(expected, rows, value)
+        assert_equal(table.fetch(), expected)

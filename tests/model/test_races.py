@@ -12,16 +12,17 @@ import pytest
 import tensord
 from harness import MIB, until
 from tensord_server import Server
+from tensord_server.catalog import Merge, Version
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.pool import Scope
 from tensord_server.ops.program import Evaluation
-from tensord_server.store import feeds, reads
+from tensord_server.store import drafts, feeds, reads
 from tensord_server.store.store import Store
 
 
 @pytest.fixture
 def server():
-    with Server({"cpu": "32MiB"}, max_tensors=4) as embedded:
+    with Server({"cpu": "32MiB"}, max_tensors=600) as embedded:
         yield embedded
 
 
@@ -52,14 +53,14 @@ def meanwhile(monkeypatch):
 def test_a_write_goes_to_the_tensor_that_its_name_has_by_then(store, meanwhile):
     x = store.feed("x", [1, 1])
     x.save("alias")
-    meanwhile(Scope, "leave_readers", lambda: store.feed("x", [5, 5]))
+    meanwhile(Scope, "copy_if_pinned", lambda: store.feed("x", [5, 5]))
     x.scatter_add([0], 1)
     assert (store.fetch("x").tolist(), store.fetch("alias").tolist()) == ([6, 5], [1, 1])
 
 
 def test_a_conditional_write_sees_a_feed_during_its_work(store, meanwhile):
     x = store.feed("x", [1, 1])
-    meanwhile(Scope, "leave_readers", lambda: store.feed("x", [5, 5]))
+    meanwhile(Scope, "copy_if_pinned", lambda: store.feed("x", [5, 5]))
     with pytest.raises(tensord.Conflict):
         x.fill(0, if_revision=x.revision)
     assert store.fetch("x").tolist() == [5, 5]
@@ -82,7 +83,7 @@ def test_an_edit_does_not_bring_back_a_deleted_name(store, meanwhile):
     ("stop", "change"),
     [
         ((feeds, "receive"), lambda store: store.feed("p/x", [1], if_revision=0)),
-        ((feeds, "receive"), lambda store: store.publish("p", {"x": [1]}, if_revision=0)),
+        ((drafts, "receive"), lambda store: store.publish("p", {"x": [1]}, if_revision=0)),
         ((Evaluation, "run"), lambda store: (store["y"] + 1).save("p/x", if_revision=0)),
         ((feeds, "zeros"), lambda store: store.create("p/x", 1, "int64")),
     ],
@@ -97,24 +98,61 @@ def test_of_two_that_want_an_absent_name_one_fails(store, meanwhile, stop, chang
 
 
 @pytest.mark.parametrize(
-    "change", [lambda s: s.feed("p/x", [1]), lambda s: s.publish("p", {"x": [1]})]
+    ("stop", "change"),
+    [
+        ((feeds, "receive"), lambda store: store.feed("p/x", [1])),
+        ((drafts, "receive"), lambda store: store.publish("p", {"x": [1]})),
+        ((Version, "under"), lambda store: store.publish("p", {"x": [1]})),
+    ],
 )
-def test_a_declaration_made_during_an_upload_holds(store, meanwhile, change):
-    meanwhile(feeds, "receive", lambda: store.declare("p/x", 1, "float32"))
+def test_a_declaration_made_during_an_upload_holds(store, meanwhile, stop, change):
+    meanwhile(*stop, lambda: store.declare("p/x", 1, "float32"))
     with pytest.raises(tensord.InvalidArgument, match="declared"):
         change(store)
 
 
 def test_a_publish_drops_a_name_that_came_during_its_upload(store, meanwhile):
-    meanwhile(feeds, "receive", lambda: store.feed("p/late", 1))
+    meanwhile(Version, "under", lambda: store.feed("p/late", 1))
     store.publish("p", {"x": 1})
     assert list(store.fetch_all("p")) == ["x"]
 
 
 def test_the_limit_on_names_holds_against_names_made_during_an_upload(store, meanwhile):
-    meanwhile(feeds, "receive", lambda: [store.feed(name, 1) for name in "abcd"])
+    meanwhile(feeds, "receive", lambda: store.publish("p", dict.fromkeys(map(str, range(599)), 1)))
     with pytest.raises(tensord.OutOfMemory, match="max-tensors"):
         store.feed("x", 1)
+
+
+def test_a_merge_keeps_a_change_made_after_it_was_worked_out(store, meanwhile):
+    store.publish("p", {"a": 1, "b": 1})
+    meanwhile(Merge, "over", lambda: store.feed("p/b", 5))
+    store.publish("p", {"a": 2}, replace=False)
+    assert store.fetch_all("p") == {"a": 2, "b": 5}
+
+
+def test_a_split_is_of_the_tensor_that_its_name_has_by_then(store, meanwhile):
+    x = store.feed("x", [1, 1])
+    meanwhile(Merge, "over", lambda: store.feed("x", [5, 5]))
+    assert x.split(1, into="parts")[0].fetch().tolist() == [5]
+
+
+@pytest.mark.parametrize("change", ["write", "publish"])
+def test_a_set_that_is_read_in_slices_is_of_one_moment(store, meanwhile, change):
+    keys = [f"{number:03}" for number in range(550)]
+    store.publish("p", {key: np.zeros(1) for key in keys})
+
+    def write():
+        for key in (keys[0], keys[-1]):
+            store[f"p/{key}"].fill(1)
+
+    def publish():
+        for _ in range(2):  # The second would take the first set's memory.
+            store.publish("p", {key: np.ones(1) for key in keys})
+
+    meanwhile(Scope, "__exit__", {"write": write, "publish": publish}[change])
+    found = store.fetch_all("p")
+    assert found[keys[0]] == found[keys[-1]] == (change == "write")
+    assert store.stats().blocks == len(keys)
 
 
 def queued(server):
@@ -131,7 +169,7 @@ def test_a_call_that_waited_for_its_claim_sees_one_moment(server, store, meanwhi
             until(lambda: queued(server))
             store.feed("b", [100])
 
-        meanwhile(Scope, "leave_readers", rebind_under_a_waiting_reader)
+        meanwhile(Scope, "copy_if_pinned", rebind_under_a_waiting_reader)
         a.fill(10)  # It comes after the feed, so no moment has this `a` and the old `b`.
         assert sums[0].result().tolist() == [110]
 
@@ -149,7 +187,7 @@ def test_a_write_that_waited_claims_the_holder_that_its_name_has_by_then(server,
             calls.append(pool.submit(x.fill, 9))
             until(lambda: queued(server))
             store.feed("x", [5])
-            meanwhile(Scope, "leave_readers", read_during_the_write)
+            meanwhile(Scope, "copy_if_pinned", read_during_the_write)
 
         meanwhile(Store, "claim_names", rebind_under_a_waiting_writer)
         assert (x * 1).fetch().tolist() == [1]
@@ -173,11 +211,11 @@ def test_a_reader_does_not_join_a_write_that_is_half_done(server, store, meanwhi
             sums.append(pool.submit((a + b).fetch))
             until(lambda: queued(server))
             store.feed("b", [100])
-            meanwhile(Scope, "leave_readers", until_the_reader_waits_again_or_is_done)
+            meanwhile(Scope, "copy_if_pinned", until_the_reader_waits_again_or_is_done)
             sums.append(pool.submit(b.fill, 200))
             has_revision.wait()
 
-        meanwhile(Scope, "leave_readers", write_the_new_b)
+        meanwhile(Scope, "copy_if_pinned", write_the_new_b)
         a.fill(10)
         assert sums[0].result().tolist() == [210]
 

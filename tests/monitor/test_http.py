@@ -14,7 +14,7 @@ import pytest
 
 import tensord
 from harness import ROOT, TENSORD, until
-from tensord.addresses import split_address
+from tensord._common.addresses import split_address
 from tensord_server import ServerTls
 from tensord_server.monitor import listener
 

@@ -15,11 +15,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensord
 from harness import MIB, ServerProcess, assert_same, random_bytes, run_command, until
-from tensord.transports.base import RPCS
+from tensord._common.rpcs import METHODS as RPCS
 from tensord.v1 import message_class
 from tensord_server import Server, ServerTls
 from tensord_server.rpc.access import Access
-from tensord_server.rpc.doorman import MAX_ANONYMOUS_CHECKS
+from tensord_server.rpc.auth_interceptor import MAX_ANONYMOUS_CHECKS
 
 TOKENS = {"read": "secret-r", "write": ["secret-w", "secret-w2"], "admin": "secret-a"}
 READS = {"Hello", "Fetch", "FetchStream", "FetchAll", "Stat", "List", "Wait"}

@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from harness import ROOT
 from tensord import errors, limits
-from tensord.transports.base import RPCS
+from tensord._common.rpcs import METHODS as RPCS
 from tensord_server.rpc.grpc_shell import MAX_STREAMS
 from tensord_server.rpc.local_shell import MAX_CONNECTIONS
 from tensord_server.store.waits import MAX_WAITS

@@ -14,7 +14,7 @@ import tensord
 from harness import MIB, assert_same, finish, python, random_bytes, until
 from tensord import aio, handles
 from tensord_server.rpc import encode
-from tensord_server.store import feeds
+from tensord_server.store import drafts, feeds
 
 # Special methods that wait for the server, and what stands for them where `await` cannot.
 SPELLED_OUT = {"__contains__": "contains", "__setitem__": "assign", "__iter__": "list"}
@@ -159,10 +159,11 @@ def test_calls_cancelled_while_the_server_holds_their_memory(embedded, leakless,
         arrived.append(None)
         assert go.wait(30)
 
-    def held_receive(scope, values, receiver):
-        return receive(scope, values, lambda holders: hold() or receiver(holders))
+    def held_receive(scope, values, places, receiver):
+        return receive(scope, values, places, lambda holders: hold() or receiver(holders))
 
-    monkeypatch.setattr(feeds, "receive", held_receive)
+    for module in (feeds, drafts):
+        monkeypatch.setattr(module, "receive", held_receive)
     monkeypatch.setattr(encode, "download", lambda *given: hold() or download(*given))
     value = random_bytes(24 * MIB)
     arguments = {"feed": ("y", value), "publish": ("y", {"w": value}), "fetch": ("x",)}[call]

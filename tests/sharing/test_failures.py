@@ -90,8 +90,8 @@ def test_a_publisher_killed_midway_leaves_nothing(store, transport):
     script = python(
         """
         import signal
-        from tensord import chunks
-        from tensord.transports import local
+        from tensord._common import chunks
+        from tensord._transport import local
 
         def stalling(function):
             def stall(first, *rest):

@@ -47,3 +47,13 @@ def test_the_export_lists():
     assert tensord.aio.__all__ == twins.split()
     for module in (tensord, tensord.aio):
         assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_the_modules_of_the_first_release_keep_their_paths():
+    import importlib
+
+    from tensord._moved import MOVED
+
+    for old, new in MOVED.items():
+        assert importlib.import_module(f"tensord.{old}").__name__ == f"tensord.{new}"
+    assert tensord.direct.DIRECT_BYTES == 512 << 10

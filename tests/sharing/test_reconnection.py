@@ -9,8 +9,8 @@ import pytest
 
 import tensord
 from harness import MIB, ServerProcess, assert_same, random_bytes, until
-from tensord.transports.base import Lost
-from tensord_server.store import feeds
+from tensord._transport.base import Lost
+from tensord_server.store import sets
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
@@ -70,14 +70,14 @@ def test_a_change_whose_reply_is_lost_is_not_sent_again(store, monkeypatch):
 
 def test_a_change_cut_off_as_the_server_runs_it_is_not_sent_again(embedded, monkeypatch):
     store, _ = embedded
-    runs, cut, publish = [], threading.Event(), feeds.publish
+    runs, cut, publish = [], threading.Event(), sets.publish
 
     def slow_to_reply(*arguments, **options):
         runs.append(publish(*arguments, **options))
         cut.wait(30)
         return runs[-1]
 
-    monkeypatch.setattr(feeds, "publish", slow_to_reply)
+    monkeypatch.setattr(sets, "publish", slow_to_reply)
     transport = store._link.transport()
     connections = []
     if store.transport == "local":

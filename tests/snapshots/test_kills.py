@@ -16,10 +16,10 @@ KILLS = 50
 SERVERS = """
     import os, signal
     from tensord_server import Server
-    from tensord_server.store.snapshots import Snapshots
+    from tensord_server.store.snapshots import Snapshotter
 
     CALLS = {"open", "write", "flush", "fsync", "close", "replace", "listdir", "unlink"}
-    take, steps = Snapshots.take, 0
+    take, steps = Snapshotter.take, 0
 
     def step(frame, event, function):
         global steps
@@ -34,7 +34,7 @@ SERVERS = """
         print(steps, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    Snapshots.take = doomed
+    Snapshotter.take = doomed
     for line in sys.stdin:
         fatal = int(line)
         if pid := os.fork():

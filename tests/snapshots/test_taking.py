@@ -16,7 +16,7 @@ from snapshots.support import files, pack_bytes, serving
 from tensord_server import Server
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.pool import Scope
-from tensord_server.store.snapshots import Snapshots
+from tensord_server.store.snapshots import Snapshotter
 from tensord_server.store.snapshots.capture import BATCH_HOLDERS, Capture
 from tensord_server.store.snapshots.packs import MAX_SMALL_PACKS, PackWriter
 
@@ -179,7 +179,7 @@ def test_a_write_that_slips_past_the_revision_moves_it_on(tmp_path, monkeypatch)
                 assert claimed.wait(30)
             return claim
 
-        patch.setattr(Scope, "leave_readers", lambda *_: claimed.set() or go.wait(30))
+        patch.setattr(Scope, "copy_if_pinned", lambda *_: claimed.set() or go.wait(30))
         patch.setattr(Capture, "_claim_pending", then_write)
         patch.setattr(Ledger, "wait", lambda *arguments: go.set() or wait(*arguments))
         result = store.snapshot()
@@ -249,8 +249,8 @@ def test_a_file_lost_while_serving_is_written_again(tmp_path, victim):
 def test_the_interval_saves_changes_skips_the_rest_and_outlives_failures(
     tmp_path, monkeypatch, caplog
 ):
-    take, turns, manifest = Snapshots.take, [], tmp_path / "manifest"
-    monkeypatch.setattr(Snapshots, "take", lambda self: turns.append(take(self)) or turns[-1])
+    take, turns, manifest = Snapshotter.take, [], tmp_path / "manifest"
+    monkeypatch.setattr(Snapshotter, "take", lambda self: turns.append(take(self)) or turns[-1])
     with serving(tmp_path, snapshot_every=0.01) as store:
         revision = store.feed("first", 1).revision
         until(lambda: turns and turns[-1].revision == revision)

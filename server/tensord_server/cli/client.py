@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import tensord
-from tensord.addresses import DEFAULT_ADDRESS
+from tensord._common.addresses import DEFAULT_ADDRESS
 from tensord.credentials import read_tokens
 from tensord_server.cli.output import printable
 

@@ -7,13 +7,13 @@ from typing import Annotated
 from typer import Argument
 
 from tensord import ClusterInfo, ClusterSet
-from tensord.sizes import format_size
+from tensord._common.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.output import columns
 
 
 def cluster(client: Client) -> None:
-    """List the cluster's servers, its sets and their holders."""
+    """List the cluster's servers, its sets and their replicas."""
     with client.connect() as store:
         found = store.cluster()
     client.report(asdict(found), cluster_lines(found))

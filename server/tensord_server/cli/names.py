@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tensord import DenseTensor, InvalidArgument, NotFound, Store, Tensor, TensorInfo, Unavailable
-from tensord.dtypes import parse_dtype
-from tensord.sizes import format_size
+from tensord._common.dtypes import parse_dtype
+from tensord._common.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.output import columns, counted
 

@@ -11,8 +11,8 @@ from typing import Annotated, TypeVar
 from typer import Argument, Option
 
 from tensord import CompactResult, PinInfo, Store
-from tensord.places import parse_place
-from tensord.sizes import format_size, parse_size
+from tensord._common.places import parse_place
+from tensord._common.sizes import format_size, parse_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.output import columns
 from tensord_server.cli.progress import progress
@@ -68,7 +68,7 @@ def map_(client: Client, place: Place = None) -> None:
     """Draw the reserved pages: live, partly filled, pinned and cached."""
     from rich.console import Console
 
-    from tensord_server.cli.picture import draw_map
+    from tensord_server.cli.memory_map import draw_map
 
     maps = _ask(client, place, Store.page_map)
     if client.as_json:

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 from typer import Option
 
 import tensord_server
-from tensord.addresses import DEFAULT_ADDRESS
+from tensord._common.addresses import DEFAULT_ADDRESS
+from tensord._common.sizes import format_size
 from tensord.credentials import Tls, read_tokens
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
-from tensord.sizes import format_size
 from tensord_server.cli import tuning
 from tensord_server.cli.logs import LogFormat, LogLevel, start_logging
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from tensord.sizes import format_size
+from tensord._common.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.output import counted
 

@@ -14,17 +14,17 @@ from tensord import (
     ClusterInfo,
     InvalidArgument,
     PageMap,
-    PinInfo,
     PlaceStats,
     Store,
     TensordError,
     Unavailable,
 )
-from tensord.sizes import format_size
+from tensord._common.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.cluster import cluster_lines
 from tensord_server.cli.output import columns, counted, printable
 from tensord_server.defaults import NO_CLUSTER
+from tensord_server.pin_summary import Reader, by_reader
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -38,23 +38,10 @@ _LINES_A_PLACE = 5  # Besides its map.
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """One process's pins in one place."""
-
-    place: str
-    pid: int
-    process: str
-    pins: int
-    nbytes: int
-    oldest_seconds: float
-    largest: str
-
-
-@dataclass(frozen=True)
 class _Frame:
     places: list[PlaceStats]
     maps: dict[str, PageMap]
-    readers: list[_Reader]
+    readers: list[Reader]
     cluster: ClusterInfo | None
     cluster_trouble: str
 
@@ -76,7 +63,7 @@ def top(
         if client.as_json:
             data: dict[str, object] = {
                 "places": [asdict(stats) for stats in frame.places],
-                "readers": [asdict(reader) for reader in frame.readers],
+                "readers": [vars(r) | {"largest": r.largest[0].name} for r in frame.readers],
             }
             client.report(data | ({"cluster": asdict(frame.cluster)} if frame.cluster else {}), [])
         elif sys.stdout.isatty() and not console.is_dumb_terminal:
@@ -114,7 +101,7 @@ def _look(store: Store, *, with_maps: bool) -> _Frame:
         for stats in places
         if with_maps and stats.reserved_bytes <= _MAX_MAPPED_PAGES * stats.page_bytes
     }
-    readers = [r for stats in places for r in _readers(stats.place, store.pins(stats.place))]
+    readers = [r for stats in places for r in by_reader(stats.place, store.pins(stats.place))]
     readers.sort(key=lambda reader: -reader.nbytes)
     try:
         return _Frame(places, maps, readers, store.cluster(), "")
@@ -122,20 +109,10 @@ def _look(store: Store, *, with_maps: bool) -> _Frame:
         return _Frame(places, maps, readers, None, "" if NO_CLUSTER in str(error) else str(error))
 
 
-def _readers(place: str, pins: list[PinInfo]) -> Iterator[_Reader]:
-    by_owner: dict[tuple[int, str], list[PinInfo]] = {}
-    for pin in pins:
-        by_owner.setdefault((pin.pid, pin.process), []).append(pin)
-    for (pid, process), held in by_owner.items():
-        nbytes, oldest_s = sum(pin.nbytes for pin in held), max(pin.age_seconds for pin in held)
-        largest = max(held, key=lambda pin: pin.nbytes).name
-        yield _Reader(place, pid, process, len(held), nbytes, oldest_s, largest)
-
-
 def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
     from rich.text import Text
 
-    from tensord_server.cli.picture import draw_map
+    from tensord_server.cli.memory_map import draw_map
 
     cluster = list(cluster_lines(frame.cluster)) if frame.cluster else []
     if len(cluster) > (most := max(3, height / 3)):
@@ -158,7 +135,7 @@ def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
     return text.append("\n".join(_reader_lines(frame.readers, room)))
 
 
-def _reader_lines(readers: list[_Reader], room: int) -> Iterator[str]:
+def _reader_lines(readers: list[Reader], room: int) -> Iterator[str]:
     header = ("PLACE", "PID", "PROCESS", "PINS", "SIZE", "OLDEST", "LARGEST")
     rows = [
         (
@@ -168,7 +145,7 @@ def _reader_lines(readers: list[_Reader], room: int) -> Iterator[str]:
             f"{reader.pins:,}",
             format_size(reader.nbytes),
             str(timedelta(seconds=int(reader.oldest_seconds))),
-            reader.largest or "(an expression)",
+            reader.largest[0].name or "(an expression)",
         )
         for reader in readers[:room]
     ]

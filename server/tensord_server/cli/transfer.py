@@ -9,9 +9,9 @@ import numpy as np
 from typer import Argument, Option
 
 from tensord import InvalidArgument, NotFound, Store
-from tensord.dtypes import Array
-from tensord.places import parse_place
-from tensord.sizes import format_size, parse_size
+from tensord._common.dtypes import Array
+from tensord._common.places import parse_place
+from tensord._common.sizes import format_size, parse_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.files import checkpoints, npy, safetensors, text
 from tensord_server.cli.files.common import Contents, explaining, replacing

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import resource
+import sys
 from contextlib import suppress
 
 _M_TRIM_THRESHOLD = -1
@@ -16,10 +17,12 @@ def before_boot() -> None:
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         mallopt(_M_ARENA_MAX, 1)  # Each thread's own arena would keep its peak for good.
-    # Each local connection is a descriptor, and so is each page of a card while it is exported.
+    # Each local connection is a descriptor, and so is each page of a GPU while it is exported.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A call waits this long for the GIL, several times over, while another thread is busy.
+    sys.setswitchinterval(0.001)
     gc.disable()  # A restore makes millions of objects and no garbage.
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import xxhash
 
-from tensord.parallel import run_all, threads_for
+from tensord._common.parallel import run_all, threads_for
+from tensord_server.catalog import Version
 from tensord_server.memory.transfer import outlets
 from tensord_server.tensors.tensor import Tensor
 
@@ -49,10 +50,10 @@ def mismatches(tensors: Mapping[str, Tensor], expected: Mapping[str, bytes]) -> 
     return [key for key in tensors if found[key] != expected[key]]
 
 
-def version_digest(members: Mapping[str, Tensor], attrs: Mapping[str, str]) -> str:
+def version_digest(version: Version) -> str:
     """Of sealed members with their keys and LoDs, and of the attrs."""
-    state = xxhash.xxh3_128(json.dumps(sorted(attrs.items())).encode())
-    for key, tensor in sorted(members.items()):
+    state = xxhash.xxh3_128(json.dumps(sorted(version.attrs.items())).encode())
+    for key, tensor in version.tensors():
         state.update(f"\n{key}\n{[len(level) for level in tensor.lod]}".encode())
         state.update(tensor.holder.digest)
         for level in tensor.lod:

@@ -60,7 +60,7 @@ class Mirror:
             self._expire()
 
     def refresh(self) -> View:
-        """As `sync`, and with the servers and the holders as they are now."""
+        """As `sync`, and with the servers and the replicas as they are now."""
         self.check()
         with self._reading, self.reaching():
             self._read()

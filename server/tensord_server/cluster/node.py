@@ -11,14 +11,14 @@ from tensord.errors import InvalidArgument
 from tensord_server.cluster.descriptions import Descriptions
 from tensord_server.cluster.etcd import Etcd
 from tensord_server.cluster.handlers import Handlers
-from tensord_server.cluster.holdings import Holdings
-from tensord_server.cluster.keeper import Keeper
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.publisher import Publisher
 from tensord_server.cluster.pulls import Pulls
-from tensord_server.cluster.reading import Reader
+from tensord_server.cluster.reconciler import Reconciler
+from tensord_server.cluster.replicas import Replicas
+from tensord_server.cluster.resolver import ClusterResolver
 from tensord_server.cluster.view import View
 from tensord_server.store.store import Store
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Node:
-    """Until `start`, its `handlers` take etcd to be out of reach."""
+    """It becomes the store's resolver. Until `start`, it takes etcd to be out of reach."""
 
     def __init__(
         self,
@@ -50,29 +50,32 @@ class Node:
         etcd = Etcd(urls, name, etcd_tls)
         self._woken = woken = threading.Event()
         self._peers = peers = Peers(peer_token, peer_tls)
-        self.holdings = holdings = Holdings(store)
+        self.replicas = replicas = Replicas(store)
         self.mirror = mirror = Mirror(etcd, self._on_change)
-        self.pulls = pulls = Pulls(store.pool, holdings, mirror, peers, woken.set)
+        self.pulls = pulls = Pulls(store.pool, replicas, mirror, peers, woken.set)
         self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)
-        self._keeper = keeper = Keeper(etcd, mirror, membership, holdings, pulls, lease_s, woken)
-        publisher = Publisher(store, etcd, mirror, membership, holdings, peers, keeper)
-        reader = Reader(store, mirror, holdings, pulls, Descriptions(mirror, peers))
-        self.handlers = Handlers(mirror, holdings, pulls, keeper, publisher, reader)
+        self._reconciler = reconciler = Reconciler(
+            etcd, mirror, membership, replicas, pulls, lease_s, woken
+        )
+        publisher = Publisher(store, etcd, mirror, membership, replicas, peers, reconciler)
+        descriptions = Descriptions(mirror, peers)
+        store.resolver = ClusterResolver(store, mirror, replicas, pulls, descriptions, publisher)
+        self.handlers = Handlers(mirror, replicas, pulls, reconciler)
 
     def start(self, address: str, instance: str) -> None:
         """Joins before it returns, if etcd is in reach; otherwise as soon as it is."""
         self._peers.address = address
         self.mirror.start()
         self._membership.start(address, instance)
-        self._keeper.start()
+        self._reconciler.start()
 
     def stop(self) -> None:
         with ExitStack() as steps:
-            for step in (self.mirror, self._membership, self._keeper, self.pulls):
+            for step in (self.mirror, self._membership, self._reconciler, self.pulls):
                 steps.callback(step.stop)
 
     def _on_change(self, before: View, view: View) -> None:
-        self.holdings.settle(view)
+        self.replicas.settle(view)
         self._peers.follow(view)
         self._woken.set()
         _log_news(before, view)
@@ -85,5 +88,5 @@ def _log_news(before: View, view: View) -> None:
         was = before.state(before.sets[prefix]) if prefix in before.sets else "ok"
         if (state := view.state(record)) != was:
             level = logging.INFO if state == "ok" else logging.WARNING
-            counts = len(view.holders(record.version)), record.replicas
-            log.log(level, "the set %r is %s, with %d of %d holders", prefix, state, *counts)
+            counts = len(view.replicas(record.version)), record.replicas
+            log.log(level, "the set %r is %s, with %d of %d replicas", prefix, state, *counts)

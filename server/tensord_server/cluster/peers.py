@@ -4,10 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tensord._transport.cancel import Cancellation, Cancelled, cancellation
+from tensord._transport.link import Link, Options
 from tensord.credentials import Tls
 from tensord.errors import PermissionDenied, Unavailable
-from tensord.transports.cancel import Cancellation, Cancelled, cancellation
-from tensord.transports.link import Link, Options
 from tensord_server.cluster.view import Member, View
 
 _Peer = tuple[str, Member]  # With its address.

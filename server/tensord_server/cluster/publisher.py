@@ -1,7 +1,7 @@
 """Publishes and deletes cluster sets.
 
 A publish announces the version as a draft, stages it here, and has other servers pull it. Then one
-transaction names it the newest, provided that the draft and its holders' leases still stand. A
+transaction names it the newest, provided that the draft and its replicas' leases still stand. A
 draft lives on its publisher's lease, so whatever becomes of that server, the others let go of it.
 """
 
@@ -14,28 +14,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from tensord._common.parallel import run_all
 from tensord.errors import Conflict, InvalidArgument, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
-from tensord.parallel import run_all
 from tensord.v1.cluster_service_pb2 import VersionRequest
-from tensord.v1.tensor_service_pb2 import PublishRequest
+from tensord_server.catalog import check_revision
+from tensord_server.catalog.names import overlap
 from tensord_server.cluster.digests import seal
 from tensord_server.cluster.etcd import Etcd, Put, Refused
-from tensord_server.cluster.holdings import Holdings
-from tensord_server.cluster.keeper import Keeper
+from tensord_server.cluster.manifests import manifest_of
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
-from tensord_server.cluster.versions import Version, first_keys, members_on
-from tensord_server.cluster.view import CLOCK, Record, View, draft_key, mark_key, set_key, to_json
-from tensord_server.memory.pool import Scope
-from tensord_server.rpc import decode
-from tensord_server.store import feeds
-from tensord_server.store.catalog import check_revision
-from tensord_server.store.expiry import check_ttl
-from tensord_server.store.names import check_prefix, overlap
+from tensord_server.cluster.reconciler import Reconciler
+from tensord_server.cluster.replicas import Replica, Replicas
+from tensord_server.cluster.view import CLOCK, Record, View, draft_key, set_key, state_key, to_json
+from tensord_server.store.drafts import Draft, check_attrs
+from tensord_server.store.members import Members
+from tensord_server.store.resolver import PublishOptions
 from tensord_server.store.store import Store
-from tensord_server.tensors.incoming import Receiver, receive
+from tensord_server.tensors.incoming import Receiver
 
 _MAX_TTL_S = 9_000_000_000  # The longest lease that etcd grants.
 
@@ -49,61 +47,55 @@ class Publisher:
         etcd: Etcd,
         mirror: Mirror,
         membership: Membership,
-        holdings: Holdings,
+        replicas: Replicas,
         peers: Peers,
-        keeper: Keeper,
+        reconciler: Reconciler,
     ) -> None:
         self._store = store
         self._etcd = etcd
         self._mirror = mirror
         self._membership = membership
-        self._holdings = holdings
+        self._replicas = replicas
         self._peers = peers
-        self._keeper = keeper
+        self._reconciler = reconciler
 
-    def publish(self, request: PublishRequest, receiver: Receiver) -> int:
-        prefix = check_prefix(request.prefix)
-        if not 1 <= request.replicas <= MAX_REPLICAS:
-            raise InvalidArgument(f"replicas must be 1 to {MAX_REPLICAS}, not {request.replicas}")
+    def publish(self, members: Members, receiver: Receiver, request: PublishOptions) -> int:
+        prefix, replicas = members.prefix, request.replicas or 0
+        if not 1 <= replicas <= MAX_REPLICAS:
+            raise InvalidArgument(f"replicas must be 1 to {MAX_REPLICAS}, not {replicas}")
         if request.merge:
             raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")
-        check_ttl(decode.optional(request, "ttl_seconds"))
-        items = decode.members(prefix, request)
-        names, attrs = feeds.check_members(items), feeds.check_attrs(dict(request.attrs))
+        attrs = check_attrs(request.attrs)
         view = self._mirror.refresh()
         self._check(view, prefix, request)
-        if request.replicas > len(view.servers):
+        if replicas > len(view.servers):
             raise Unavailable(
-                f"replicas={request.replicas} needs as many servers, and the cluster has "
+                f"replicas={replicas} needs as many servers, and the cluster has "
                 f"{len(view.servers)}, so nothing was published; start more, or ask for fewer"
             )
-        pool, keys = self._store.pool, first_keys(prefix, items)
-        self._holdings.check_room(prefix, len(names))
+        pool = self._store.pool
+        self._replicas.check_room(prefix, len(members))
         present = view.sets[prefix].place if prefix in view.sets else ""
         place = pool.place(request.place or (present if present in pool.places else ""))
-        place.check_fits(nbytes := sum(value.nbytes for value in keys))
         record = Record(
             prefix,
             view.new_version(),
             self._membership.address,
-            request.replicas,
+            replicas,
             place.name if request.place or not present else present,
-            len(items),
-            nbytes,
+            len(members),
+            members.nbytes,
         )
-        feeds.charge_meta(pool, items, attrs)
         with self._drafting(record):
-            with Scope(pool) as scope, feeds.needing_room(nbytes):
-                values = [(value, place.name) for value in keys]
-                holders = dict(zip(keys, receive(scope, values, receiver), strict=True))
-                seal(members_on(prefix, items, holders))
-                digests = {keys[value]: holder.digest for value, holder in holders.items()}
-                with self._holdings.unchanged(prefix, place.name, digests) as kept:
-                    holders = {value: kept.get(keys[value], new) for value, new in holders.items()}
-                    members = members_on(prefix, items, holders)
-                    version = Version(record.version, prefix, attrs, members, is_own=True)
-                    record = replace(record, digest=version.digest)
-                    self._stage(version, record)
+            with Draft(pool, members, attrs) as draft:
+                draft.put([place.name] * len(members.values), receiver)
+                seal(tensors := members.on(draft.holders))
+                digests = {key: tensor.holder.digest for key, tensor in tensors.items()}
+                with self._replicas.unchanged(prefix, place.name, digests) as kept:
+                    draft.holders = [kept.get(key, x.holder) for key, x in tensors.items()]
+                    replica = Replica(draft.finish(id=record.version), is_own=True)
+                    record = replace(record, digest=replica.digest)
+                    self._stage(replica, record)
             return self._commit(record, request)
 
     def delete(self, prefix: str, if_revision: int | None) -> int:
@@ -111,7 +103,7 @@ class Publisher:
         while True:
             view = self._mirror.refresh()
             if (record := view.sets.get(prefix)) is None:
-                return self._holdings.delete_orphan(prefix, if_revision)
+                return self._replicas.delete_orphan(prefix, if_revision)
             check_revision(prefix, record.revision, if_revision)
             clock, key = Put(CLOCK, str(view.last_revision)), set_key(prefix)
             with self._deciding():
@@ -120,29 +112,28 @@ class Publisher:
                 self._conclude(revision, record)
                 return record.tensors
 
-    def _check(self, view: View, prefix: str, request: PublishRequest) -> None:
+    def _check(self, view: View, prefix: str, request: PublishOptions) -> None:
         for other in view.sets:
             if other != prefix and overlap(other, prefix):
                 raise Conflict(
                     f"{prefix!r} overlaps the cluster set {other!r}, and sets cannot nest; "
                     f"choose another prefix, or delete_all({other!r})"
                 )
-        if request.HasField("if_revision"):
+        if request.if_revision is not None:
             catalog, present = self._store.catalog, view.sets.get(prefix)
-            with catalog.lock:
-                actual = present.revision if present else catalog.set_revision(prefix)
+            actual = present.revision if present else catalog.set_revision(prefix)
             check_revision(prefix, actual, request.if_revision)
 
     @contextmanager
     def _drafting(self, record: Record) -> Iterator[None]:
-        """However it is left, the keeper removes what is left of the draft."""
-        self._keeper.drafts.add(record.version)
+        """However it is left, the reconciler removes what is left of the draft."""
+        self._reconciler.drafts.add(record.version)
         try:
             yield
         finally:
-            self._keeper.drafts.remove(record.version)
+            self._reconciler.drafts.remove(record.version)
             with suppress(Unavailable):
-                self._keeper.report()
+                self._reconciler.report()
 
     @contextmanager
     def _deciding(self) -> Iterator[None]:
@@ -155,8 +146,8 @@ class Publisher:
         except Unavailable as error:
             raise Unavailable(f"{error}; whether the change took effect is unknown") from None
 
-    def _stage(self, version: Version, record: Record) -> None:
-        if (size := version.manifest().ByteSize()) > MAX_MESSAGE_BYTES - (1 << 20):
+    def _stage(self, replica: Replica, record: Record) -> None:
+        if (size := manifest_of(replica.version).ByteSize()) > MAX_MESSAGE_BYTES - (1 << 20):
             raise InvalidArgument(
                 f"the set's keys, shapes and LoDs take {size} bytes, more than one message holds"
             )
@@ -164,10 +155,10 @@ class Publisher:
         with self._mirror.reaching():
             revision = self._etcd.transact((), [draft])
         self._mirror.catch_up(revision or 0)
-        self._holdings.stage(version)
+        self._replicas.stage(replica)
 
-    def _commit(self, draft: Record, request: PublishRequest) -> int:
-        self._keeper.report()
+    def _commit(self, draft: Record, request: PublishOptions) -> int:
+        self._reconciler.report()
         prefix, version = draft.prefix, draft.version
         asked: dict[str, TensordError | None] = {draft.publisher: None}
         while True:
@@ -175,11 +166,11 @@ class Publisher:
             if version not in view.drafts:
                 raise Unavailable(f"{draft.publisher} lost its lease, so nothing was published")
             self._check(view, prefix, request)
-            if len(holders := view.holders(version)) < draft.replicas:
+            if len(replicas := view.replicas(version)) < draft.replicas:
                 self._recruit(view, draft, asked)
                 continue
             with self._mirror.reaching():
-                ttl_s = min(math.ceil(request.ttl_seconds), _MAX_TTL_S)
+                ttl_s = min(math.ceil(request.ttl_s or 0), _MAX_TTL_S)
                 lease = self._etcd.grant(ttl_s) if ttl_s else 0
             # Above the clock and the local revisions too, as a waiting reader's `after` may be one.
             floor = max(view.last_revision, self._store.catalog.revision)
@@ -189,8 +180,8 @@ class Publisher:
                 lease=lease,
                 expires=time.time() + ttl_s if ttl_s else 0.0,
             )
-            marks = (mark_key(version, holder) for holder in holders[: draft.replicas])
-            unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *marks)
+            states = (state_key(version, replica) for replica in replicas[: draft.replicas])
+            unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *states)
             puts = [Put(set_key(prefix), to_json(record), lease), Put(CLOCK, str(record.revision))]
             with self._deciding():
                 revision = self._etcd.transact(unchanged, puts, [draft_key(version)])
@@ -208,18 +199,18 @@ class Publisher:
 
     def _recruit(self, view: View, draft: Record, asked: dict[str, TensordError | None]) -> None:
         """Asks as many servers as are missing, at once. Those with the last version go first."""
-        holders = view.holders(draft.version)
-        others = list(view.servers.keys() - {*asked, *holders})
-        if len(others) < (missing := draft.replicas - len(holders)):
+        replicas = view.replicas(draft.version)
+        others = list(view.servers.keys() - {*asked, *replicas})
+        if len(others) < (missing := draft.replicas - len(replicas)):
             errors = {address: error for address, error in asked.items() if error}
             kinds = {type(error) for error in errors.values()}
             causes = "; ".join(f"{address}: {error}" for address, error in errors.items())
             raise (kinds.pop() if len(kinds) == 1 else Unavailable)(
-                f"only {len(holders)} of the {draft.replicas} replicas could be made, so nothing "
+                f"only {len(replicas)} of the {draft.replicas} replicas could be made, so nothing "
                 f"was published. {causes or 'Servers have left'}"
             )
         last = view.sets.get(draft.prefix)
-        following = view.holders(last.version) if last else []
+        following = view.replicas(last.version) if last else []
         random.shuffle(others)
         others.sort(key=lambda other: other not in following)
 

@@ -1,4 +1,4 @@
-"""Brings a version here from its holders: once, however many ask, and only what has changed.
+"""Brings a version here from its replicas: once, however many ask, and only what has changed.
 
 Every byte is checked against the publisher's digests, whether it arrives or is here already.
 """
@@ -10,29 +10,29 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 
-from tensord.dtypes import Array
-from tensord.errors import OutOfMemory, TensordError, Unavailable
-from tensord.places import DEFAULT_PLACE
-from tensord.sizes import format_size
-from tensord.threads import ElasticThreads
-from tensord.transports.link import Link
+from tensord._common.dtypes import Array
+from tensord._common.places import DEFAULT_PLACE
+from tensord._common.sizes import format_size
+from tensord._common.threads import ElasticThreads
+from tensord._transport.link import Link
+from tensord.errors import TensordError, Unavailable
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Item
 from tensord_server.cluster.digests import mismatches, seal
-from tensord_server.cluster.holdings import Holdings
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.replicas import Replica, Replicas
 from tensord_server.cluster.sources import Sources, Unwanted
-from tensord_server.cluster.versions import Version, first_keys, members_on
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
-from tensord_server.memory.pool import Pool, Scope
+from tensord_server.memory.pool import Pool
 from tensord_server.memory.transfer import inlets
 from tensord_server.rpc import decode
-from tensord_server.store import feeds
-from tensord_server.tensors.incoming import Incoming, receive
+from tensord_server.store.drafts import Draft, check_attrs
+from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.tensor import on_holder
 
 CAUSES = ("read", "replica", "follow", "repair")
@@ -45,7 +45,7 @@ class Pulls:
     def __init__(
         self,
         pool: Pool,
-        holdings: Holdings,
+        replicas: Replicas,
         mirror: Mirror,
         peers: Peers,
         on_end: Callable[[], None],
@@ -56,7 +56,7 @@ class Pulls:
         self.seconds = 0.0
         self.failed_at: dict[str, float] = {}  # By version, on the monotonic clock.
         self._pool = pool
-        self._holdings = holdings
+        self._replicas = replicas
         self._mirror = mirror
         self._peers = peers
         self._on_end = on_end
@@ -96,7 +96,7 @@ class Pulls:
             self._changed.wait_for(lambda: record.prefix not in self._busy)
             self._busy.add(record.prefix)
         try:
-            if record.version not in self._holdings.ids():
+            if record.version not in self._replicas.ids():
                 self._pull(record, cause)
         except Unwanted:
             pass
@@ -108,7 +108,7 @@ class Pulls:
                 self.failed_at[record.version] = time.monotonic()
             # A stop or an outage is no reason to give up what the next try can build on.
             if record.revision and not self._stopped and not self._mirror.failure:
-                self._holdings.drop_replaced(record.prefix, orphan_too=False)
+                self._replicas.drop_replaced(record.prefix, orphan_too=False)
             raise
         finally:
             with self._changed:
@@ -119,8 +119,8 @@ class Pulls:
 
     def _pull(self, record: Record, cause: str) -> None:
         started, prefix = time.monotonic(), record.prefix
-        self._holdings.check_free(prefix)
-        self._holdings.check_room(prefix, record.tensors)
+        self._replicas.check_free(prefix)
+        self._replicas.check_room(prefix, record.tensors)
         place = self._pool.place(
             record.place if record.place in self._pool.places else DEFAULT_PLACE
         )
@@ -137,22 +137,24 @@ class Pulls:
     ) -> int | None:
         """Returns the bytes transferred, or None if the manifest was not the publisher's."""
         prefix, (described_by, manifest) = record.prefix, sources.manifest()
-        items = decode.members(prefix, manifest.set)
-        attrs, keys = feeds.check_attrs(manifest.set.attrs), first_keys(prefix, items)
+        failed_before = sources.failures.copy()
+        members = decode.members(prefix, manifest.set)
+        attrs, keys = check_attrs(manifest.set.attrs), members.first_keys()
         named = zip(manifest.set.members, manifest.digests, strict=True)
         digests = {member.key: digest for member, digest in named if member.HasField("value")}
-        with self._holdings.unchanged(prefix, place.name, digests) as kept:
-            lacking = {value: key for value, key in keys.items() if key not in kept}
-            nbytes = sum(value.nbytes for value in lacking)
+        with self._replicas.unchanged(prefix, place.name, digests) as kept:
+            reused = {number: kept[key] for number, key in enumerate(keys) if key in kept}
+            lacking = {k: v for k, v in zip(keys, members.values, strict=True) if k not in kept}
+            nbytes = sum(value.nbytes for value in lacking.values())
             if place.allocator.allocated_bytes + nbytes > place.sure_bytes:
-                self._holdings.drop_replaced(prefix, orphan_too=True)
-            feeds.charge_meta(self._pool, items, attrs)
+                self._replicas.drop_replaced(prefix, orphan_too=True)
             place.warm_up(nbytes)
-            with Scope(self._pool) as scope:
-                holders = {value: kept[key] for value, key in keys.items() if key in kept}
-                holders.update(self._receive(scope, record, place, sources, lacking, digests))
-                version = Version(record.version, prefix, attrs, members_on(prefix, items, holders))
+            with Draft(self._pool, members, attrs) as draft:
+                fill = partial(self._fill, record, sources, lacking, digests)
+                draft.put([place.name] * len(lacking), fill, reused)
+                version = Replica(draft.finish(id=record.version))
                 if record.digest not in ("", version.digest):
+                    sources.failures = failed_before  # The others were held to wrong digests.
                     sources.failures[described_by] = self._mismatch(record, described_by, "the set")
                     return None
                 with self._changed:
@@ -160,44 +162,36 @@ class Pulls:
                     self.pulled_bytes += nbytes
                     self.reused_bytes += record.nbytes - nbytes
                     self.seconds += time.monotonic() - started
-                self._holdings.stage(version, record.revision)
+                self._replicas.stage(version, record.revision)
         return nbytes
 
-    def _receive(
+    def _fill(
         self,
-        scope: Scope,
         record: Record,
-        place: Place,
         sources: Sources,
-        keys: dict[Incoming, str],
+        values: dict[str, Incoming],
         digests: dict[str, bytes],
-    ) -> dict[Incoming, Holder]:
-        request = pb.PullRequest(version=record.version, keys=keys.values())
+        holders: Sequence[Holder],
+    ) -> None:
+        """Downloads the values, each by its key, and checks them."""
+        request = pb.PullRequest(version=record.version, keys=values)
 
-        def fill(holders: Sequence[Holder]) -> None:
-            def land(items: Sequence[Item]) -> Iterable[Array]:
-                if [item.streamed_bytes for item in items] != [value.nbytes for value in keys]:
-                    raise Unavailable("it sent other tensors than its manifest has")
-                return inlets(holders)
+        def land(items: Sequence[Item]) -> Iterable[Array]:
+            if [item.streamed_bytes for item in items] != [v.nbytes for v in values.values()]:
+                raise Unavailable("it sent other tensors than its manifest has")
+            return inlets(holders)
 
-            def download(link: Link) -> None:
-                link.download_into("Pull", request, land)
-                pairs = zip(keys.items(), holders, strict=True)
-                seal(tensors := {k: on_holder(v.dtype, v.shape, h) for (v, k), h in pairs})
-                if wrong := mismatches(tensors, digests):
-                    with suppress(TensordError):  # The first release cannot check its copy.
-                        link.call("Verify", pb.VersionRequest(version=record.version))
-                    raise self._mismatch(record, link.options.address, repr(wrong[0]))
+        def download(link: Link) -> None:
+            link.download_into("Pull", request, land)
+            pairs = zip(values.items(), holders, strict=True)
+            seal(tensors := {k: on_holder(v.dtype, v.shape, h) for (k, v), h in pairs})
+            if wrong := mismatches(tensors, digests):
+                with suppress(TensordError):  # The first release cannot check its copy.
+                    link.call("Verify", pb.VersionRequest(version=record.version))
+                raise self._mismatch(record, link.options.address, repr(wrong[0]))
 
-            if holders:
-                sources.ask(download)
-
-        try:
-            holders = receive(scope, [(value, place.name) for value in keys], fill)
-        except OutOfMemory as error:
-            total = format_size(sum(value.nbytes for value in keys))
-            raise OutOfMemory(f"it needs room for {total}. Partway through, {error}") from None
-        return dict(zip(keys, holders, strict=True))
+        if holders:
+            sources.ask(download)
 
     def _mismatch(self, record: Record, source: str, what: str) -> Unavailable:
         log.warning("%s sent a damaged %r: %s fails its digest", source, record.prefix, what)

@@ -8,8 +8,8 @@ import random
 from collections.abc import Callable
 from typing import TypeVar
 
+from tensord._transport.link import Link
 from tensord.errors import Conflict, TensordError, Unavailable
-from tensord.transports.link import Link
 from tensord.v1.cluster_service_pb2 import Manifest, VersionRequest
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
@@ -25,7 +25,7 @@ class Unwanted(Exception):
 
 
 class Sources:
-    """The other holders of one version. One that has failed is not asked again."""
+    """The other replicas of one version. One that has failed is not asked again."""
 
     def __init__(self, mirror: Mirror, peers: Peers, record: Record) -> None:
         self.failures: dict[str, TensordError] = {}
@@ -43,7 +43,7 @@ class Sources:
         record, failures = self._record, self.failures
         view, is_fresh = self._mirror.view, False
         while view.wants(record.prefix, record.version):
-            sources = list(set(view.holders(record.version)) - {self._peers.address, *failures})
+            sources = list(set(view.replicas(record.version)) - {self._peers.address, *failures})
             random.shuffle(sources)
             for source in sorted(sources, key=lambda source: source == record.publisher):
                 try:
@@ -61,7 +61,7 @@ class Sources:
             else:
                 causes = "; ".join(f"{source}: {error}" for source, error in failures.items())
                 raise Unavailable(
-                    f"no holder could send it. {causes}"
+                    f"no replica could send it. {causes}"
                     if causes
                     else "no server holds it; start one that did, or publish it again"
                 )

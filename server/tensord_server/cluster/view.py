@@ -62,7 +62,7 @@ def draft_key(version: str) -> str:
     return f"drafts/{version}"
 
 
-def mark_key(version: str, address: str) -> str:
+def state_key(version: str, address: str) -> str:
     return f"marks/{version}/{address}"
 
 
@@ -81,7 +81,8 @@ class View:
     servers: dict[str, Member] = field(default_factory=dict)  # By address.
     sets: dict[str, Record] = field(default_factory=dict)  # By prefix.
     drafts: dict[str, Record] = field(default_factory=dict)  # By version.
-    marks: dict[str, str] = field(default_factory=dict)  # By "version/address".
+    # The replicas' states, by "version/address". The field has the name of their keys in etcd.
+    marks: dict[str, str] = field(default_factory=dict)
 
     def after(self, changes: Iterable[Stored], revision: int) -> Self:
         tables: dict[str, Any] = {name: getattr(self, name).copy() for name in ("changed", *_READ)}
@@ -121,21 +122,23 @@ class View:
     def wants(self, prefix: str, version: str) -> bool:
         return version in self.drafts or self.is_newest(prefix, version)
 
-    def mark(self, version: str, address: str) -> str | None:
+    def replica_state(self, version: str, address: str) -> str | None:
         return self.marks.get(f"{version}/{address}")
 
-    def holders(self, version: str) -> list[str]:
-        return sorted(address for address in self.servers if self.mark(version, address) == HELD)
+    def replicas(self, version: str) -> list[str]:
+        return sorted(
+            address for address in self.servers if self.replica_state(version, address) == HELD
+        )
 
     def state(self, record: Record) -> str:
-        holders = len(self.holders(record.version))
-        return "ok" if holders >= record.replicas else "short" if holders else "lost"
+        replicas = len(self.replicas(record.version))
+        return "ok" if replicas >= record.replicas else "short" if replicas else "lost"
 
     def summary(self) -> ClusterInfo:
         sets = (
             ClusterSet(
                 *(prefix, record.revision, record.replicas, record.tensors, record.nbytes),
-                holders=tuple(self.holders(record.version)),
+                holders=tuple(self.replicas(record.version)),
                 state=self.state(record),
             )
             for prefix, record in sorted(self.sets.items())
@@ -152,13 +155,15 @@ class View:
         return min((seconds for seconds in left if seconds > 0), default=math.inf)
 
     def repairers(self, record: Record) -> list[str]:
-        """The servers that are to make up a set's lost holders. Every server finds the same."""
-        holders = self.holders(record.version)
-        if not 0 < len(holders) < record.replicas:
+        """The servers that are to make up a set's lost replicas. Every server finds the same."""
+        replicas = self.replicas(record.version)
+        if not 0 < len(replicas) < record.replicas:
             return []
-        others = [address for address in self.servers if not self.mark(record.version, address)]
+        others = [
+            address for address in self.servers if not self.replica_state(record.version, address)
+        ]
         others.sort(key=lambda other: hashlib.sha256(f"{record.version}{other}".encode()).digest())
-        return others[: record.replicas - len(holders)]
+        return others[: record.replicas - len(replicas)]
 
 
 def _from_json(kind: Any, value: bytes) -> Any:

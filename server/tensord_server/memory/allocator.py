@@ -11,50 +11,30 @@ addresses out of the gaps, and so has them to itself while it works.
 
 from __future__ import annotations
 
+import itertools
 import logging
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from tensord.dtypes import Array
 from tensord.errors import OutOfMemory
 from tensord_server.memory.backing import Backing
+from tensord_server.memory.blocks import Block, Blocks
 from tensord_server.memory.ranges import Range, Ranges
 
-if TYPE_CHECKING:
-    from tensord_server.memory.holders import Holder
-
 OVERSHOOT_PAGES = 2  # How far past the capacity a slide may go.
-_SPARSE_BYTES = 800  # For each item of a set. A full one takes under a quarter of that.
 _COMMIT_RETRY_S = 0.1
 _COMMIT_TRIES = 20  # For a half-moved block. Local clients let go of a GPU's pages within a second.
 
 log = logging.getLogger(__name__)
 
 
-class Block:
-    """Allocated bytes. `holder` and `pins` say who keeps it, and belong to the `Ledger`."""
-
-    __slots__ = ("allocator", "holder", "offset", "pins", "size")
-
-    def __init__(self, allocator: Allocator, offset: int, size: int) -> None:
-        self.allocator = allocator
-        self.offset = offset
-        self.size = size
-        self.holder: Holder | None = None
-        self.pins = 0
-
-    def view(self, nbytes: int) -> Array:
-        """The leading bytes, valid for as long as the block cannot move."""
-        return self.allocator.backing.view(self.offset, nbytes)
-
-
-# Moves a block's holder to a copy outside this place, given the ranges where its bytes now lie.
-Rescue = Callable[[list[Range]], None]
+# It raises OutOfMemory, or returns a function that cannot. That one moves a block's holder to a
+# copy outside this place, given the ranges where its bytes now lie.
+Rescue = Callable[[], Callable[[list[Range]], None]]
 
 
 class Usage(NamedTuple):
@@ -81,13 +61,14 @@ class Allocator:
         self.capacity_bytes = capacity_bytes - capacity_bytes % self.page_bytes
         self.allocated_bytes = self.peak_allocated_bytes = 0
         self.reserved_bytes = self.peak_reserved_bytes = 0
+        self.pinned_bytes = 0  # The `Ledger` keeps it.
         self.last_freed: dict[int, float] | None = None  # By page, if `release_idle` is in use.
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._lent_bytes = 0
         self._repaid: deque[int] = deque()  # Not yet taken off `_lent_bytes`.
         self._has_warned = False
-        self._blocks: set[Block] = set()
+        self._blocks = Blocks()
         self._warm = Ranges()
         self._cold = Ranges()
         self._cold.add(0, backing.span_bytes)
@@ -120,14 +101,24 @@ class Allocator:
             self._warm.add(site.start + size, site.cold_end)
             return self._register(site.start, size)
 
-    def free(self, block: Block) -> None:
+    def split(self, block: Block, sizes: Sequence[int]) -> list[Block]:
+        """Cuts a new block into blocks of these aligned sizes, which add up to its own."""
+        offsets = itertools.accumulate(sizes, initial=block.offset)
+        parts = [Block(self, offset, size) for offset, size in zip(offsets, sizes, strict=False)]
         with self._lock:
             self._blocks.remove(block)
-            self._warm.add(block.offset, block.offset + block.size)
-            self.allocated_bytes -= block.size
-            if self.last_freed is not None:
-                pages = self._pages(block.offset, block.offset + block.size)
-                self.last_freed.update(dict.fromkeys(pages, time.monotonic()))
+            self._blocks.add_all(parts)
+        return parts
+
+    def free(self, *blocks: Block) -> None:
+        with self._lock:
+            for start, end in _runs(blocks):
+                self._warm.add(start, end)
+                self.allocated_bytes -= end - start
+                if self.last_freed is not None:
+                    self.last_freed.update(dict.fromkeys(self._pages(start, end), time.monotonic()))
+            for block in blocks:
+                self._blocks.remove(block)
             self._freed.notify_all()
 
     def lend(self, nbytes: int, *, force: bool = False) -> bool:
@@ -211,12 +202,6 @@ class Allocator:
             self._warm.add(source, source + size)
         return True
 
-    def shrink(self) -> None:
-        """Python's tables keep the size of their peak."""
-        with self._lock:
-            if sys.getsizeof(self._blocks) > _SPARSE_BYTES * len(self._blocks):
-                self._blocks = set(list(self._blocks))  # noqa: C414  A set's copy is as sparse.
-
     def blocks(self) -> list[Block]:
         with self._lock:
             return list(self._blocks)
@@ -235,9 +220,11 @@ class Allocator:
 
     def close(self) -> None:
         """Returns all but the pinned pages, which their readers keep for as long as they like."""
-        for block in self.blocks():
-            if not block.pins:
-                self.free(block)
+        blocks = self.blocks()
+        self.free(*(block for block in blocks if not block.pins))
+        for block in blocks:  # No collector sees these cycles.
+            block.holder = None
+        self._blocks.close()
         self.release()
         self.backing.close()
 
@@ -259,7 +246,7 @@ class Allocator:
 
     def _register(self, start: int, size: int) -> Block:
         block = Block(self, start, size)
-        self._blocks.add(block)
+        self._blocks.add_all((block,))
         self.allocated_bytes += size
         self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
         return block
@@ -342,11 +329,15 @@ class Allocator:
         committed = {p for gap in (*warm, (source, source + size)) for p in self._pages(*gap)}
         path = self._pages(target, target + size)
         first_cold = next((page for page in path if page not in committed), None)
-        if first_cold is not None and sum(end - start for start, end in warm) < step:
-            if not self._overshoot(first_cold):
+        if first_cold is not None:
+            try:
+                way_out = rescue()
+                if sum(end - start for start, end in warm) < step:
+                    self._overshoot(first_cold)
+                    committed.add(first_cold)
+            except OutOfMemory:
                 self._hand_back(target, source, committed)
                 return False
-            committed.add(first_cold)
         vacated = sorted(page for page in committed if page + step <= source)
         next_vacated = source - source % step
         for page in path:
@@ -361,7 +352,7 @@ class Allocator:
                 try:
                     self._trade(spare, page, committed)
                 except (OutOfMemory, OSError) as error:
-                    rescue([(target, start), (source + done, source + size)])
+                    way_out([(target, start), (source + done, source + size)])
                     with self._lock:
                         self._blocks.remove(block)
                         self.allocated_bytes -= size
@@ -375,19 +366,18 @@ class Allocator:
         self._hand_back(target + size, source + size, committed)
         return True
 
-    def _overshoot(self, page: int) -> bool:
+    def _overshoot(self, page: int) -> None:
         """Commits a page even if the capacity is used up, as far as a slide may."""
         with self._lock:
             if self.reserved_bytes >= self.capacity_bytes + OVERSHOOT_PAGES * self.page_bytes:
-                return False
+                raise OutOfMemory(f"{self.place} is past its capacity already")
             self._count_reserved(self.page_bytes)
         try:
             self.backing.commit(page, self.page_bytes)
         except OutOfMemory:
             with self._lock:
                 self._count_reserved(-self.page_bytes)
-            return False
-        return True
+            raise
 
     def _trade(self, spare: int, page: int, committed: set[int]) -> None:
         """Commits a page in place of another. Should another program take the memory, it waits."""
@@ -415,3 +405,14 @@ class Allocator:
                     self._warm.add(low, high)
                     start = high
             self._cold.add(start, end)
+
+
+def _runs(blocks: Iterable[Block]) -> list[list[int]]:
+    """The blocks' ranges, with neighbours joined where they come in order."""
+    runs = [[0, 0]]
+    for block in blocks:
+        if block.offset == runs[-1][1]:
+            runs[-1][1] += block.size
+        else:
+            runs.append([block.offset, block.offset + block.size])
+    return runs if runs[0][1] else runs[1:]

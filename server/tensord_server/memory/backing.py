@@ -1,8 +1,15 @@
-"""What the allocator needs from a place's raw memory."""
+"""A place's raw memory. What differs between places is a method here, and not a branch above."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from tensord.dtypes import Array
+import numpy as np
+
+from tensord._common.chunks import pieces, spread
+from tensord._common.dtypes import Array, DType, Shape
+
+View = tuple[Shape, Shape, int]  # A shape, its strides, and the offset of its first element.
 
 # Capacity limits committed pages, not addresses. With this many addresses to spare, a large request
 # need not wait for a large gap: free pages are decommitted where they lie and committed elsewhere.
@@ -10,28 +17,80 @@ ADDRESS_FACTOR = 64
 
 
 class NeedsHost(Exception):
-    """This work cannot be done on a card's memory. `ops.cards` then does it on the host."""
+    """This work cannot be done on a GPU's memory. `ops.gpus` then does it on the host."""
 
 
-class Backing(Protocol):
-    """One reserved address range. Threads call it at once, but never for the same bytes."""
+class Backing(ABC):
+    """One reserved address range. Threads call it at once, but never for the same bytes.
+
+    The methods that have a body are right for any memory that the CPU can address. Bytes have
+    arrived when a method returns.
+    """
 
     page_bytes: int
     alignment: int
     span_bytes: int  # The length of the range, in whole pages.
-    fd: int | None  # A descriptor through which another process can map the range.
+    fd: int | None = None  # A descriptor through which another process can map the range.
+    device: Any = None  # The `DeviceBacking` itself, for operations and the local lane.
 
+    @abstractmethod
     def commit(self, offset: int, nbytes: int) -> None:
         """Puts memory behind whole pages: behind all of them, or none and raises OutOfMemory."""
 
+    @abstractmethod
     def decommit(self, offset: int, nbytes: int) -> None:
         """Gives whole committed pages back to the system, or keeps them and raises OSError."""
 
+    @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Copies committed bytes. The two ranges may overlap."""
 
+    @abstractmethod
     def view(self, offset: int, nbytes: int) -> Array:
-        """Committed bytes as a writable uint8 array. A card's backing raises NeedsHost."""
+        """Committed bytes as a writable uint8 array. A GPU's backing raises NeedsHost."""
 
+    @abstractmethod
     def close(self) -> None:
         """Lets go of the range. Pages that other processes map stay theirs."""
+
+    def inlets(self, offset: int, nbytes: int) -> Iterator[Array]:
+        """Flat uint8 host arrays to fill in turn. Each lands when the next is asked for."""
+        yield self.view(offset, nbytes)
+
+    def outlets(self, offset: int, nbytes: int) -> Iterator[Array]:
+        """The bytes as flat uint8 host arrays, each valid until the next."""
+        yield self.view(offset, nbytes)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return self.view(offset, nbytes).tobytes()
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.view(offset, len(data)).data[:] = data
+
+    def fill(self, offset: int, nbytes: int, arrays: Iterable[Array]) -> None:
+        """Writes the row-major bytes of host arrays, which are `nbytes` in all."""
+        spread((piece for array in arrays for piece in pieces(array)), self.inlets(offset, nbytes))
+
+    def zero(self, offset: int, nbytes: int) -> None:
+        self.view(offset, nbytes).fill(0)
+
+    def take(self, offset: int, source: "Backing", start: int, nbytes: int) -> None:
+        """Copies from any backing, this one included."""
+        source.give(start, self, offset, nbytes)
+
+    def give(self, start: int, target: "Backing", offset: int, nbytes: int) -> None:
+        """Copies to a backing that the CPU can address."""
+        target.view(offset, nbytes)[:] = self.view(start, nbytes)
+
+    def pinned_pieces(self, offset: int, nbytes: int) -> Iterable[tuple[int, int, int]] | None:
+        """If a GPU can copy these bytes directly: each piece's address, distance and length."""
+        return None
+
+    def array(self, offset: int, nbytes: int, view: View, dtype: DType, *, bits: bool) -> Array:
+        """A view of those bytes. With `bits`, its elements will be moved and not computed with."""
+        shape, strides, start = view
+        return np.ndarray(shape, dtype.numpy, self.view(offset, nbytes), start, strides)
+
+    def elements(self, offset: int, nbytes: int, view: View, dtype: DType) -> Iterator[Array]:
+        """Host arrays whose row-major bytes are a view's, each valid until the next."""
+        yield self.array(offset, nbytes, view, dtype, bits=True)

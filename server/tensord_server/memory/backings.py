@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from tensord.cuda import Driver
+from tensord._common.cuda import Driver
+from tensord._common.places import gpu_ordinal
+from tensord._common.sizes import format_sizes
 from tensord.errors import InvalidArgument, TensordError
-from tensord.sizes import format_sizes
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.disk import DiskBacking
@@ -14,25 +15,20 @@ from tensord_server.memory.pinned import PinnedBacking
 MIN_PAGES = 4
 
 
-def card_ordinal(place: str) -> int | None:
-    """The N of gpu:N."""
-    return int(place[4:]) if place.startswith("gpu:") else None
-
-
 def open_backing(
-    place: str, capacity_bytes: int, disk_folder: Path | None, pinning_card: int = 0
+    place: str, capacity_bytes: int, disk_folder: Path | None, pinning_gpu: int = 0
 ) -> Backing:
-    """`gpu_pinned` serves every card, but needs a context on one: `pinning_card`."""
+    """`gpu_pinned` serves every GPU, but needs a context on one: `pinning_gpu`."""
     check_capacity(place, capacity_bytes, HostBacking.page_bytes)
     if place == "cpu":
         return host_backing(capacity_bytes)
     if place == "disk":
         return DiskBacking(capacity_bytes, disk_folder)
     try:
-        if (ordinal := card_ordinal(place)) is None:
-            pinned: HostBacking = PinnedBacking(Driver().card(pinning_card), capacity_bytes)
+        if (ordinal := gpu_ordinal(place)) is None:
+            pinned: HostBacking = PinnedBacking(Driver().gpu(pinning_gpu), capacity_bytes)
             return pinned
-        return DeviceBacking(Driver().card(ordinal), capacity_bytes)
+        return DeviceBacking(Driver().gpu(ordinal), capacity_bytes)
     except TensordError as error:
         raise type(error)(f"cannot serve {place}: {error}") from error
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tensord_server.memory.allocator import Allocator, Block
+from tensord_server.memory.allocator import Allocator
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.planning import Goal, Planner, Step
-from tensord_server.memory.rescue import rescue
+from tensord_server.memory.rescue import prepare_rescue
 
 # A block wastes under two pages, which is within 3% of one this large: Compact need not move it.
 LARGE_BLOCK_PAGES = 67
@@ -93,7 +94,7 @@ class Compaction:
         if holder is None:
             return block.holder is None and not block.pins  # Freed: the step is no worse for it.
         try:
-            moved = self._allocator.move(block, target, partial(rescue, holder))
+            moved = self._allocator.move(block, target, partial(prepare_rescue, holder))
         finally:
             self._ledger.unclaim((), (holder,))
         self.moved_bytes += block.size * moved

@@ -5,10 +5,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from tensord.dtypes import Array
+from tensord._common.dtypes import Array
+from tensord._common.mapping import map_file
+from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
-from tensord.mapping import map_file
-from tensord.sizes import format_size
 from tensord_server.memory.host import HostBacking
 
 

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from tensord.mapping import libc
+from tensord._common.mapping import libc
 
 
 def trim_heap() -> None:

@@ -11,19 +11,31 @@ A block is freed when it has neither a holder nor a pin.
 import itertools
 import threading
 import time
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from tensord.dtypes import Array
-from tensord_server.memory.allocator import Allocator, Block
+from tensord._common.dtypes import Array, DType
+from tensord._common.places import gpu_ordinal
+from tensord.errors import OutOfMemory
+from tensord.results import PinInfo
+from tensord_server.memory.backing import View
+from tensord_server.memory.blocks import Block
+from tensord_server.untracked import untrack
+
+_ALONE = -1  # As a count of readers.
+_SLICE = 512  # The holders or pins that one hold of the lock deals with, where it may let go.
+
+_ids, _ids_lock = itertools.count(1), threading.Lock()
+
+T = TypeVar("T")
 
 
 class Holder:
     __slots__ = (
+        "_id",
         "block",
         "digest",
-        "id",
         "mappings",
         "nbytes",
         "place",
@@ -31,36 +43,61 @@ class Holder:
         "refs",
         "revision",
         "used",
-        "versions",
-        "writing",
     )
 
-    def __init__(self, number: int, block: Block, nbytes: int) -> None:
-        self.id = number
+    def __init__(self, block: Block, nbytes: int, now: int) -> None:
+        self._id = 0
         self.block = block
-        self.place = block.allocator.place  # Its home, even while the block is spilled.
-        self.used = number  # When it was last claimed, on the ledger's counter.
+        self.place: str = block.allocator.place  # Its home, even while the block is spilled.
+        self.used = now  # When it was last claimed, on the ledger's counter.
         self.nbytes = nbytes  # Every one of these was fed or zeroed; the block's padding was not.
-        self.revision = 0  # Of the last write in place. The store sets it.
+        self.revision = 0  # Of the last write in place. The catalog sets it.
         self.digest = b""  # Set while it is in a cluster set, and so must not be written.
-        self.versions = 0  # How many of those have it.
         self.refs = 1
-        self.readers = 0
-        self.writing = True
+        self.readers = _ALONE
         self.mappings = 0
+        block.holder = self
+        untrack(self)
+
+    @property
+    def id(self) -> int:
+        """Never reused. Most members of a set are never asked for theirs, and so have none."""
+        if not self._id:
+            with _ids_lock:
+                self._id = self._id or next(_ids)
+        return self._id
+
+    @property
+    def writing(self) -> bool:
+        return self.readers == _ALONE
 
     @property
     def is_spilled(self) -> bool:
-        return self.block.allocator.place != self.place
+        return bool(self.block.allocator.place != self.place)
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether it lies on the disk, and can be worked on only at its home, a GPU."""
+        return self.is_spilled and gpu_ordinal(self.place) is not None
 
     @property
     def is_idle(self) -> bool:
         """Whether it could be moved now. Only `Ledger.claim_to_move` makes sure."""
-        return not (self.writing or self.readers or self.block.pins)
+        return not (self.readers or self.block.pins)
 
     def view(self) -> Array:
         """The bytes, valid for as long as the caller's claim."""
         return self.block.view(self.nbytes)
+
+    def array(self, view: View, dtype: DType, *, bits: bool) -> Array:
+        """As `Backing.array`, and valid for as long as the caller's claim."""
+        if self.is_stranded:
+            raise OutOfMemory(
+                f"an operand is spilled to disk, and {self.place} has no room to take it back; "
+                f"delete tensors or raise --place {self.place}=..."
+            )
+        block = self.block
+        return block.backing.array(block.offset, self.nbytes, view, dtype, bits=bits)
 
 
 @dataclass(slots=True)
@@ -82,6 +119,18 @@ class Pin:
     label: str
     since: float
     mapped: Holder | None  # Set for a live mapping, which keeps the holder on this block.
+    call: int = 0  # The local call that made it.
+
+    def info(self) -> PinInfo:
+        return PinInfo(
+            pid=self.owner.pid,
+            process=self.owner.process,
+            name=self.label,
+            nbytes=self.block.size,
+            age_seconds=time.monotonic() - self.since,
+            mutable=self.mapped is not None,
+            deleted=self.block.holder is None,
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -103,7 +152,6 @@ class Ledger:
     """The counts of every holder and block, under one short lock."""
 
     def __init__(self) -> None:
-        self.pinned_bytes: Counter[Allocator] = Counter()
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
         self._queue: list[Claim] = []
@@ -111,16 +159,23 @@ class Ledger:
 
     def adopt(self, block: Block, nbytes: int) -> Holder:
         """A holder for a new block. The caller has it alone, until `unclaim`."""
-        holder = block.holder = Holder(next(self._numbers), block, nbytes)
-        return holder
+        return Holder(block, nbytes, next(self._numbers))
 
-    def recount(self, gained: Iterable[Holder], lost: Iterable[Holder]) -> None:
-        """Adds and drops references."""
-        with self._lock:
-            for holder in gained:
-                holder.refs += 1
-            for holder in lost:
-                self._drop(holder)
+    def adopt_all(self, blocks: Sequence[Block], sizes: Sequence[int]) -> list[Holder]:
+        return list(map(Holder, blocks, sizes, itertools.repeat(next(self._numbers))))
+
+    def retain(self, holders: Iterable[Holder]) -> None:
+        """Adds a reference to each."""
+        for some in _slices(holders):
+            with self._lock:
+                for holder in some:
+                    holder.refs += 1
+
+    def release(self, holders: Iterable[Holder]) -> None:
+        """Drops a reference to each."""
+        for some in _slices(holders):
+            with self._lock:
+                self._drop(some)
 
     def claim(self, claim: Claim) -> bool:
         """Takes references at once, and the claim if it is free. If not, `wait` for it."""
@@ -156,23 +211,21 @@ class Ledger:
     def claim_to_move(self, block: Block) -> Holder | None:
         """Takes the block's holder alone, unless the block is pinned, in use or gone."""
         with self._lock:
-            holder = block.holder
+            holder: Holder | None = block.holder
             if holder is None or block.pins or not self._grant(Claim((), holder), self._queue):
                 return None
             holder.refs += 1
             return holder
 
-    def unclaim(self, shared: Iterable[Holder], exclusive: Iterable[Holder]) -> None:
+    def unclaim(self, shared: Collection[Holder], exclusive: Collection[Holder]) -> None:
         """Ends claims, with their references."""
-        with self._lock:
-            for holder in shared:
-                holder.readers -= 1
-                self._drop(holder)
-            for holder in exclusive:
-                holder.writing = False
-                self._drop(holder)
-            if self._queue:
-                self._serve_queue()
+        for some in _slices([*shared, *exclusive]):
+            with self._lock:
+                for holder in some:
+                    holder.readers += 1 if holder.readers == _ALONE else -1
+                self._drop(some)
+                if self._queue:
+                    self._serve_queue()
 
     def swap(self, first: Holder, second: Holder) -> None:
         """Exchanges the blocks of two holders that the caller has alone. Pins stay on blocks."""
@@ -196,18 +249,10 @@ class Ledger:
             return self._pin(pin.block, owner, pin.label, pin.mapped)
 
     def unpin(self, pins: Iterable[Pin]) -> None:
-        with self._lock:
-            for pin in pins:
-                del self._pins[pin.id]
-                block = pin.block
-                block.pins -= 1
-                if not block.pins:
-                    self.pinned_bytes[block.allocator] -= block.size
-                    if block.holder is None:
-                        block.allocator.free(block)
-                if pin.mapped is not None:
-                    pin.mapped.mappings -= 1
-                    self._drop(pin.mapped)
+        for some in _slices(pins):
+            with self._lock:
+                for pin in some:
+                    self._unpin(pin)
 
     def pins(self) -> list[Pin]:
         """In the order of their ids."""
@@ -216,7 +261,7 @@ class Ledger:
 
     def _pin(self, block: Block, owner: Owner, label: str, mapped: Holder | None) -> Pin:
         if not block.pins:
-            self.pinned_bytes[block.allocator] += block.size
+            block.allocator.pinned_bytes += block.size
         block.pins += 1
         if mapped is not None:
             mapped.mappings += 1
@@ -225,27 +270,46 @@ class Ledger:
         self._pins[pin.id] = pin
         return pin
 
-    def _drop(self, holder: Holder) -> None:
-        holder.refs -= 1
-        if not holder.refs:
-            block = holder.block
-            block.holder = None
-            if not block.pins:
+    def _unpin(self, pin: Pin) -> None:
+        del self._pins[pin.id]
+        block = pin.block
+        block.pins -= 1
+        if not block.pins:
+            block.allocator.pinned_bytes -= block.size
+            if block.holder is None:
                 block.allocator.free(block)
+        if pin.mapped is not None:
+            pin.mapped.mappings -= 1
+            self._drop((pin.mapped,))
+
+    def _drop(self, holders: Iterable[Holder]) -> None:
+        unused: list[Block] = []  # Neighbours are freed together, which is far quicker.
+        for holder in holders:
+            holder.refs -= 1
+            if not holder.refs:
+                block = holder.block
+                block.holder = None
+                if not block.pins:
+                    if unused and unused[0].allocator is not block.allocator:
+                        unused[0].allocator.free(*unused)
+                        unused = []
+                    unused.append(block)
+        if unused:
+            unused[0].allocator.free(*unused)
 
     def _grant(self, claim: Claim, ahead: list[Claim]) -> bool:
         alone = claim.exclusive
-        if alone is not None and (alone.writing or alone.readers):
+        if alone is not None and alone.readers:
             return False
         for holder in claim.shared:
-            if holder.writing:
+            if holder.readers == _ALONE:
                 return False
         if ahead and any(claim.conflicts_with(other) for other in ahead):
             return False
         for holder in claim.shared:
             holder.readers += 1
         if alone is not None:
-            alone.writing = True
+            alone.readers = _ALONE
         return True
 
     def _serve_queue(self) -> None:
@@ -257,3 +321,10 @@ class Ledger:
             else:
                 waiting.append(claim)
         self._queue = waiting
+
+
+def _slices(items: Iterable[T]) -> Iterable[Iterable[T]]:
+    if type(items) in (tuple, list, set) and len(items) <= _SLICE:  # type: ignore[arg-type]
+        return (items,)
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, _SLICE)), [])

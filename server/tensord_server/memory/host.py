@@ -9,9 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from tensord.dtypes import Array
-from tensord.errors import OutOfMemory
-from tensord.mapping import (
+from tensord._common.dtypes import Array
+from tensord._common.mapping import (
     HUGE_PAGE_BYTES,
     MADV_POPULATE_WRITE,
     checked,
@@ -20,9 +19,10 @@ from tensord.mapping import (
     map_file,
     map_over,
 )
-from tensord.parallel import run_all, threads_for
-from tensord.sizes import format_size
-from tensord_server.memory.backing import ADDRESS_FACTOR
+from tensord._common.parallel import run_all, threads_for
+from tensord._common.sizes import format_size
+from tensord.errors import OutOfMemory
+from tensord_server.memory.backing import ADDRESS_FACTOR, Backing
 
 _COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
 _MADV_COLLAPSE = 25
@@ -30,16 +30,14 @@ _MADV_REMOVE = 9
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it requires.
 
 
-class HostBacking:
+class HostBacking(Backing):
     """Anonymous memory, which no other process can map."""
 
     page_bytes = HUGE_PAGE_BYTES
     alignment = 64
-    fd: int | None = None
 
-    def __init__(self, capacity_bytes: int) -> None:
+    def __init__(self, capacity_bytes: int, factor: int = ADDRESS_FACTOR) -> None:
         pages = capacity_bytes // self.page_bytes
-        factor = ADDRESS_FACTOR
         while True:
             self.span_bytes = pages * factor * self.page_bytes
             try:

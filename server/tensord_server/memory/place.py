@@ -11,13 +11,15 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import ParamSpec, TypeVar
 
+from tensord._common.places import DEFAULT_PLACE, gpu_ordinal
+from tensord._common.sizes import format_size, format_sizes
 from tensord.errors import OutOfMemory
 from tensord.results import CompactResult, PageMap, PlaceStats
-from tensord.sizes import format_size, format_sizes
 from tensord_server.defaults import PACKED
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.backing import Backing
@@ -27,6 +29,7 @@ from tensord_server.memory.ranges import Range
 
 ROOM_WAIT_S = 1.0  # Long enough for the pins of arrays that have just died to end.
 _RETRY_S = 0.05  # A block that becomes movable signals nothing, so a waiting request looks again.
+_RUN_BYTES, _RUN_BLOCKS = 1 << 20, 256  # Small blocks are found room for together, up to these.
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +64,8 @@ def packs_if_need_be(action: Callable[P, T]) -> Callable[P, T]:
 class Place:
     def __init__(self, name: str, backing: Backing, capacity_bytes: int, ledger: Ledger) -> None:
         self.name = name
+        # Where the work is done that needs the CPU, or the heap, for this place's tensors.
+        self.host = name if gpu_ordinal(name) is None else DEFAULT_PLACE
         self.allocator = Allocator(name, backing, capacity_bytes)
         self.room_wait_s = ROOM_WAIT_S
         self.moved_bytes = 0
@@ -87,6 +92,23 @@ class Place:
         )
         return self._ledger.adopt(block, nbytes)
 
+    def allocate_all(self, sizes: Sequence[int]) -> Iterator[list[Holder]]:
+        """As `allocate` for each size. It yields the holders in order, some at a time."""
+        allocator, start = self.allocator, 0
+        aligned = {nbytes: allocator.aligned(nbytes) for nbytes in set(sizes)}
+        while start < len(sizes):
+            rooms = [aligned[nbytes] for nbytes in sizes[start : start + _RUN_BLOCKS]]
+            count = max(1, bisect.bisect(list(itertools.accumulate(rooms)), _RUN_BYTES))
+            wanted, run = sizes[start : start + count], None
+            if count > 1:
+                with suppress(OutOfMemory):
+                    run = allocator.allocate(sum(rooms[:count]), grow=not self._starved)
+            if run is None:
+                yield from ([self.allocate(nbytes)] for nbytes in wanted)
+            else:
+                yield self._ledger.adopt_all(allocator.split(run, rooms[:count]), wanted)
+            start += count
+
     def warm_up(self, nbytes: int) -> None:
         """Commits at one go, and so on all threads, the pages that many blocks will need."""
         allocator = self.allocator
@@ -110,11 +132,10 @@ class Place:
             self.lend(nbytes)
         weakref.finalize(owner, self.allocator.repay, nbytes).atexit = False
 
-    def lend_now(self, nbytes: int) -> None:
-        """As `lend`, for a caller that holds a lock. Pages are given back by later requests."""
+    def check_free(self, nbytes: int) -> None:
+        """For a caller that holds a lock, and so cannot make room. It then lends by force."""
         if nbytes > self.free_bytes:
             raise self._out_of_memory(nbytes, "")
-        self.allocator.lend(nbytes, force=True)
 
     def check_fits(self, nbytes: int) -> None:
         """Refuses at once what no amount of freeing could make room for."""
@@ -141,7 +162,7 @@ class Place:
             return CompactResult(
                 moved_bytes=compaction.moved_bytes,
                 released_bytes=max(0, before - self.allocator.reserved_bytes),
-                pinned_bytes=self._ledger.pinned_bytes[self.allocator],
+                pinned_bytes=self.allocator.pinned_bytes,
             )
 
     def pack(self) -> None:
@@ -166,7 +187,7 @@ class Place:
         return PlaceStats(
             place=self.name,
             capacity_bytes=allocator.capacity_bytes,
-            pinned_bytes=self._ledger.pinned_bytes[allocator],
+            pinned_bytes=allocator.pinned_bytes,
             fragmented_bytes=usage.reserved_bytes - usage.allocated_bytes - usage.releasable_bytes,
             peak_allocated_bytes=allocator.peak_allocated_bytes,
             peak_reserved_bytes=allocator.peak_reserved_bytes,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensord_server.memory.allocator import Block
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.ranges import Ranges
 
 Step = list[tuple[Block, int]]  # Blocks, each with its new offset.

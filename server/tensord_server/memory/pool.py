@@ -1,18 +1,18 @@
 """All of a server's places, and the scope through which a request uses them."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from typing_extensions import Self
 
+from tensord._common.places import DEFAULT_PLACE, gpu_ordinal, parse_place
+from tensord._common.sizes import parse_size
 from tensord.errors import InvalidArgument, OutOfMemory, Unavailable
-from tensord.places import DEFAULT_PLACE, parse_place
-from tensord.sizes import parse_size
 from tensord_server.cgroup import memory_limit
-from tensord_server.memory.backings import card_ordinal, open_backing
+from tensord_server.memory.backings import open_backing
 from tensord_server.memory.holders import Claim, Holder, Ledger
 from tensord_server.memory.place import Place
 from tensord_server.memory.spill import Spill
@@ -34,12 +34,12 @@ class Pool:
         self.ledger = Ledger()
         self.places: dict[str, Place] = {}
         wanted = [(parse_place(name), parse_size(size)) for name, size in capacities.items()]
-        cards = [card for name, _ in wanted if (card := card_ordinal(name)) is not None]
-        if cards and DEFAULT_PLACE not in dict(wanted):  # What a card cannot do is done there.
+        gpus = [gpu for name, _ in wanted if (gpu := gpu_ordinal(name)) is not None]
+        if gpus and DEFAULT_PLACE not in dict(wanted):  # What a GPU cannot do is done there.
             wanted.append((DEFAULT_PLACE, memory_limit() // 2))
         try:
             for name, capacity_bytes in wanted:
-                self._open(name, capacity_bytes, disk_folder, min(cards, default=0))
+                self._open(name, capacity_bytes, disk_folder, min(gpus, default=0))
         except BaseException:
             self.close()
             raise
@@ -49,10 +49,10 @@ class Pool:
             for name in self.places.keys() - {"disk"}:
                 self.places[name].evict = self.spill.evict
 
-    def _open(self, name: str, capacity_bytes: int, disk_folder: Path | None, card: int) -> None:
+    def _open(self, name: str, capacity_bytes: int, disk_folder: Path | None, gpu: int) -> None:
         if name in self.places:
             raise InvalidArgument(f"the place {name} is given twice")
-        backing = open_backing(name, capacity_bytes, disk_folder, card)
+        backing = open_backing(name, capacity_bytes, disk_folder, gpu)
         self.places[name] = Place(name, backing, capacity_bytes, self.ledger)
 
     def place(self, name: str) -> Place:
@@ -86,7 +86,8 @@ class Scope:
     ) -> None:
         """With `overflow`, what finds no room on a host place starts out spilled, if it can."""
         self.pool = pool
-        self._is_wanted = is_wanted
+        self.is_wanted = is_wanted
+        self._contexts: list[AbstractContextManager[object]] = []
         self._next_check = 0.0
         self._disk = pool.places.get("disk") if overflow else None
         self.claim: Claim | None = None
@@ -98,12 +99,20 @@ class Scope:
 
     def __exit__(self, *_: object) -> None:
         self.unclaim()
-        self.trim(())
+        if self.made or self._loans:
+            self.trim(())
+        while self._contexts:
+            self._contexts.pop().__exit__(None, None, None)
+
+    def enter(self, context: AbstractContextManager[object]) -> None:
+        """Enters a context, to leave it with the scope."""
+        context.__enter__()
+        self._contexts.append(context)
 
     def checkpoint(self) -> None:
         """Long work calls this between its steps. It raises once nobody waits for the result."""
         if (now := time.monotonic()) >= self._next_check:
-            if self._next_check and not self._is_wanted():
+            if self._next_check and not self.is_wanted():
                 raise Unavailable("the caller has gone, or the server is stopping")
             self._next_check = now + _CALLER_CHECK_S
 
@@ -114,8 +123,17 @@ class Scope:
         self.made.add(holder)
         return holder
 
+    def allocate_all(self, place: str, sizes: Sequence[int]) -> Iterator[list[Holder]]:
+        """As `allocate` for each size. It yields the holders in order, some at a time."""
+        if self._disk is not None:
+            yield from ([self.allocate(place, nbytes)] for nbytes in sizes)
+            return
+        for holders in self.pool.place(place).allocate_all(sizes):
+            self.made.update(holders)
+            yield holders
+
     def _find_room(self, home: Place, nbytes: int, take: Callable[..., T]) -> tuple[Place, T]:
-        if self._disk not in (None, home) and card_ordinal(home.name) is None:
+        if self._disk not in (None, home) and home.host == home.name:
             home.check_fits(nbytes)
             for place in (home, self._disk):
                 with suppress(OutOfMemory):
@@ -124,12 +142,9 @@ class Scope:
         return home, take(home, nbytes)
 
     def borrow(self, place: str, nbytes: int) -> None:
-        """Counts against the place what a library is about to take from the heap.
-
-        The heap is no part of a card, so `cpu` lends for those.
-        """
+        """Counts against the place's host what a library is about to take from the heap."""
         if nbytes >= _UNCOUNTED_HEAP_BYTES:
-            lender = self.pool.place(place if card_ordinal(place) is None else DEFAULT_PLACE)
+            lender = self.pool.place(self.pool.place(place).host)
             self._loans.append((self._find_room(lender, nbytes, Place.lend)[0], nbytes))
 
     def trim(self, keep: Collection[Holder]) -> None:
@@ -138,8 +153,9 @@ class Scope:
             lender, nbytes = self._loans.pop()
             lender.allocator.repay(nbytes)
         if self.made:
-            done = self.made.difference(keep)
-            self.made -= done
+            done, self.made = self.made, self.made.intersection(keep)
+            if keep:
+                done -= self.made
             self.pool.ledger.unclaim((), done)
 
     def discard(self, holders: Iterable[Holder]) -> None:
@@ -161,10 +177,10 @@ class Scope:
         self.pool.ledger.swap(holder, copy)
         holder.place = copy.place
 
-    def leave_readers(self, holder: Holder) -> None:
+    def copy_if_pinned(self, holder: Holder) -> None:
         """Makes a holder that this scope has alone safe to write to."""
-        if holder.is_spilled and card_ordinal(holder.place) is not None:
-            self.relocate(holder, holder.place)  # The write will run on the card.
+        if holder.is_stranded:
+            self.relocate(holder, holder.place)
         # While a holder is mapped, fetches read copies, so all of its pins are mappings.
         if not holder.block.pins or holder.mappings:
             return

@@ -1,7 +1,7 @@
 """A set of addresses, kept as maximal ranges and searchable by position and by size in O(log n)."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from sortedcontainers import SortedList
 
@@ -13,11 +13,11 @@ class Ranges:
         self.total = 0
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
-        self._starts = SortedList()
+        self._ends = SortedList()  # Not the starts, which every allocation would change.
         self._by_size = SortedList()  # (size, start): ties go to the lowest address.
 
     def __iter__(self) -> Iterator[Range]:
-        return ((start, self._end_of[start]) for start in self._starts)
+        return ((self._start_of[end], end) for end in self._ends)
 
     def add(self, start: int, end: int) -> None:
         """Adds addresses that are not in the set, merging them with their neighbours."""
@@ -27,16 +27,17 @@ class Ranges:
             start = self._start_of[start]
             self._pop(start)
         if end in self._end_of:
-            end = self._pop(end)
-        self._push(start, end)
+            self._move_start(end, start)
+        else:
+            self._push(start, end)
 
     def carve(self, start: int, end: int) -> list[Range]:
         """Removes whatever the set has between two addresses, and returns it."""
         if start == end:
             return []
-        first = self._start_around(start)
+        lows = map(self._start_of.__getitem__, self._ends.irange(start, inclusive=(False, True)))
         taken = []
-        for low in list(self._starts.irange(first, end, inclusive=(True, False))):
+        for low in list(takewhile(lambda low: low < end, lows)):
             high = self._pop(low)
             self._push(low, start)
             self._push(end, high)
@@ -46,8 +47,10 @@ class Ranges:
     def take(self, size: int) -> int | None:
         """Removes `size` addresses from the low end of the best fit, and returns the first."""
         start = self.best_fit(size)
-        if start is not None:
-            self._push(start + size, self._pop(start))
+        if start is not None and start + size < self._end_of[start]:
+            self._move_start(start, start + size)
+        elif start is not None:
+            self._pop(start)
         return start
 
     def best_fit(self, size: int) -> int | None:
@@ -69,7 +72,10 @@ class Ranges:
 
     def reach_up(self, address: int) -> int:
         """The end of the range that holds `address`, or `address` if there is none."""
-        return self._end_of.get(self._start_around(address), address)
+        if address in self._end_of:
+            return self._end_of[address]
+        end: int | None = next(self._ends.irange(address, inclusive=(False, True)), None)
+        return end if end is not None and self._start_of[end] <= address else address
 
     def check(self) -> None:
         """The four indexes agree, and no two ranges touch."""
@@ -81,24 +87,25 @@ class Ranges:
         assert list(self._by_size) == sorted((end - start, start) for start, end in ranges)
         assert self.total == sum(end - start for start, end in ranges)
 
-    def _start_around(self, address: int) -> int:
-        if address in self._end_of:
-            return address
-        below: int | None = next(self._starts.irange(maximum=address, reverse=True), None)
-        return below if below is not None and self._end_of[below] > address else address
+    def _move_start(self, old: int, new: int) -> None:
+        end = self._end_of[new] = self._end_of.pop(old)
+        self._start_of[end] = new
+        self._by_size.remove((end - old, old))
+        self._by_size.add((end - new, new))
+        self.total += old - new
 
     def _push(self, start: int, end: int) -> None:
         if start < end:
             self._end_of[start] = end
             self._start_of[end] = start
-            self._starts.add(start)
+            self._ends.add(end)
             self._by_size.add((end - start, start))
             self.total += end - start
 
     def _pop(self, start: int) -> int:
         end = self._end_of.pop(start)
         del self._start_of[end]
-        self._starts.remove(start)
+        self._ends.remove(end)
         self._by_size.remove((end - start, start))
         self.total -= end - start
         return end

@@ -6,9 +6,12 @@ place when it is next used.
 """
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
-from tensord.sizes import format_size
-from tensord_server.memory.allocator import Allocator, Block
+from tensord._common.sizes import format_size
+from tensord_server.memory.allocator import Allocator
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.host import HostBacking
 from tensord_server.memory.ranges import Range
@@ -17,11 +20,16 @@ from tensord_server.memory.transfer import copy_range
 log = logging.getLogger(__name__)
 
 
-def rescue(holder: Holder, pieces: list[Range]) -> None:
+def prepare_rescue(holder: Holder) -> Callable[[list[Range]], None]:
+    """Takes the addresses, which is all that can be refused, while the block is still whole."""
+    size = holder.block.size
+    return partial(_rescue, holder, HostBacking(size + -size % HostBacking.page_bytes, factor=1))
+
+
+def _rescue(holder: Holder, backing: HostBacking, pieces: list[Range]) -> None:
     """The caller has the holder alone, and frees its old block."""
     old = holder.block
-    capacity_bytes = old.size + -old.size % HostBacking.page_bytes
-    block = Allocator("heap", HostBacking(capacity_bytes), capacity_bytes).allocate(old.size)
+    block = Allocator("heap", backing, backing.span_bytes).allocate(old.size)
     assert block is not None
     done = 0
     for start, end in pieces:

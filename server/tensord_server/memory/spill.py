@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from operator import attrgetter
 
 from tensord.errors import OutOfMemory
-from tensord_server.memory.allocator import Block
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Claim, Holder, Ledger
 from tensord_server.memory.place import Place
 from tensord_server.memory.transfer import copy_block

@@ -1,8 +1,9 @@
-"""Pinned host buffers, through which bytes cross to and from a card.
+"""Pinned host buffers, through which bytes cross to and from a GPU.
 
-A transfer has two, so that the card copies one while the host fills or empties the other.
+A transfer has two, so that the GPU copies one while the host fills or empties the other.
 """
 
+import math
 import mmap
 import threading
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensord.cuda import Card
-from tensord.dtypes import Array
+from tensord._common.cuda import Gpu
+from tensord._common.dtypes import Array, Shape
+from tensord_server.memory.backing import View
 
 STAGE_BYTES = 4 << 20
 _MAX_IDLE_PAIRS = 4
@@ -20,16 +22,39 @@ _MAX_IDLE_PAIRS = 4
 Pair: TypeAlias = tuple[Array, Array]
 
 
+def is_packed(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Whether the elements lie end to end, in row-major order."""
+    for dim, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if dim != 1 and stride != itemsize:
+            return 0 in shape
+        itemsize *= dim
+    return True
+
+
+def slabs(view: View, itemsize: int) -> Iterator[View]:
+    """The view in row-major order, in parts that are packed or fit a staging buffer."""
+    shape, strides, offset = view
+    nbytes = math.prod(shape) * itemsize
+    if nbytes <= STAGE_BYTES or is_packed(shape, strides, itemsize):
+        yield view
+    elif rows := STAGE_BYTES // (nbytes // shape[0]):
+        for row in range(0, shape[0], rows):
+            yield (min(rows, shape[0] - row), *shape[1:]), strides, offset + row * strides[0]
+    else:
+        for row in range(shape[0]):
+            yield from slabs((shape[1:], strides[1:], offset + row * strides[0]), itemsize)
+
+
 class Staging:
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._lock = threading.Lock()
         self._idle: list[Pair] = []
         self._registered: set[int] = set()
 
     @contextmanager
     def pair(self) -> Iterator[Pair]:
-        """The card has finished with the buffers, and with all else, once the block ends."""
+        """The GPU has finished with the buffers, and with all else, once the block ends."""
         with self._lock:
             pair = self._idle.pop() if self._idle else self._make()
         try:
@@ -37,23 +62,23 @@ class Staging:
         finally:
             address = pair[0].ctypes.data
             if address in self._registered:  # An abandoned transfer may outlive `close`.
-                self._card.synchronize()
+                self._gpu.synchronize()
                 with self._lock:
                     if len(self._idle) < _MAX_IDLE_PAIRS:
                         self._idle.append(pair)
                     else:
                         self._registered.remove(address)
-                        self._card.unregister(address)
+                        self._gpu.unregister(address)
 
     def inlets(self, address: int, nbytes: int) -> Iterator[Array]:
-        """Buffers to fill in turn. Each leaves for the card when the next is asked for."""
+        """Buffers to fill in turn. Each leaves for the GPU when the next is asked for."""
         with self.pair() as pair:
             for turn, start in enumerate(range(0, nbytes, STAGE_BYTES)):
                 buffer = pair[turn % 2][: nbytes - start]
                 yield buffer
                 if turn:
-                    self._card.synchronize()  # The other buffer is free again.
-                self._card.upload(address + start, buffer.ctypes.data, len(buffer))
+                    self._gpu.synchronize()  # The other buffer is free again.
+                self._gpu.upload(address + start, buffer.ctypes.data, len(buffer))
 
     def outlets(self, address: int, nbytes: int) -> Iterator[Array]:
         """The bytes in pieces. While the caller has one, the next is on its way."""
@@ -61,10 +86,10 @@ class Staging:
             arrived = None
             for turn, start in enumerate(range(0, nbytes, STAGE_BYTES)):
                 buffer = pair[turn % 2][: nbytes - start]
-                self._card.download(buffer.ctypes.data, address + start, len(buffer))
+                self._gpu.download(buffer.ctypes.data, address + start, len(buffer))
                 if arrived is not None:
                     yield arrived
-                self._card.synchronize()
+                self._gpu.synchronize()
                 arrived = buffer
             if arrived is not None:
                 yield arrived
@@ -72,11 +97,11 @@ class Staging:
     def close(self) -> None:
         with self._lock:
             while self._registered:
-                self._card.unregister(self._registered.pop())
+                self._gpu.unregister(self._registered.pop())
             self._idle.clear()
 
     def _make(self) -> Pair:
         memory = np.frombuffer(mmap.mmap(-1, 2 * STAGE_BYTES), np.uint8)
-        self._card.register(memory.ctypes.data, len(memory))
+        self._gpu.register(memory.ctypes.data, len(memory))
         self._registered.add(memory.ctypes.data)
         return memory[:STAGE_BYTES], memory[STAGE_BYTES:]

@@ -21,9 +21,9 @@ class ClusterMetrics(Collector):
             ("etcd_up", "Whether etcd is in reach.", not node.mirror.failure),
             ("servers", "Servers with a lease.", len(view.servers)),
             ("sets", "Cluster sets.", len(states)),
-            ("sets_held", "Sets that this server holds.", len(node.holdings.bound())),
-            ("sets_short", "Sets with some holders, but too few.", states.count("short")),
-            ("sets_lost", "Sets with no holder.", states.count("lost")),
+            ("sets_held", "Sets that this server holds.", len(node.replicas.bound())),
+            ("sets_short", "Sets with some replicas, but too few.", states.count("short")),
+            ("sets_lost", "Sets with no replica.", states.count("lost")),
         ):
             yield GaugeMetricFamily(f"tensord_cluster_{name}", text, value)
         for name, text, total in (
@@ -35,9 +35,9 @@ class ClusterMetrics(Collector):
                 node.handlers.served_bytes,
             ),
             ("mismatches", "Transfers that failed their digests.", pulls.mismatches),
-            ("damaged_copies", "Own copies that failed their digests.", node.holdings.damaged),
+            ("damaged_copies", "Own copies that failed their digests.", node.replicas.damaged),
             ("pull_seconds", "Time in completed pulls.", pulls.seconds),
-            ("repairs", "Pulls that made up for a lost holder.", pulls.completed["repair"]),
+            ("repairs", "Pulls that made up for a lost replica.", pulls.completed["repair"]),
         ):
             yield CounterMetricFamily(f"tensord_cluster_{name}", text, total)
         for name, text, counts in (

@@ -5,20 +5,19 @@ When the port is full the oldest connection makes way, so idle ones cannot lock 
 """
 
 import logging
-import selectors
 import socket
 import ssl
-import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from tensord.addresses import join_address, split_address
+from tensord._common.addresses import join_address, split_address
+from tensord._common.frames import Connection
 from tensord.errors import Unavailable
+from tensord_server.acceptor import Acceptor
+from tensord_server.periodic import Periodic
 
 MAX_CONNECTIONS = 64
 CONNECTION_S = 10.0  # From the accept to the reply's last byte.
-_RETRY_S = 0.1
+_CHECK_S = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -40,90 +39,32 @@ class Listener:
         self.address = join_address(host, port)
         self._context = context
         self._serve = serve
-        self._lock = threading.Lock()  # A connection is never closed while it is being cut.
-        self._deadlines: dict[socket.socket, float] = {}  # Oldest first.
-        self._workers: set[threading.Thread] = set()
-        self._stopping = threading.Event()
-        self._alarm, self._bell = socket.socketpair()
-        self._thread = threading.Thread(target=self._run, name="tensord-http", daemon=True)
+        self._acceptor = Acceptor(self._socket, self._work, "http")
 
     def start(self) -> None:
-        self._thread.start()
+        self._acceptor.start()
+        self._upkeep = Periodic("check of HTTP connections", self._cut, _CHECK_S)
 
     def stop(self) -> None:
-        if self._stopping.is_set():
-            return
-        self._stopping.set()
-        self._bell.send(b"!")
-        self._thread.join()
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # A forked child has it open too.
-        for own in (self._socket, self._alarm, self._bell):
-            own.close()
-        self._cut_down_to(0)
-        for worker in self._workers.copy():
-            worker.join()
+        self._upkeep.stop()
+        self._acceptor.stop(grace_s=0)
+        self._socket.close()
 
-    def _run(self) -> None:
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ)
-            selector.register(self._alarm, selectors.EVENT_READ)
-            while not self._stopping.is_set():
-                selector.select(self._cut_down_to(MAX_CONNECTIONS))
-                try:
-                    with suppress(BlockingIOError, ConnectionError, ssl.SSLError):
-                        self._accept()
-                except (OSError, RuntimeError) as error:  # Out of descriptors, or of threads.
-                    if not self._stopping.wait(_RETRY_S):
-                        log.warning("cannot accept an HTTP client: %s", error)
+    def _cut(self) -> None:
+        self._acceptor.cut(beyond=MAX_CONNECTIONS, older_s=CONNECTION_S)
 
-    def _accept(self) -> None:
-        connection = self._socket.accept()[0]
-        if len(self._workers) >= 2 * MAX_CONNECTIONS:  # Those cut off have yet to notice.
-            connection.close()
-            return
-        connection.setblocking(True)
-        if self._context is not None:
-            connection = self._context.wrap_socket(
-                connection, server_side=True, do_handshake_on_connect=False
-            )
-        worker = threading.Thread(
-            target=self._work, args=(connection,), name="tensord-http", daemon=True
-        )
-        with self._lock:
-            try:
-                worker.start()
-            except RuntimeError:
-                connection.close()
-                raise
-            self._deadlines[connection] = time.monotonic() + CONNECTION_S
-            self._workers.add(worker)
-
-    def _work(self, connection: socket.socket) -> None:
+    def _work(self, connection: Connection) -> None:
+        self._cut()
         try:
-            with suppress(OSError):
-                if isinstance(connection, ssl.SSLSocket):
-                    connection.do_handshake()
-                self._serve(connection)
+            if self._context is None:
+                self._serve(connection.socket)
+            else:  # On a duplicate, since wrapping would take the socket from the acceptor.
+                with self._context.wrap_socket(connection.socket.dup(), server_side=True) as secure:
+                    self._serve(secure)
+        except OSError:
+            raise
         except Exception:
             log.exception("an HTTP request failed")
-        finally:
-            with self._lock:
-                self._deadlines.pop(connection, None)
-                self._workers.remove(threading.current_thread())
-                _cut(connection, socket.SHUT_WR)
-                connection.close()
-
-    def _cut_down_to(self, count: int) -> float | None:
-        """Ends the overdue connections and the oldest. Returns the seconds to the next deadline."""
-        with self._lock:
-            for connection, deadline in list(self._deadlines.items()):
-                left_s = deadline - time.monotonic()
-                if left_s > 0 and len(self._deadlines) <= count:
-                    return left_s
-                del self._deadlines[connection]
-                _cut(connection, socket.SHUT_RDWR)
-        return None
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -134,14 +75,7 @@ def _bind(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
     except OSError:
         listener.close()
         raise
     return listener
-
-
-def _cut(connection: socket.socket, how: int) -> None:
-    with suppress(OSError):
-        # SSLSocket's own `shutdown` drops the TLS state that another thread is using.
-        socket.socket.shutdown(connection, how)

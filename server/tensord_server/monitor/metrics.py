@@ -1,22 +1,20 @@
-"""Prometheus metrics. A call only adds to a few plain numbers; the rest happens at a scrape.
+"""Prometheus metrics. Calls are counted as they end, and all else is read at a scrape.
 
 Every label has a small, fixed set of values. A tensor's name is never one.
 """
 
-import threading
-from bisect import bisect_left
-from collections import Counter
+import functools
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
 )
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tensord_server.rpc.service import Service
@@ -28,7 +26,6 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # From a fetch on the local lane to a snapshot.
 _BOUNDS_S = (25e-6, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
-_BOUND_LABELS = (*map(str, _BOUNDS_S), "+Inf")
 
 # Fields of PlaceStats.
 _PLACE_GAUGES = {
@@ -50,21 +47,17 @@ _PLACE_COUNTERS = {
 }
 
 
-class _Series:
-    __slots__ = ("counts", "seconds")
-
-    def __init__(self) -> None:
-        self.counts = [0] * len(_BOUND_LABELS)
-        self.seconds = 0.0
-
-
 class Metrics(Collector):
     def __init__(self, service: Service, node: "Node | None" = None) -> None:
         self._service = service
-        self._lock = threading.Lock()
-        self._calls: dict[tuple[str, str], _Series] = {}
-        self._errors: Counter[tuple[str, str, str]] = Counter()
-        self._registry = CollectorRegistry()  # Its own: a process may run several servers.
+        self._registry = own = CollectorRegistry()  # A process may run several servers.
+        by = ["method", "lane"]
+        calls = Counter("tensord_calls", "Calls, failed ones too.", by, registry=own)
+        seconds = Histogram(
+            "tensord_call_seconds", "Time in handlers.", by, registry=own, buckets=_BOUNDS_S
+        )
+        self._series = functools.cache(lambda *key: (calls.labels(*key), seconds.labels(*key)))
+        self._errors = Counter("tensord_errors", "Failed calls.", [*by, "reason"], registry=own)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         if node is not None:
@@ -73,16 +66,11 @@ class Metrics(Collector):
             self._registry.register(ClusterMetrics(node))
 
     def observe(self, method: str, lane: str, seconds: float, reason: str) -> None:
-        bucket = bisect_left(_BOUNDS_S, seconds)
-        with self._lock:
-            try:
-                series = self._calls[method, lane]
-            except KeyError:
-                series = self._calls[method, lane] = _Series()
-            series.counts[bucket] += 1
-            series.seconds += seconds
-            if reason:
-                self._errors[method, lane, reason] += 1
+        calls, histogram = self._series(method, lane)
+        calls.inc()
+        histogram.observe(seconds)
+        if reason:
+            self._errors.labels(method, lane, reason).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -92,10 +80,9 @@ class Metrics(Collector):
         info = GaugeMetricFamily("tensord_info", "The server's version.", labels=["version"])
         info.add_metric([self._service.hello.version], 1)
         yield info
-        yield GaugeMetricFamily("tensord_tensors", "Names bound.", len(store.catalog.entries))
+        yield GaugeMetricFamily("tensord_tensors", "Names bound.", len(store.catalog))
         yield GaugeMetricFamily("tensord_waits", "Calls parked in Wait.", len(store.waits))
         yield from self._place_metrics()
-        yield from self._call_metrics()
 
     def _place_metrics(self) -> Iterator[Metric]:
         places = [place.stats() for place in self._service.store.pool.places.values()]
@@ -105,19 +92,3 @@ class Metrics(Collector):
             for stats in places:
                 family.add_metric([stats.place], getattr(stats, field))
             yield family
-
-    def _call_metrics(self) -> Iterator[Metric]:
-        with self._lock:
-            series = [(key, one.counts.copy(), one.seconds) for key, one in self._calls.items()]
-            failed = self._errors.copy()
-        labels = ["method", "lane"]
-        calls = CounterMetricFamily("tensord_calls", "Calls, failed ones too.", labels=labels)
-        latency = HistogramMetricFamily("tensord_call_seconds", "Time in handlers.", labels=labels)
-        errors = CounterMetricFamily("tensord_errors", "Failed calls.", labels=[*labels, "reason"])
-        for key, counts, seconds in sorted(series):
-            calls.add_metric(key, sum(counts))
-            buckets = zip(_BOUND_LABELS, accumulate(counts), strict=True)
-            latency.add_metric(key, list(buckets), seconds)
-        for cause, count in sorted(failed.items()):
-            errors.add_metric(cause, count)
-        yield from (calls, latency, errors)

@@ -11,11 +11,11 @@ from datetime import timedelta
 from html import escape
 from importlib.resources import files
 
-from tensord.results import ClusterInfo
-from tensord.sizes import format_size
+from tensord._common.sizes import format_size
+from tensord.results import ClusterInfo, PinInfo
 from tensord_server.defaults import PACKED
-from tensord_server.memory.holders import Pin
-from tensord_server.monitor.survey import MAX_ROWS, SCAN_NAMES, Cell, PlaceView, Reader, Survey
+from tensord_server.monitor.survey import MAX_ROWS, SCAN_NAMES, Cell, PlaceView, Survey
+from tensord_server.pin_summary import Reader
 
 _REFRESH_S = 10
 _SHOWN_CHARACTERS = 200  # Of a name.
@@ -155,7 +155,7 @@ def _pins(survey: Survey) -> str:
             _pinned_names(reader),
             format_size(reader.nbytes),
             format_size(reader.deleted_bytes),
-            str(timedelta(seconds=int(reader.oldest_s))),
+            str(timedelta(seconds=int(reader.oldest_seconds))),
         )
         for reader in survey.readers
     ]
@@ -168,14 +168,14 @@ def _pins(survey: Survey) -> str:
 
 def _pinned_names(reader: Reader) -> str:
     lines = [_pinned_name(pin) for pin in reader.largest]
-    if more := reader.blocks - len(lines):
+    if more := reader.pins - len(lines):
         lines.append(f'<span class="dim">and {more:,} more</span>')
     return "<br>".join(lines)
 
 
-def _pinned_name(pin: Pin) -> str:
-    name = _code(pin.label) if pin.label else "(an expression)"
-    marks = {"mutable": pin.mapped is not None, "deleted": pin.block.holder is None}
+def _pinned_name(pin: PinInfo) -> str:
+    name = _code(pin.name) if pin.name else "(an expression)"
+    marks = {"mutable": pin.mutable, "deleted": pin.deleted}
     return name + "".join(f" <em>{mark}</em>" for mark, applies in marks.items() if applies)
 
 

@@ -12,7 +12,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensord.addresses import split_address
+from tensord._common.addresses import split_address
 from tensord.errors import PermissionDenied
 from tensord_server.monitor import page
 from tensord_server.monitor.listener import Listener

@@ -9,15 +9,15 @@ import itertools
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensord.results import PlaceStats
+from tensord_server.catalog import Catalog, Entry
 from tensord_server.memory.holders import Pin
 from tensord_server.memory.place import Place
 from tensord_server.memory.ranges import Range
-from tensord_server.store.catalog import Catalog
+from tensord_server.pin_summary import Reader, by_reader
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import Tensor
 
@@ -25,7 +25,6 @@ MAX_CELLS = 1024
 MAX_ROWS = 20
 SCAN_NAMES = 100_000  # Looked at in one survey.
 _BATCH_NAMES = 1000  # Looked at in one hold of the catalog's lock.
-_PINS_NAMED = 3  # For each process.
 _CHEAP_S = 0.05  # A survey that took longer is reused...
 _REUSE_FACTOR = 10  # ...for this many times as long, so viewers cost a tenth of a core at most.
 
@@ -40,20 +39,6 @@ class PlaceView:
     stats: PlaceStats
     cells: list[Cell]
     cell_bytes: int
-
-
-@dataclass(frozen=True)
-class Reader:
-    """One process's pins in one place. A block that it pins twice counts once."""
-
-    place: str
-    pid: int
-    process: str
-    blocks: int
-    nbytes: int
-    deleted_bytes: int
-    oldest_s: float
-    largest: list[Pin]
 
 
 @dataclass(frozen=True)
@@ -93,13 +78,15 @@ class Surveyor:
         for place in store.pool.places.values():
             pins = place.pins()
             places.append(_view(place, pins))
-            readers += _readers(place.name, pins)
-        is_partial = len(store.catalog.entries) >= SCAN_NAMES
+            # A block that one process pins twice counts once, by its oldest pin.
+            once = {(pin.owner.pid, pin.owner.process, pin.block): pin for pin in reversed(pins)}
+            readers += by_reader(place.name, (pin.info() for pin in reversed(once.values())))
+        is_partial = len(store.catalog) >= SCAN_NAMES
         if not is_partial:
             self._cursor = ""
         return Survey(
             places,
-            tensors=len(store.catalog.entries),
+            tensors=len(store.catalog),
             waits=len(store.waits),
             largest=self._find_largest(store.catalog),
             is_partial=is_partial,
@@ -108,23 +95,21 @@ class Surveyor:
         )
 
     def _find_largest(self, catalog: Catalog) -> list[tuple[str, Tensor]]:
-        best = _largest(catalog, self._leaders)
+        best = _largest({name: e for name in self._leaders if (e := catalog.find(name))})
         for _ in range(SCAN_NAMES // _BATCH_NAMES):
-            with catalog.lock:
-                names = list(itertools.islice(catalog.under("", self._cursor), _BATCH_NAMES))
-            best = _largest(catalog, dict.fromkeys([*best, *names]))
-            self._cursor = names[-1] if len(names) == _BATCH_NAMES else ""
+            names = catalog.between(self._cursor + "\0", None, _BATCH_NAMES)
+            batch = dict(itertools.islice(names.items(), _BATCH_NAMES))
+            self._cursor = next(reversed(batch)) if len(batch) == _BATCH_NAMES else ""
+            best = _largest({**best, **batch})
             if not self._cursor:
                 break
         self._leaders = list(best)
-        return list(best.items())
+        return [(name, entry.allocated(name)) for name, entry in best.items()]
 
 
-def _largest(catalog: Catalog, names: Iterable[str]) -> dict[str, Tensor]:
-    """Needs no lock: each look-up is atomic, and an entry never changes."""
-    entries = ((name, catalog.entries.get(name)) for name in names)
-    found = ((name, e.tensor) for name, e in entries if e and isinstance(e.tensor, Tensor))
-    return dict(heapq.nlargest(MAX_ROWS, found, key=lambda pair: pair[1].nbytes))
+def _largest(entries: dict[str, Entry]) -> dict[str, Entry]:
+    sizes = {name: e.tensor.nbytes for name, e in entries.items() if isinstance(e.tensor, Tensor)}
+    return {name: entries[name] for name in heapq.nlargest(MAX_ROWS, sizes, key=sizes.__getitem__)}
 
 
 def _view(place: Place, pins: list[Pin]) -> PlaceView:
@@ -161,25 +146,3 @@ def map_cells(
 
     figures = zip(sizes, spread(gaps), spread(pinned), strict=True)
     return [Cell(1 - free / size, held > 0) for size, free, held in figures], cell_bytes
-
-
-def _readers(place: str, pins: list[Pin]) -> list[Reader]:
-    by_owner: dict[tuple[int, str], list[Pin]] = {}
-    for pin in pins:
-        by_owner.setdefault((pin.owner.pid, pin.owner.process), []).append(pin)
-    readers = []
-    for (pid, process), held in by_owner.items():
-        blocks = {pin.block: pin for pin in held}
-        readers.append(
-            Reader(
-                place,
-                pid,
-                process,
-                blocks=len(blocks),
-                nbytes=sum(block.size for block in blocks),
-                deleted_bytes=sum(block.size for block in blocks if block.holder is None),
-                oldest_s=time.monotonic() - held[0].since,
-                largest=heapq.nlargest(_PINS_NAMED, blocks.values(), key=lambda p: p.block.size),
-            )
-        )
-    return readers

@@ -4,8 +4,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensord import dtypes
-from tensord.dtypes import Array
+from tensord._common import dtypes
+from tensord._common.dtypes import Array
 from tensord.errors import InvalidArgument
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.ops import text

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tensord.errors import InvalidArgument
 from tensord_server.memory.pool import Scope
-from tensord_server.ops import cards
+from tensord_server.ops import gpus
 from tensord_server.ops.registry import Operation
 from tensord_server.ops.workspace import Workspace
 from tensord_server.tensors.incoming import Incoming, receive
@@ -97,7 +97,7 @@ class Evaluation:
             )
         place = places[0] if places else self._scope.pool.place("").name
         resolved = [self._resolve(argument, place) for argument in arguments]
-        return cards.run(Workspace(self._scope, place), operation, resolved)
+        return gpus.run(Workspace(self._scope, place), operation, resolved)
 
     def _resolve(self, argument: Any, place: str) -> Any:
         if isinstance(argument, list):
@@ -111,5 +111,5 @@ class Evaluation:
         array = self._program.arrays[argument.position]
         if isinstance(array, Tensor):
             return array
-        (holder,) = receive(self._scope, [(array, place)], lambda _: None)
+        (holder,) = receive(self._scope, [array], [place], lambda _: None)
         return on_holder(array.dtype, array.shape, holder)

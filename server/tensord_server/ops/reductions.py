@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensord import dtypes
-from tensord.dtypes import Array, Shape
+from tensord._common import dtypes
+from tensord._common.dtypes import Array, Shape
 from tensord.errors import InvalidArgument
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, accumulator
@@ -16,17 +16,17 @@ from tensord_server.tensors.tensor import DenseTensor, check_numbers
 Axes: TypeAlias = int | list[int] | None
 
 _BLOCK_ELEMENTS = 1 << 18  # How much of a large operand is converted or sorted at a time.
-_MAX_CARD_BLOCK_ELEMENTS = 1 << 24
+_MAX_GPU_BLOCK_ELEMENTS = 1 << 24
 # How many times as fast as the slowest ufunc these are, for an element or a multiplication.
 _REDUCTION_SPEED, _MATMUL_SPEED, _BLAS_SPEED = 4, 4, 1024
 
 
 def _block_elements(work: Workspace) -> int:
-    """A card needs large blocks to be busy, as far as its capacity allows."""
+    """A GPU needs large blocks to be busy, as far as its capacity allows."""
     if work.device is None:
         return _BLOCK_ELEMENTS
     share = work.scope.pool.place(work.place).allocator.capacity_bytes >> 12
-    return min(max(share, _BLOCK_ELEMENTS), _MAX_CARD_BLOCK_ELEMENTS)
+    return min(max(share, _BLOCK_ELEMENTS), _MAX_GPU_BLOCK_ELEMENTS)
 
 
 def _reduced(shape: Shape, axis: Axes, keepdims: bool) -> tuple[Shape, Shape]:

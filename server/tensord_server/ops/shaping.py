@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensord import dtypes
-from tensord.dtypes import Array
+from tensord._common import dtypes
+from tensord._common.dtypes import Array
 from tensord.errors import InvalidArgument
 from tensord_server.ops.registry import operation
 from tensord_server.ops.workspace import Workspace, like

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tensord.dtypes import Shape
+from tensord._common.dtypes import Shape
 
 Box = tuple[slice, ...]
 

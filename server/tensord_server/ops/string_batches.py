@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensord.dtypes import STRING, Array
+from tensord._common.dtypes import STRING, Array
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
 

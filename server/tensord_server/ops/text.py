@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensord import dtypes
+from tensord._common import dtypes
 from tensord.errors import InvalidArgument
 from tensord_server.ops import string_batches
 from tensord_server.ops.registry import operation

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tensord import dtypes
-from tensord.dtypes import Array, DType, Shape
+from tensord._common import dtypes
+from tensord._common.dtypes import Array, DType, Shape
+from tensord._common.places import DEFAULT_PLACE
 from tensord.errors import InvalidArgument
-from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.pool import Scope
-from tensord_server.memory.transfer import device_of, fill
+from tensord_server.memory.transfer import fill
 from tensord_server.ops import steps, string_batches
 from tensord_server.tensors.crossing import carry
 from tensord_server.tensors.geometry import check_shape, row_major
@@ -31,12 +31,11 @@ class Workspace:
     def __init__(self, scope: Scope, place: str) -> None:
         self.scope = scope
         self.place = place
-        backing = scope.pool.place(place).allocator.backing
-        self.device = backing if isinstance(backing, DeviceBacking) else None
+        self.device: DeviceBacking | None = scope.pool.place(place).allocator.backing.device
         self.xp: Any = np if self.device is None else self.device.cupy
 
     def need_host(self, when: bool = True) -> None:
-        """On a card, has the operation start again by way of the host."""
+        """On a GPU, has the operation start again by way of the host."""
         if when and self.device is not None:
             raise NeedsHost
 
@@ -52,7 +51,7 @@ class Workspace:
 
     def checkpoint(self) -> None:
         if self.device is not None:
-            self.device.card.synchronize()  # Or all the steps would be queued at once.
+            self.device.gpu.synchronize()  # Or all the steps would be queued at once.
         self.scope.checkpoint()
 
     def elementwise(self, function: Callable[..., object], out: Array, *operands: Any) -> None:
@@ -110,7 +109,7 @@ class Workspace:
 
     def copy(self, x: Tensor) -> Tensor:
         """A whole tensor with the same value, layout and LoD, from any place."""
-        source = device_of(x.holder.block)
+        source = x.holder.block.backing.device
         if isinstance(x, DenseTensor):
             if source is not self.device or x.holder.is_spilled:
                 return carry(self.scope, x, self.place)

@@ -6,18 +6,19 @@ elements change length, so there it returns a holder with the new contents, whos
 replaces the old one.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from tensord import dtypes
-from tensord.dtypes import Array, Shape, check_fits
+from tensord._common import dtypes
+from tensord._common.dtypes import Array, Shape, check_fits
+from tensord._common.places import DEFAULT_PLACE
 from tensord.errors import InvalidArgument, OutOfMemory
-from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.holders import Holder
-from tensord_server.ops import cards, string_batches
+from tensord_server.ops import gpus, string_batches
 from tensord_server.ops.elementwise import Operand
 from tensord_server.ops.registry import write
 from tensord_server.ops.shaping import Index, gather, locate, row_positions
@@ -32,6 +33,7 @@ _Reader: TypeAlias = Callable[[DenseTensor], Array]
 # What CuPy's `add.at` takes. int64 goes as uint64, whose sums have the same bits.
 _ATOMIC_DTYPES = ("int32", "uint32", "int64", "uint64", "float16", "float32", "float64")
 _ADD_AT_SPEED = 0.25  # Beside the slowest ufunc.
+_MAX_UNSTEPPED = 8  # With no room to add aside, work of so many times its operands is done whole.
 
 
 @write("assign")
@@ -43,7 +45,6 @@ def assign(work: Workspace, x: Tensor, index: Index, value: Operand | StringTens
         # The last step cannot be cut short, so repeated rows must not make it long.
         is_long = source.size > max(view.size, work.step_size())
         if rows is not None and (work.device is not None or is_long):
-            work.temporaries(view.nbytes)
             rows, source = _last_of_each(work, rows, source)
         return lambda: view.bits().__setitem__(... if rows is None else rows, source)
     if isinstance(value, Tensor) and not value.size:  # An empty list has no dtype to speak of.
@@ -74,7 +75,8 @@ def scatter_add(work: Workspace, x: DenseTensor, rows: DenseTensor, values: Oper
         try:
             return _add_aside(work, x, chosen, source, read)
         except OutOfMemory:
-            if source.size > x.size + chosen.size + getattr(values, "size", 0):
+            operands = x.size + chosen.size + getattr(values, "size", 0)
+            if source.size > _MAX_UNSTEPPED * operands:
                 raise  # Broadcasting has made the work far larger than its operands.
     chosen = work.put(chosen)
 
@@ -101,12 +103,18 @@ def _add_aside(
 
 
 def _last_of_each(work: Workspace, rows: Array, source: Array) -> tuple[Array, Array]:
-    """Of the values for one row NumPy leaves the last, but a card leaves any: keep only that."""
+    """Of the values for one row NumPy leaves the last, but a GPU leaves any: keep only that."""
     work.heap(4 * rows.nbytes)
     distinct, from_end = np.unique(rows.reshape(-1)[::-1], return_index=True)
     if len(distinct) == rows.size:
         return work.put(rows), source
-    last = np.unravel_index(rows.size - 1 - from_end, rows.shape)
+    # What is broadcast stays so.
+    source = source[tuple(slice(None) if stride else slice(1) for stride in source.strides)]
+    if math.prod(source.shape[: rows.ndim]) == 1:
+        return work.put(distinct), source[(0,) * rows.ndim]
+    places = np.unravel_index(rows.size - 1 - from_end, rows.shape)
+    last = [at % length for at, length in zip(places, source.shape, strict=False)]
+    work.temporaries(len(distinct) * math.prod(source.shape[rows.ndim :]) * source.dtype.itemsize)
     return work.put(distinct), source[tuple(map(work.put, last))]
 
 
@@ -125,7 +133,7 @@ def _converted(work: Workspace, value: Operand, target: DenseTensor, read: _Read
     if value.dtype is target.dtype and value.holder is not target.holder:
         return read(value)
     # A run of its own, so that a cast by way of the host does not take the target along.
-    return read(cards.run(work, lambda on, given: on.cast(given[0], target.dtype), [value]))
+    return read(gpus.run(work, lambda on, given: on.cast(given[0], target.dtype), [value]))
 
 
 def _spread(xp: Any, value: Array, shape: Shape) -> Array:

@@ -7,19 +7,11 @@ import socket
 import ssl
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
 
-from tensord.addresses import split_address
+from tensord._common.addresses import split_address
+from tensord._common.rpcs import Role
 from tensord.credentials import Tls, check_token, read_pem
 from tensord.errors import InvalidArgument, PermissionDenied
-
-
-class Role(IntEnum):
-    """Each role may do all that the ones before it may."""
-
-    read = 1
-    write = 2
-    admin = 3
 
 
 @dataclass(frozen=True)

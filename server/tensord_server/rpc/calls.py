@@ -2,17 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from tensord._common.rpcs import Role
 from tensord.errors import InvalidArgument, TensordError
 from tensord_server.memory.holders import Holder, Owner
-from tensord_server.rpc.access import Role
 from tensord_server.store.store import Store
 
-F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound=Message)
 
 # gRPC counts an error's text as metadata, of which a stock client takes 8 KiB, percent-encoded.
@@ -36,27 +34,8 @@ class Caller(Protocol):
         """Whether the caller still waits for the reply."""
 
 
+# It returns a message, or `Readings` for its shell to send as a download.
 Handler = Callable[[Store, Any, Caller], Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Method:
-    """A handler returns a message, or `Readings` for its shell to send as a download."""
-
-    request: type[Message]
-    handle: Handler
-    role: Role  # The least that may call it.
-
-
-METHODS: dict[str, Method] = {}
-
-
-def handles(name: str, request: type[Message], role: Role) -> Callable[[F], F]:
-    def register(handler: F) -> F:
-        METHODS[name] = Method(request, handler, role)
-        return handler
-
-    return register
 
 
 def parse(kind: type[M], data: bytes) -> M:

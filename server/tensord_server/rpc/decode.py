@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from tensord import dtypes, strings
-from tensord.dtypes import DType, Shape
+from tensord._common import dtypes, strings
+from tensord._common.dtypes import DType, Shape
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_ARGUMENTS, MAX_INFOS, MAX_OPERATIONS, MAX_SET_MEMBERS
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
+from tensord_server.catalog.names import check_layout
 from tensord_server.ops.program import Constant, Program, Result, Stored
 from tensord_server.ops.registry import operation
 from tensord_server.store.feeds import Feed
-from tensord_server.store.names import check_layout
+from tensord_server.store.members import Members
 from tensord_server.tensors.geometry import check_shape
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.lod import check_lod
 from tensord_server.tensors.tensor import check_payload_length
+from tensord_server.untracked import untrack
 
 
 def list_field(dtype: DType) -> str:
@@ -83,25 +85,35 @@ def feed(request: tensor_service_pb2.FeedRequest) -> Feed:
     return Feed(request.name, given, lod, check_layout(request.layout))
 
 
-def members(prefix: str, request: tensor_service_pb2.PublishRequest) -> list[Feed]:
+def members(prefix: str, request: tensor_service_pb2.PublishRequest) -> Members:
     if len(request.members) > MAX_SET_MEMBERS:
         raise InvalidArgument(
             f"a set of {len(request.members)} tensors is over the limit of {MAX_SET_MEMBERS}"
         )
-    feeds: list[Feed] = []
+    found, lead = Members(prefix), f"{prefix}/"
+    names, numbers, values = found.names, found.numbers, found.values
+    forms: dict[bytes, Incoming] = {}  # The streamed values that have been checked, by their bytes.
     for member in request.members:
         try:
             if not member.HasField("same_as"):
-                given = value(member.value)
-            elif member.same_as < len(feeds):
-                given = feeds[member.same_as].value
+                number, message = len(values), member.value
+                if message.HasField("streamed_bytes"):
+                    form = message.SerializeToString()
+                    given = forms.get(form) or forms.setdefault(form, value(message))
+                else:
+                    untrack(given := value(message))
+                values.append(given)
+            elif member.same_as < len(names):
+                given = values[number := numbers[member.same_as]]
             else:
                 raise InvalidArgument(f"same_as is {member.same_as}, which is no earlier member")
-            lod = check_lod(levels(member.lod), given.dtype, given.shape)
+            if member.lod:
+                found.lods[len(names)] = check_lod(levels(member.lod), given.dtype, given.shape)
         except InvalidArgument as error:
             raise InvalidArgument(f"{member.key!r:.200}: {error}") from None
-        feeds.append(Feed(f"{prefix}/{member.key}", given, lod))
-    return feeds
+        names.append(lead + member.key)
+        numbers.append(number)
+    return found.check()
 
 
 def stat_names(request: tensor_service_pb2.StatRequest) -> Sequence[str]:

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from tensord import direct
+from tensord._common import direct
+from tensord._common.frames import Connection
 from tensord.errors import InvalidArgument, Unavailable
-from tensord.frames import Connection
-from tensord_server.rpc.acceptor import Acceptor
+from tensord_server.acceptor import Acceptor
 
 MAX_DIRECT_CONNECTIONS = 1024
 TICKET_S = 5.0

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensord import strings
-from tensord.dtypes import Array
+from tensord._common import strings
+from tensord._common.dtypes import Array
 from tensord.v1 import tensor_pb2, tensor_service_pb2
+from tensord_server.catalog import Status
 from tensord_server.rpc.decode import list_dtype, list_field
-from tensord_server.store.catalog import Status
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.tensors.lod import Lod
 from tensord_server.tensors.tensor import Tensor
@@ -31,14 +31,10 @@ def lod_levels(lod: Lod) -> list[tensor_pb2.LodLevel]:
 def info(status: Status, *, whole_lod: bool = False) -> tensor_pb2.TensorInfo:
     name, entry, revision = status
     tensor = entry.tensor
-    message = tensor_pb2.TensorInfo(
-        name=name,
-        dtype=tensor.dtype.code,
-        shape=tensor.shape,
-        place=tensor.place,
-        revision=revision,
-        layout=tensor.layout,
-    )
+    message = tensor_pb2.TensorInfo()  # Setting fields is faster than passing them as keywords.
+    message.name, message.dtype, message.place = name, tensor.dtype.code, tensor.place
+    message.revision, message.layout = revision, tensor.layout
+    message.shape.extend(tensor.shape)
     if isinstance(tensor, Tensor):
         message.initialized = True
         message.spilled = tensor.holder.is_spilled
@@ -111,7 +107,7 @@ def download(
             yield page
             page, filled = tensor_service_pb2.Download(), 0
         tensor = reading.tensor
-        item = page.items.add()  # Setting fields is faster than passing them as keywords.
+        item = page.items.add()
         item.key, item.dtype, item.revision = reading.key, tensor.dtype.code, reading.revision
         item.shape.extend(tensor.shape)
         if reading.tag:

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import grpc
 
-from tensord import chunks, direct
+from tensord._common import chunks, direct
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.transfer import inlets

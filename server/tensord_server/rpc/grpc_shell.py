@@ -12,17 +12,17 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tensord.addresses import join_address, split_address
+from tensord._common.addresses import join_address, split_address
+from tensord._common.rpcs import SERVICES
+from tensord._common.threads import ElasticThreads
 from tensord.credentials import read_pem
 from tensord.errors import InvalidArgument, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
-from tensord.threads import ElasticThreads
-from tensord.transports.base import SERVICES
 from tensord.v1 import message_class, tensor_service_pb2
 from tensord_server.rpc.access import ServerTls
+from tensord_server.rpc.auth_interceptor import AuthInterceptor
 from tensord_server.rpc.calls import parse
 from tensord_server.rpc.direct_lane import DirectLane
-from tensord_server.rpc.doorman import Doorman
 from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
 from tensord_server.rpc.reflection import enable_reflection
 from tensord_server.rpc.service import Service
@@ -54,7 +54,7 @@ class GrpcShell:
         self._threads = ElasticThreads("tensord-grpc")
         self._server = grpc.server(
             self._threads,  # type: ignore[arg-type]  # It only ever calls `submit`.
-            interceptors=[] if service.access.is_open else [Doorman(service, self._health)],
+            interceptors=[] if service.access.is_open else [AuthInterceptor(service, self._health)],
             options=list(_OPTIONS.items()),
             maximum_concurrent_rpcs=_THREADS,
         )

@@ -9,25 +9,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from tensord._common.frames import Connection
+from tensord._common.rpcs import Role
 from tensord.errors import InvalidArgument, TensordError, Unavailable
-from tensord.frames import Connection
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, Item
+from tensord_server.acceptor import Acceptor
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import inlets
 from tensord_server.periodic import Periodic
 from tensord_server.rpc import encode
-from tensord_server.rpc.acceptor import Acceptor
-from tensord_server.rpc.access import Role
 from tensord_server.rpc.calls import failure, parse
-from tensord_server.rpc.local_cards import LocalCards, card_of, is_mappable
+from tensord_server.rpc.local_gpus import LocalGpus, gpu_of, is_mappable
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
 from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.reads import Reading, Readings
-from tensord_server.store.stamp_table import StampTable
+from tensord_server.store.revision_table import RevisionTable
 
 MAX_CONNECTIONS = 4096
 LANE = "local"
@@ -47,10 +47,9 @@ class LocalShell:
         allocators = (place.allocator for place in service.store.pool.places.values())
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
         self.regions: dict[Allocator, int] = {a: number for number, a in enumerate(mappable)}
-        self._stamps = StampTable()
-        self.cards = LocalCards(service.store.pool, self._stamps.note_gpu_release)
-        with service.store.catalog.lock:
-            service.store.catalog.stamps = self._stamps
+        self._revisions = RevisionTable()
+        self.gpus = LocalGpus(service.store.pool, self._revisions.note_gpu_release)
+        service.store.catalog.follow(self._revisions.on_change)
         self._acceptor = Acceptor(listener.socket, self._serve, LANE)
         self._acceptor.start()
         self._listener = listener
@@ -72,7 +71,7 @@ class LocalShell:
         self._upkeep.stop()
         self.sessions.freeze()
         self._acceptor.stop()
-        self._stamps.close()
+        self._revisions.close()
 
     def _serve(self, connection: Connection) -> None:
         connection.send(pb.Greeting(instance=self.service.hello.instance).SerializeToString())
@@ -105,8 +104,8 @@ class LocalShell:
 
     def _welcome(self, connection: Connection, session: Session, join: pb.Join) -> None:
         afresh = not join.session
-        cards = self.cards.describe(session.role) if afresh else ()
-        joined = pb.Joined(session=session.id, cards=cards)
+        gpus = self.gpus.describe(session.role) if afresh else ()
+        joined = pb.Joined(session=session.id, cards=gpus)
         descriptors = []
         with ExitStack() as opened:
             for allocator in self.regions if afresh else ():
@@ -118,7 +117,7 @@ class LocalShell:
                     opened.callback(os.close, fd)
                 descriptors.append(fd)
             if afresh and join.stamps:
-                descriptors.append(self._stamps.fd)
+                descriptors.append(self._revisions.fd)
             reply = pb.LocalReply(body=joined.SerializeToString())
             connection.send(reply.SerializeToString(), descriptors)
 
@@ -133,15 +132,15 @@ class _Conversation:
         self._shell = shell
         self._connection = connection
         self._session = session
-        self._cards: dict[str, int] = {}  # Those that the present call names, by place.
+        self._gpus: dict[str, int] = {}  # Those that the present call names, by place.
 
     def answer(self, request: pb.LocalRequest) -> None:
         service, name = self._shell.service, request.method
         if request.unpin or request.abandon:
             self._shell.sessions.drop(self._session, request.unpin, request.abandon)
         body = b""
-        if request.cards or self._cards:
-            self._cards = self._shell.cards.chosen(self.role, request.cards)
+        if request.cards or self._gpus:
+            self._gpus = self._shell.gpus.chosen(self.role, request.cards)
         try:
             if name == "ExportPages":
                 return self._export(parse(pb.ExportPagesRequest, request.body))
@@ -160,17 +159,20 @@ class _Conversation:
         if not holders:
             return
         reply = pb.LocalReply()
-        unmapped, on_cards = [], {}
+        unmapped, on_gpus = [], {}
+        add_slot, regions = reply.reservation.slots.add, self._shell.regions
         for holder in holders:
-            region = self._shell.regions.get(holder.block.allocator)
-            slot = reply.reservation.slots.add(region=region, offset=holder.block.offset)
-            if holder.place in self._cards and holder.nbytes:
-                on_cards[holder.block] = slot.card = self._cards[holder.place]
+            slot = add_slot()  # Setting fields is faster than passing them as keywords.
+            slot.offset = holder.block.offset
+            if (region := regions.get(holder.block.allocator)) is not None:
+                slot.region = region
+            if holder.place in self._gpus and holder.nbytes:
+                on_gpus[holder.block] = slot.card = self._gpus[holder.place]
             elif region is None:
                 unmapped.append(holder)
-        if on_cards:
-            self._shell.cards.settle(set(on_cards.values()))
-            self._session.reserved.update(on_cards)
+        if on_gpus:
+            self._shell.gpus.settle(set(on_gpus.values()))
+            self._session.reserved.update(on_gpus)
         try:
             self._connection.send(reply.SerializeToString())
             for buffer in inlets(unmapped):
@@ -178,10 +180,10 @@ class _Conversation:
             if self._connection.receive():
                 raise InvalidArgument("an upload must end with an empty frame")
         except (OSError, TensordError) as error:
-            self._shell.sessions.forsake(self._session, holders)
+            self._shell.sessions.keep_reserved(self._session, holders)
             raise _Broken from error
         finally:
-            self._session.reserved.difference_update(on_cards)
+            self._session.reserved.difference_update(on_gpus)
 
     def is_there(self) -> bool:
         poll = select.poll()
@@ -193,20 +195,20 @@ class _Conversation:
 
     def _export(self, request: pb.ExportPagesRequest) -> None:
         held = self._shell.sessions.blocks(self._session)
-        with self._shell.cards.export(self.role, request, held) as descriptors:
+        with self._shell.gpus.export(self.role, request, held) as descriptors:
             try:
                 self._connection.send(pb.LocalReply(body=b"").SerializeToString(), descriptors)
             except OSError as error:
                 raise _Broken from error
 
     def _marked(self, pages: Iterable[Download], readings: Readings) -> Iterator[Download]:
-        """Says which of the call's cards each value belongs on."""
+        """Says which of the call's GPUs each value belongs on."""
         remaining = iter(readings.items)
         for page in pages:
             for item, reading in zip(page.items, remaining, strict=False):
                 sent = item.WhichOneof("payload") not in ("same_as", "unchanged")
-                if sent and (card := card_of(reading, self._cards)) is not None:
-                    item.card = card
+                if sent and (gpu := gpu_of(reading, self._gpus)) is not None:
+                    item.card = gpu
             yield page
 
     def _download(self, readings: Readings, call: int) -> None:
@@ -218,7 +220,7 @@ class _Conversation:
             assert pin is not None
             if (region := regions.get(pin.block.allocator)) is not None:
                 item.region = region
-            elif not is_mappable(reading, self._cards):
+            elif not is_mappable(reading, self._gpus):
                 return False
             item.pin, item.nbytes = pin.id, reading.nbytes
             item.offset = pin.block.offset + tensor.geometry.offset
@@ -230,7 +232,7 @@ class _Conversation:
         streamed: list[Reading] = []
         with readings:
             messages = encode.download(readings, streamed, locate)
-            if self._cards:
+            if self._gpus:
                 messages = self._marked(messages, readings)
             pages = [_bounded(page.SerializeToString()) for page in messages]
             if mapped:
@@ -244,7 +246,7 @@ class _Conversation:
                 self._connection.send_bytes(encode.payloads(streamed))
             except OSError as error:
                 raise _Broken from error
-            except TensordError as error:  # A card failed, and an error would pass for bytes.
+            except TensordError as error:  # A GPU failed, and an error would pass for bytes.
                 self._connection.interrupt()
                 raise _Broken from error
 

@@ -1,22 +1,21 @@
 """What the shells serve: the handlers, bound to one store, behind one check of the role."""
 
+import re
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from tensord.addresses import host_id
+from tensord._common.addresses import host_id
+from tensord._common.rpcs import RPCS, Role, Rpc
 from tensord.errors import InvalidArgument, PermissionDenied, TensordError
 from tensord.results import SnapshotResult
 from tensord.v1 import admin_service_pb2, tensor_service_pb2
-from tensord_server.rpc import (  # noqa: F401  They register.
-    admin_handlers,
-    cluster_handlers,
-    tensor_handlers,
-)
-from tensord_server.rpc.access import Access, Role
-from tensord_server.rpc.calls import METHODS, Caller, Handler, Method
+from tensord_server.rpc import admin_handlers, tensor_handlers
+from tensord_server.rpc.access import Access
+from tensord_server.rpc.calls import Caller, Handler
+from tensord_server.store.resolver import outside_cluster
 from tensord_server.store.store import Store
 
 # Told of each call: its method, its lane, its handler's seconds, and the reason if it failed.
@@ -29,9 +28,9 @@ class Service:
         store: Store,
         access: Access,
         snapshot: Callable[[], SnapshotResult] | None,
-        overrides: Mapping[str, Handler] | None = None,
+        cluster: object = None,
     ) -> None:
-        """`overrides` take the place of those methods' handlers, under the same roles."""
+        """The handler of FetchAll is the function `fetch_all`, and so on. `cluster` has some."""
         self.store = store
         self.access = access
         self.observer: Observer | None = None
@@ -40,18 +39,24 @@ class Service:
         )
         self.before_hello: Callable[[], None] = lambda: None
         self._snapshot = snapshot
-        self._methods = {
-            **METHODS,
-            "Hello": Method(tensor_service_pb2.HelloRequest, self._greet, Role.read),
-            "Snapshot": Method(admin_service_pb2.SnapshotRequest, self._take_snapshot, Role.admin),
+        self._handlers: dict[str, Handler] = {
+            "Hello": self._greet,
+            "Snapshot": self._take_snapshot,
+            "Map": admin_handlers.page_map,  # Python has its own `map` and `list`.
+            "List": tensor_handlers.list_page,
         }
-        for name, handler in (overrides or {}).items():
-            self._methods[name] = replace(self._methods[name], handle=handler)
+        for name in RPCS.keys() - self._handlers.keys():
+            function = re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+            if "ClusterService" in RPCS[name].path:
+                self._handlers[name] = getattr(cluster, function) if cluster else _refuse
+            else:
+                module = admin_handlers if "AdminService" in RPCS[name].path else tensor_handlers
+                self._handlers[name] = getattr(module, function)
 
-    def method(self, name: str) -> Method:
-        if name not in self._methods:
+    def method(self, name: str) -> Rpc:
+        if name not in RPCS:
             raise InvalidArgument(f"there is no method {name!r:.80}")
-        return self._methods[name]
+        return RPCS[name]
 
     def authenticate(self, token: str, lane: str) -> Role:
         try:
@@ -67,7 +72,7 @@ class Service:
         start, reason = time.perf_counter(), ""
         try:
             self.access.check(name, method.role, caller.role)
-            return method.handle(self.store, request, caller)
+            return self._handlers[name](self.store, request, caller)
         except Exception as error:
             reason = error.reason if isinstance(error, TensordError) else TensordError.reason
             raise
@@ -83,3 +88,7 @@ class Service:
         if self._snapshot is None:
             raise InvalidArgument("this server has no data folder; start it with --data-dir")
         return admin_service_pb2.SnapshotResponse(**asdict(self._snapshot()))
+
+
+def _refuse(*_: object) -> None:
+    raise outside_cluster()

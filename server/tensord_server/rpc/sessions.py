@@ -5,26 +5,27 @@ import threading
 from collections import deque
 from collections.abc import Collection, Iterable
 
+from tensord._common.rpcs import Role
 from tensord.errors import Unavailable
-from tensord_server.memory.allocator import Block
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder, Owner, Pin
-from tensord_server.rpc.access import Role
 from tensord_server.store.store import Store
 
 _ABANDONED_CALLS = 4096  # How many are remembered, in case they have yet to make their pins.
 
 
 class Session:
-    __slots__ = ("abandoned", "connections", "id", "owner", "pins", "reserved", "role")
+    __slots__ = ("abandoned", "connections", "dropping", "id", "owner", "pins", "reserved", "role")
 
     def __init__(self, owner: Owner, role: Role) -> None:
         self.id = secrets.token_bytes(16)
         self.owner = owner
         self.role = role
         self.connections = 0
-        self.pins: dict[int, tuple[Pin, int]] = {}  # By the client's number, with the call.
+        self.dropping = threading.Lock()
+        self.pins: dict[int, Pin] = {}  # By the client's number.
         self.abandoned: deque[int] = deque(maxlen=_ABANDONED_CALLS)
-        self.reserved: set[Block] = set()  # On cards, while the client fills them.
+        self.reserved: set[Block] = set()  # On gpus, while the client fills them.
 
 
 class Sessions:
@@ -48,44 +49,50 @@ class Sessions:
                 parent = session
                 session = Session(Owner(owner.pid, f"fork of {owner.process}"), parent.role)
                 for number in parent.pins.keys() & inherit:
-                    copy = self._store.pool.ledger.duplicate(parent.pins[number][0], session.owner)
-                    session.pins[number] = (copy, 0)
+                    pin = parent.pins[number]
+                    session.pins[number] = self._store.pool.ledger.duplicate(pin, session.owner)
             return self._enter(session)
 
     def leave(self, session: Session) -> None:
         with self._lock:
             session.connections -= 1
-            if not session.connections and not self._frozen:
-                del self._sessions[session.id]
-                self._drop(session, list(session.pins))
+            if session.connections or self._frozen:
+                return
+            del self._sessions[session.id]
+        self._store.unpin(list(session.pins.values()))
 
-    def keep(self, session: Session, call: int, pins: Iterable[Pin]) -> None:
+    def keep(self, session: Session, call: int, pins: Collection[Pin]) -> None:
         """Takes over the pins of a reply that is about to be sent."""
+        numbered = {}
+        for pin in pins:
+            pin.call, numbered[pin.id] = call, pin
         with self._lock:
-            numbered = {pin.id: (pin, call) for pin in pins}
-            session.pins.update(numbered)
-            if session.abandoned and call in session.abandoned:
-                self._drop(session, numbered)
+            if not (session.abandoned and call in session.abandoned):
+                return session.pins.update(numbered)
+        return self._store.unpin(pins)
 
-    def drop(self, session: Session, numbers: Iterable[int], calls: Collection[int]) -> None:
-        with self._lock:
-            self._drop(session, numbers)
-            if calls:
-                lost = set(calls)
-                session.abandoned.extend(lost)
-                self._drop(session, [n for n, (_, call) in session.pins.items() if call in lost])
+    def drop(self, session: Session, numbers: Collection[int], calls: Collection[int]) -> None:
+        """When it returns the pins have ended, even if another thread was told of them first."""
+        with session.dropping:
+            with self._lock:
+                held = session.pins
+                pins = [held.pop(number) for number in numbers if number in held]
+                if calls:
+                    session.abandoned.extend(lost := set(calls))
+                    pins += [held.pop(n) for n, pin in list(held.items()) if pin.call in lost]
+            self._store.unpin(pins)
 
     def blocks(self, session: Session) -> list[Block]:
         """Those that the session has pinned or reserved."""
         with self._lock:
-            return [*(pin.block for pin, _ in session.pins.values()), *session.reserved.copy()]
+            return [*(pin.block for pin in session.pins.values()), *session.reserved.copy()]
 
     def freeze(self) -> None:
         """From now on a closed connection is the server's doing, and its client still reads."""
         with self._lock:
             self._frozen = True
 
-    def forsake(self, session: Session, reserved: Iterable[Holder]) -> None:
+    def keep_reserved(self, session: Session, reserved: Iterable[Holder]) -> None:
         """An upload has broken off. If that is the server's doing, its client may still be copying.
 
         So those blocks are pinned for good, and no call that is still running can be given them.
@@ -97,7 +104,3 @@ class Sessions:
         session.connections += 1
         self._sessions[session.id] = session
         return session
-
-    def _drop(self, session: Session, numbers: Iterable[int]) -> None:
-        held = session.pins
-        self._store.unpin([held.pop(number)[0] for number in numbers if number in held])

@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import socket
+import stat
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -61,13 +62,19 @@ class UnixListener:
     def _open(self, before: Path | None = None) -> None:
         """The temporary folder may be too deep for a socket, read-only, or unable to hold one."""
         if self._given is not None:
-            if before is not None:
-                self._given.parent.mkdir(0o755, parents=True, exist_ok=True)
+            folder = self._given.parent
+            if before is not None and not folder.exists():
+                # Its permissions may be what keeps others out. So may those above it, but a
+                # folder that was there stays as it is, and one that was not is not made.
+                folder.mkdir(0o700)
+                os.chown(folder, -1, self._folder.st_gid)
+                folder.chmod(stat.S_IMODE(self._folder.st_mode))
+            self._folder: os.stat_result = folder.stat()
             return self._open_in(None)
         *others, last = [before and before.parent, *map(_unused_name, _temporary_folders())]
-        for folder in filter(None, others):
+        for other in filter(None, others):
             with suppress(OSError):
-                return self._open_in(folder)
+                return self._open_in(other)
         return self._open_in(last)
 
     def _open_in(self, folder: Path | None) -> None:

@@ -7,18 +7,20 @@ from itertools import chain
 import pyarrow as pa
 
 from tensord.errors import AlreadyExists, Conflict, InvalidArgument
+from tensord_server.catalog import Binding, Entry, Merge, Names, Status, Version, check_revision
+from tensord_server.catalog.names import check_name, check_prefix
+from tensord_server.catalog.versions import check_declared
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import copy_range, zero
-from tensord_server.ops import cards
+from tensord_server.ops import gpus
 from tensord_server.ops.program import Evaluation, Program
 from tensord_server.ops.registry import operation
 from tensord_server.ops.string_batches import text_bytes
 from tensord_server.ops.workspace import Workspace
-from tensord_server.store.catalog import Entry, Status, check_revision
-from tensord_server.store.feeds import declaration
-from tensord_server.store.names import check_name, check_prefix
+from tensord_server.store.feeds import check_target
 from tensord_server.store.reads import operands
+from tensord_server.store.resolver import Wanted
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
 from tensord_server.tensors.lod import carried, charged, check_lod
@@ -34,15 +36,16 @@ def _edit(
 ) -> Status:
     """Rebinds a name to what `edit` makes of its tensor, again if the name changed meanwhile."""
     catalog = store.catalog
+    catalog.check_changeable(name)
     while True:
         with Scope(store.pool) as scope:
             entry = store.claim_names(scope, (name,), name if alone else None, read=read)[name]
             tensor = edit(scope, entry.tensor)
-            with catalog.lock:
+            with catalog.transaction() as transaction:
                 if tensor is entry.tensor:
                     return Status(name, entry, entry.revision)
-                if catalog.entries.get(name) is entry:
-                    return catalog.bind(name, _successor(entry, tensor))
+                if catalog.still_has(name, entry):
+                    return transaction.bind(name, _successor(entry, tensor))
 
 
 def _successor(entry: Entry, tensor: Tensor | Blank) -> Entry:
@@ -50,7 +53,7 @@ def _successor(entry: Entry, tensor: Tensor | Blank) -> Entry:
     declared = entry.declared
     if declared is not None and not declared.admits(tensor.dtype, tensor.shape):
         declared = replace(declared, dtype=tensor.dtype, shape=tensor.shape)
-    return Entry(tensor, declared, entry.expires)
+    return Entry(tensor, declared, Binding(entry.expires))
 
 
 def _check_unmapped(name: str, tensor: Tensor, change: str) -> None:
@@ -76,7 +79,7 @@ def resize(store: Store, name: str, dims: Sequence[int]) -> Status:
             return new
         _check_unmapped(name, old, "outgrow its holder")
         work = Workspace(scope, old.place)
-        grown: Tensor = cards.run(work, lambda on, given: _grown(on, given[0], new), [old])
+        grown: Tensor = gpus.run(work, lambda on, given: _grown(on, given[0], new), [old])
         return replace(grown, layout=old.layout, lod=lod)
 
     return _edit(store, name, edit)
@@ -107,8 +110,8 @@ def allocate(store: Store, name: str, place: str) -> Status:
         if wanted and wanted != old.place:
             _check_unmapped(name, old, f"move to {wanted}")
             scope.relocate(old.holder, wanted)
-            with store.catalog.lock:
-                store.catalog.touch(old.holder)
+            with store.catalog.transaction() as transaction:
+                transaction.touch(old.holder, name)
         return old
 
     return _edit(store, name, edit, alone=True)
@@ -130,44 +133,60 @@ def clear(store: Store, name: str) -> Status:
     return _edit(store, name, edit, read=False)
 
 
-def share_data(store: Store, name: str, source: str) -> Status:
+def share_data(store: Store, name: str, source: str, is_wanted: Wanted) -> Status:
     catalog = store.catalog
-    with catalog.lock:
+    catalog.check_changeable(name)
+    with store.resolver.holding([source], is_wanted), catalog.transaction() as transaction:
         entry, shared = catalog.get(name), catalog.get(source).allocated(source)
         lod = () if shared.dtype.is_string else carried(entry.tensor.lod, shared.shape)
-        return catalog.bind(name, _successor(entry, replace(shared, lod=lod)))
+        return transaction.bind(name, _successor(entry, replace(shared, lod=lod)), sources=[source])
 
 
 def rename(store: Store, name: str, new_name: str, *, overwrite: bool) -> Status:
     catalog = store.catalog
-    with catalog.lock:
-        entry = replace(catalog.get(name))
+    catalog.check_changeable(name)
+    with catalog.transaction() as transaction:
+        entry = catalog.get(name)
         if check_name(new_name) == name:
             return catalog.status(name)
-        if new_name in catalog.entries and not overwrite:
+        if new_name in catalog and not overwrite:
             raise AlreadyExists(f"{new_name!r} already exists; delete it, or pass replace=True")
-        return Status(new_name, entry, catalog.commit({new_name: entry}, (name,)))
+        return transaction.rename(name, new_name, replace(entry, binding=Binding(entry.expires)))
 
 
 def split(
-    store: Store, name: str, into: str, axis: int, lengths: Callable[[int], Sequence[int]]
+    store: Store,
+    name: str,
+    into: str,
+    axis: int,
+    lengths: Callable[[int], Sequence[int]],
+    is_wanted: Wanted,
 ) -> list[Status]:
-    """Binds the parts. `lengths` turns the length of the axis into theirs."""
+    """Binds the parts, and drops an earlier split's. `lengths` turns the axis's into theirs."""
     catalog, into = store.catalog, check_prefix(into)
-    with catalog.lock:
-        tensor = catalog.get(name).allocated(name)
-        axis = geometry.check_axis(axis, len(tensor.shape))
-        bind: dict[str, Entry] = {}
-        for view in geometry.split(tensor.geometry, axis, lengths(tensor.shape[axis])):
-            part = check_name(f"{into}/{len(bind)}")
-            bind[part] = Entry(
-                tensor.viewed(view), declaration(catalog, part, tensor.dtype, view.shape)
-            )
-        stale: list[str] = []
-        while (part := f"{into}/{len(bind) + len(stale)}") in catalog.entries:
-            stale.append(part)
-        revision = catalog.commit(bind, stale)
-        return [Status(part, entry, revision) for part, entry in bind.items()]
+    catalog.check_changeable(f"{into}/0")
+    while True:
+        with Scope(store.pool, is_wanted) as scope:
+            entry = store.claim_names(scope, (name,), read=False)[name]
+            tensor, present = entry.allocated(name), catalog.under(into)
+            along = geometry.check_axis(axis, len(tensor.shape))
+            declarations, binding = present.declarations(), Binding()
+            parts: dict[str, Entry] = {}
+            for view in geometry.split(tensor.geometry, along, lengths(tensor.shape[along])):
+                part, viewed = check_name(f"{into}/{len(parts)}"), tensor.viewed(view)
+                check_declared(part, declarations.get(part), viewed)
+                parts[part] = Entry(viewed, declarations.get(part), binding).untracked()
+            stale: list[str] = []
+            while present.get(beyond := f"{into}/{len(parts) + len(stale)}"):
+                stale.append(beyond)
+            rows = ((part, parts[part], tensor.holder) for part in sorted(parts))
+            version = Version(into, Names.of(rows, {tensor.holder}), {}, binding)
+            (merge := Merge(version, stale)).over(present)
+            with catalog.transaction(version) as transaction:
+                is_as_seen = catalog.still_has(name, entry) and beyond not in catalog
+                if is_as_seen and catalog.under(into).declarations() == declarations:
+                    revision = transaction.merge(merge, as_set=False, source=name)
+                    return [Status(part, bound, revision) for part, bound in parts.items()]
 
 
 @packs_if_need_be
@@ -179,17 +198,20 @@ def save(
     is_wanted: Callable[[], bool],
 ) -> Status:
     catalog = store.catalog
-    with catalog.lock:
-        check_revision(check_name(name), catalog.name_revision(name), if_revision)
+    catalog.check_changeable(name)
+    check_revision(check_name(name), catalog.name_revision(name), if_revision)
     with Scope(store.pool, is_wanted, overflow=True) as scope:
-        evaluation = Evaluation(program, scope, operands(store.claim_names(scope, program.names())))
+        stored = operands(store.claim_names(scope, program.names()))
+        evaluation = Evaluation(program, scope, stored)
         evaluation.run()
         tensor, *others = evaluation.results()
         if others:
             raise InvalidArgument(f"only one result can be saved as {name!r}")
         if tensor.holder in scope.made and not tensor.is_whole:  # Keep no more than was asked for.
-            tensor = cards.run(Workspace(scope, tensor.place), operation.find("copy"), [tensor])
-        with catalog.lock:
-            check_revision(name, catalog.name_revision(name), if_revision)
-            declared = declaration(catalog, name, tensor.dtype, tensor.shape)
-            return catalog.bind(name, Entry(tensor, declared))
+            tensor = gpus.run(Workspace(scope, tensor.place), operation.find("copy"), [tensor])
+        sources = [source for source, x in stored.items() if x.holder is tensor.holder]
+        with catalog.transaction() as transaction:
+            old = check_target(catalog, name, tensor, if_revision)
+            return transaction.bind(
+                name, Entry(tensor, old.declared if old else None), sources=sources
+            )

@@ -6,10 +6,11 @@ import threading
 import time
 
 from tensord.errors import InvalidArgument
-from tensord_server.store.catalog import Catalog
+from tensord_server.catalog import Catalog, Change
 
 _MAX_SLEEP_S = 3600.0  # A lock's timeout has a limit, and a time to live has none.
 _RETRY_S = 1.0
+_REST = 4  # A round looks at every leaf, so it is followed by a pause of so many times that.
 
 log = logging.getLogger(__name__)
 
@@ -29,24 +30,35 @@ class Reaper:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._stopped = False
+        self._soonest = math.inf
+        self._woken = threading.Event()
+        catalog.follow(self._on_change)
         self._thread = threading.Thread(target=self._run, name="tensord-expiry", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        with self._catalog.lock:
-            self._stopped = True
-            self._catalog.deadline_added.notify()
+        self._stopped = True
+        self._woken.set()
         self._thread.join()
 
+    def _on_change(self, change: Change) -> None:
+        if change.expires is not None and change.expires < self._soonest:
+            self._woken.set()
+
     def _run(self) -> None:
-        catalog = self._catalog
-        with catalog.lock:
-            while not self._stopped:
+        while True:
+            self._soonest = math.inf  # So that no deadline that comes during the round is missed.
+            self._woken.clear()
+            if self._stopped:
+                return
+            try:
                 now = time.monotonic()
-                try:
-                    catalog.expire(now)
-                    soonest = catalog.deadlines[0][0] if catalog.deadlines else math.inf
-                except Exception:
-                    log.exception("the expiry of names failed, and will run again")
-                    soonest = now + _RETRY_S
-                catalog.deadline_added.wait(min(soonest - now, _MAX_SLEEP_S))
+                soonest = self._catalog.next_expiry()
+                pause_s = _REST * (time.monotonic() - now)
+                if soonest <= now:
+                    self._catalog.expire(now)
+            except Exception:
+                log.exception("the expiry of names failed, and will run again")
+                soonest, pause_s = now + _RETRY_S, 0
+            self._soonest = soonest
+            self._woken.wait(min(max(soonest - time.monotonic(), pause_s), _MAX_SLEEP_S))

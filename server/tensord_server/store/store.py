@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from tensord.errors import Conflict
-from tensord_server.memory.heap import trim_heap
+from tensord_server.catalog import Catalog, Entry
 from tensord_server.memory.holders import Claim, Pin
 from tensord_server.memory.pool import Pool, Scope
-from tensord_server.store.catalog import Catalog, Entry
 from tensord_server.store.expiry import Reaper
+from tensord_server.store.resolver import NOTHING, Resolver
 from tensord_server.store.waits import Waits
 
 
@@ -20,6 +20,7 @@ class Store:
         self.pool = Pool(capacities, disk_folder)
         self.instance = secrets.token_hex(16)  # A revision means something only together with this.
         self.catalog = Catalog(self.pool, max_tensors)
+        self.resolver = Resolver()
         self.waits = Waits(self.catalog)
         self._reaper = Reaper(self.catalog)
 
@@ -33,7 +34,7 @@ class Store:
     ) -> dict[str, Entry]:
         """Claims the holders of some entries, to share or, for the name `alone`, to write.
 
-        `look_up` runs under the catalog's lock. The entries returned were all current at one moment
+        `look_up` runs in a transaction. The entries returned were all current at one moment
         at which the claim was held, so the caller sees the store as it was then.
 
         Spilled holders come home, but for those whose bytes the caller leaves `unread`. Where they
@@ -47,12 +48,12 @@ class Store:
             if not (unread and unread(name, entry))
         }
         if spilled:
-            self.pool.ledger.recount(spilled, ())
+            self.pool.ledger.retain(spilled)
             scope.unclaim()
             try:
                 self.pool.spill.bring_home(spilled)
             finally:
-                self.pool.ledger.recount((), spilled)
+                self.pool.ledger.release(spilled)
             entries = self._claim(scope, look_up, alone)
         return entries
 
@@ -61,7 +62,7 @@ class Store:
     ) -> dict[str, Entry]:
         ledger = self.pool.ledger
         while True:
-            with self.catalog.lock:
+            with self.catalog.transaction():
                 entries = look_up()
                 exclusive = entries[alone].holder if alone is not None else None
                 if exclusive is not None and exclusive.digest:
@@ -87,6 +88,8 @@ class Store:
     def claim_names(
         self, scope: Scope, names: Collection[str], alone: str | None = None, *, read: bool = True
     ) -> dict[str, Entry]:
+        if (holding := self.resolver.holding(names, scope.is_wanted)) is not NOTHING:
+            scope.enter(holding)
         get, unread = self.catalog.get, None if read else lambda *_: True
         return self.claim(scope, lambda: {name: get(name) for name in names}, alone, unread=unread)
 
@@ -94,17 +97,9 @@ class Store:
         """Ends pins. The end of a live mapping counts as a write, since it may have made some."""
         for pin in pins:
             if pin.mapped is not None:
-                with self.catalog.lock:
-                    self.catalog.touch(pin.mapped)
+                with self.catalog.transaction() as transaction:
+                    transaction.touch(pin.mapped, pin.label)
         self.pool.ledger.unpin(pins)
-
-    def trim(self) -> None:
-        """Gives back the heap that names and calls no longer use."""
-        with self.catalog.lock:
-            self.catalog.shrink()
-        for place in self.pool.places.values():
-            place.allocator.shrink()
-        trim_heap()
 
     def close(self) -> None:
         """Call it once no request is running."""

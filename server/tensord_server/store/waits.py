@@ -3,60 +3,37 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from tensord.errors import InvalidArgument, Timeout, Unavailable
+from tensord_server.catalog import Catalog, Change
+from tensord_server.catalog.names import check_prefix, overlap, prefixes
+from tensord_server.memory.holders import Holder
 from tensord_server.periodic import Periodic
-from tensord_server.store.catalog import Catalog
-from tensord_server.store.names import check_prefix, overlap
 
 MAX_WAITS = 1024  # Each parks a thread.
 _CALLER_CHECK_S = 0.5  # How soon a wait ends after its caller has gone.
 
 
-class _Watch:
-    """What all the waits on one name share, so that a change costs one look at its members."""
-
-    def __init__(self, catalog: Catalog, name: str) -> None:
-        self.callers: list[Callable[[], bool]] = []  # Each says whether its caller is there.
-        self.changed = threading.Event()
-        self.changed.set()
-        self._catalog = catalog
-        self._name = name
-        self._revision = 0
-        self._keys: set[Hashable] = set()
-
-    def revision(self, after: int) -> int:
-        """The name's revision. Unless it is above `after`, the next change sets `changed`."""
-        if self.changed.is_set():
-            catalog, name = self._catalog, self._name
-            announced = (at for prefix, at in catalog.shared.items() if overlap(prefix, name))
-            self._revision = max([catalog.latest_revision(name), *announced])
-            if self._revision > after and len(self.callers) == 1:
-                return self._revision
-            self.stop()
-            self.changed = threading.Event()
-            entries = (catalog.entries.get(member) for member in (name, *catalog.under(name)))
-            self._keys = {name, *(entry.holder for entry in entries if entry)}
-            for key in self._keys:
-                catalog.watchers.setdefault(key, set()).add(self.changed)
-        return self._revision
-
-    def stop(self) -> None:
-        watchers = self._catalog.watchers
-        for key in self._keys:
-            watchers[key].remove(self.changed)
-            if not watchers[key]:
-                del watchers[key]
+@dataclass(slots=True, eq=False)
+class _Wait:
+    name: str
+    caller_is_there: Callable[[], bool]
+    changed: threading.Event = field(default_factory=threading.Event)
 
 
 class Waits:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._watches: dict[str, _Watch] = {}
+        self._lock = threading.Lock()
+        self._by_name: dict[str, set[_Wait]] = {}
+        # The holders that a write through some other name would change for that wait.
+        self._aliased: dict[_Wait, Collection[Holder]] = {}
         self._count = 0
         self._closed = False
+        catalog.follow(self._on_change)
         self._sweeper = Periodic("check of waits", self._wake_the_deserted, _CALLER_CHECK_S)
 
     def __len__(self) -> int:
@@ -69,49 +46,77 @@ class Waits:
         if timeout_s is not None and not timeout_s >= 0:
             raise InvalidArgument(f"timeout must be 0 or more seconds, not {timeout_s}")
         deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
-        with self._watching(name, caller_is_there) as watch:
-            while True:
-                with self._catalog.lock:
-                    revision, changed = watch.revision(after), watch.changed
-                    if revision > after:
-                        return revision
-                    if self._closed:
-                        raise Unavailable(f"the server stopped during the wait for {name!r}")
+        with self._parked(_Wait(name, caller_is_there)) as wait:
+            while (revision := self._look(wait)) <= after:
+                if self._closed:
+                    raise Unavailable(f"the server stopped during the wait for {name!r}")
                 if time.monotonic() >= deadline:
                     state = f"still at revision {revision}" if revision else "still absent"
                     raise Timeout(f"{name!r} is {state} after a wait of {timeout_s} s")
-                changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+                wait.changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
                 if not caller_is_there():
                     raise Unavailable("the caller has gone")
+            return revision
 
     def close(self) -> None:
         """Fails the parked waits, and all later ones."""
-        with self._catalog.lock:
-            self._closed = True
-            for watch in self._watches.values():
-                watch.changed.set()
+        self._closed = True
+        for wait in self._all():
+            wait.changed.set()
         self._sweeper.stop()
+
+    def _look(self, wait: _Wait) -> int:
+        """The name's revision. The next change that concerns it sets `changed`."""
+        catalog, name = self._catalog, wait.name
+        with catalog.transaction():
+            wait.changed.clear()
+            names, itself = catalog.under(name), catalog.find(name)
+            aliased = names.aliased()
+            if itself and itself.holder:
+                aliased |= {itself.holder}
+            with self._lock:
+                self._aliased.pop(wait, None)
+                if aliased:
+                    self._aliased[wait] = aliased
+            announced = (at for prefix, at in catalog.shared.items() if overlap(prefix, name))
+            return max(catalog.set_revision(name, names), catalog.name_revision(name), *announced)
+
+    def _on_change(self, change: Change) -> None:
+        if not self._count:
+            return
+        with self._lock:
+            names = {above for name in change.names for above in prefixes(name)}
+            if change.prefixes:
+                names.update(filter(change.concerns, self._by_name))
+            woken = [wait for name in names for wait in self._by_name.get(name, ())]
+            if change.written is not None:
+                woken += (wait for wait, on in self._aliased.items() if change.written in on)
+        for wait in woken:
+            wait.changed.set()
+
+    def _all(self) -> list[_Wait]:
+        with self._lock:
+            return [wait for waits in self._by_name.values() for wait in waits]
 
     def _wake_the_deserted(self) -> None:
         """One thread looks after them all, so that a parked wait's own thread never wakes."""
-        for watch in self._watches.copy().values():
-            if not all(is_there() for is_there in watch.callers.copy()):
-                with self._catalog.lock:
-                    watch.changed.set()
+        for wait in self._all():
+            if not wait.caller_is_there():
+                wait.changed.set()
 
     @contextmanager
-    def _watching(self, name: str, caller_is_there: Callable[[], bool]) -> Iterator[_Watch]:
-        with self._catalog.lock:
+    def _parked(self, wait: _Wait) -> Iterator[_Wait]:
+        with self._lock:
             if self._count >= MAX_WAITS:
                 raise Unavailable(f"the server has its limit of {MAX_WAITS} waits; try again later")
-            watch = self._watches.setdefault(name, _Watch(self._catalog, name))
-            watch.callers.append(caller_is_there)
+            self._by_name.setdefault(wait.name, set()).add(wait)
             self._count += 1
         try:
-            yield watch
+            yield wait
         finally:
-            with self._catalog.lock:
+            with self._lock:
                 self._count -= 1
-                watch.callers.remove(caller_is_there)
-                if not watch.callers:
-                    self._watches.pop(name).stop()
+                self._aliased.pop(wait, None)
+                self._by_name[wait.name].remove(wait)
+                if not self._by_name[wait.name]:
+                    del self._by_name[wait.name]

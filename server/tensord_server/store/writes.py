@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tensord.errors import InvalidArgument
+from tensord_server.catalog import Status, check_revision
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.ops.program import Evaluation, Program, Stored
 from tensord_server.ops.registry import Operation
 from tensord_server.store import edits
-from tensord_server.store.catalog import Status, check_revision
 from tensord_server.store.reads import Reading, Readings, operands
 from tensord_server.store.store import Store
 from tensord_server.tensors.incoming import Incoming, Receiver, receive
@@ -27,14 +27,14 @@ def write(
     is_wanted: Callable[[], bool],
 ) -> Status:
     """Applies a write to the tensor, with the program's results as its operands."""
-    with store.catalog.lock:
-        entry = store.catalog.get(name)
-        check_revision(name, entry.revision, if_revision)
-        place = entry.allocated(name).place
+    store.catalog.check_changeable(name)
+    _, entry, revision = store.catalog.status(name)
+    check_revision(name, revision, if_revision)
+    place = entry.allocated(name).place
     # The operands arrive before anything is claimed, so that a slow client holds up nobody.
     with Scope(store.pool, overflow=True) as upload:
         values = [array for array in program.arrays if isinstance(array, Incoming)]
-        holders = receive(upload, [(value, place) for value in values], receiver)
+        holders = receive(upload, values, [place] * len(values), receiver)
         arrays = [on_holder(v.dtype, v.shape, h) for v, h in zip(values, holders, strict=True)]
         program = replace(program, arrays=arrays)
         while True:
@@ -61,12 +61,12 @@ def _try_write(
         evaluation.run()
         prepared = evaluation.call(operation, [Stored(name), *program.results])
         if not isinstance(prepared, Holder):
-            scope.leave_readers(holder)
+            scope.copy_if_pinned(holder)
         # The write happens here, as far as anyone can tell: its readers wait for the claim.
-        with catalog.lock:
-            if catalog.entries.get(name) is not entry:
+        with catalog.transaction() as transaction:
+            if not catalog.still_has(name, entry):
                 return None
-            catalog.touch(holder)
+            transaction.touch(holder, name)
             status = catalog.status(name)
         if isinstance(prepared, Holder):
             store.pool.ledger.swap(holder, prepared)
@@ -78,6 +78,7 @@ def _try_write(
 @packs_if_need_be
 def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
     """Pins a dense tensor's block for a client to write to, giving it zeros first if need be."""
+    store.catalog.check_changeable(name)
     while True:
         with Scope(store.pool) as scope:
             entry = store.claim_names(scope, (name,), alone=name)[name]
@@ -90,12 +91,12 @@ def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
                     "write with t[index] = value"
                 )
             if not isinstance(tensor, Blank):
-                scope.leave_readers(tensor.holder)
+                scope.copy_if_pinned(tensor.holder)
                 if tensor.holder.is_spilled:
                     scope.relocate(tensor.holder, tensor.place)
                 pin = store.pool.ledger.pin(tensor.holder, owner, name, mutable=True)
-                with store.catalog.lock:
-                    store.catalog.touch(tensor.holder)
+                with store.catalog.transaction() as transaction:
+                    transaction.touch(tensor.holder, name)
                 reading = Reading(tensor, nbytes=tensor.nbytes, pin=pin)
                 return Readings(store, owner, [reading], [pin], Status(name, entry, entry.revision))
         edits.allocate(store, name, "")

@@ -4,6 +4,7 @@ The rules are NumPy's, worked out on numbers alone so that they serve every plac
 tensor. Strides and offsets are in bytes.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from types import EllipsisType
@@ -11,9 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensord.dtypes import Shape
+from tensord._common.dtypes import Shape
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_INFOS, MAX_RANK
+from tensord_server.memory.staging import is_packed
 
 BasicIndex: TypeAlias = int | slice | EllipsisType | None
 _MAX_BYTES = 2**62
@@ -58,6 +60,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
         raise InvalidArgument(f"the shapes {listed} do not broadcast together") from None
 
 
+@functools.lru_cache(1024)  # Tensors of one shape then share one geometry, too.
 def row_major(shape: Shape, itemsize: int, offset: int = 0) -> Geometry:
     strides = []
     for dim in reversed(shape):
@@ -66,12 +69,9 @@ def row_major(shape: Shape, itemsize: int, offset: int = 0) -> Geometry:
     return Geometry(shape, tuple(reversed(strides)), offset)
 
 
+@functools.lru_cache(1024)
 def is_row_major(view: Geometry, itemsize: int) -> bool:
-    for dim, stride in zip(reversed(view.shape), reversed(view.strides), strict=True):
-        if dim != 1 and stride != itemsize:
-            return 0 in view.shape
-        itemsize *= dim
-    return True
+    return is_packed(view.shape, view.strides, itemsize)
 
 
 def index(view: Geometry, items: Sequence[BasicIndex]) -> Geometry:

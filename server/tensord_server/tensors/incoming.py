@@ -1,5 +1,6 @@
 """Values on their way into memory, whichever transport brings their bytes."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,14 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tensord import strings
-from tensord.dtypes import DType, Shape
+from tensord._common import strings
+from tensord._common.dtypes import DType, Shape
 from tensord.errors import InvalidArgument, OutOfMemory
-from tensord.places import DEFAULT_PLACE
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
-from tensord_server.memory.transfer import device_of, fill
 from tensord_server.tensors.crossing import copy_holder
 
 # Has the client fill these holders with the payloads that it announced.
@@ -32,36 +31,37 @@ class Incoming:
 
 
 def receive(
-    scope: Scope, values: Sequence[tuple[Incoming, str]], receiver: Receiver
+    scope: Scope, values: Sequence[Incoming], places: Sequence[str], receiver: Receiver
 ) -> list[Holder]:
-    """Puts each value in a new holder on the place given with it."""
-    holders = _allocate_all(scope, values)
+    """Puts each value in a new holder, on the place that has its position."""
+    holders = _allocate_all(scope, values, places)
     awaited = []
-    for (value, _), holder in zip(values, holders, strict=True):
+    for value, holder in zip(values, holders, strict=True):
         if value.data is None:
             awaited.append(holder)
-        elif device_of(holder.block):
-            fill(holder.block, 0, holder.nbytes, [np.frombuffer(value.data, np.uint8)])
         else:
-            holder.view()[:] = np.frombuffer(value.data, np.uint8)
+            block = holder.block
+            block.allocator.backing.write(block.offset, value.data)
     receiver(awaited)
-    for (value, _), holder in zip(values, holders, strict=True):
-        if not value.dtype.is_string:
-            continue
-        if device_of(holder.block):
-            _check_strings(value, staged := copy_holder(scope, holder, DEFAULT_PLACE))
-            scope.discard([staged])
-        else:
-            _check_strings(value, holder)
+    for value, holder in zip(values, holders, strict=True):
+        if value.dtype.kind == "s":
+            host = scope.pool.place(holder.place).host
+            readable = holder if host == holder.place else copy_holder(scope, holder, host)
+            _check_strings(value, readable)
+            scope.discard({readable} - {holder})
     return holders
 
 
 @packs_if_need_be
-def _allocate_all(scope: Scope, values: Sequence[tuple[Incoming, str]]) -> list[Holder]:
+def _allocate_all(scope: Scope, values: Sequence[Incoming], places: Sequence[str]) -> list[Holder]:
+    if len(values) == 1:
+        return [scope.allocate(places[0], values[0].nbytes)]
     holders: list[Holder] = []
     try:
-        for value, place in values:
-            holders.append(scope.allocate(place, value.nbytes))
+        for place, run in itertools.groupby(places):
+            same = values[len(holders) : len(holders) + len(list(run))]
+            for made in scope.allocate_all(place, [value.nbytes for value in same]):
+                holders += made
     except OutOfMemory:
         scope.discard(holders)
         raise

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensord.dtypes import Array, DType, Shape
+from tensord._common.dtypes import Array, DType, Shape
 from tensord.errors import InvalidArgument
 from tensord.limits import check_lod_size
 from tensord_server.memory.pool import Pool

@@ -8,21 +8,20 @@ Reading or writing a tensor's bytes takes a claim on its holder.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from typing_extensions import Self
 
-from tensord import strings
-from tensord.dtypes import NOT_IN_NUMPY, Array, DType, Shape
-from tensord.errors import InvalidArgument, OutOfMemory
-from tensord_server.memory.backing import NeedsHost
-from tensord_server.memory.backings import card_ordinal
+from tensord._common import strings
+from tensord._common.dtypes import Array, DType, Shape
+from tensord.errors import InvalidArgument
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
-from tensord_server.memory.transfer import device_of, zero
+from tensord_server.memory.transfer import outlets, zero
 from tensord_server.tensors.geometry import Geometry, check_shape, is_row_major, row_major
 from tensord_server.tensors.lod import Lod
 
@@ -35,11 +34,6 @@ def check_numbers(dtype: DType) -> None:
             f"{dtype} has two numbers in each element, so it can only be stored and moved; "
             'view("uint8", into=...) gives its bytes'
         )
-
-
-def carrier(dtype: DType) -> np.dtype[Any]:
-    """A dtype in which CuPy moves such elements bit for bit."""
-    return np.dtype(f"u{dtype.itemsize}") if dtype.itemsize <= 8 else dtype.numpy
 
 
 @dataclass(slots=True, eq=False)
@@ -95,9 +89,26 @@ class Tensor:
         """Whether the holder's bytes are exactly this tensor's payload."""
         return self.is_row_major and self.size * self.dtype.itemsize == self.room
 
-    def payload_on(self, memory: Array) -> Array:
-        """An array whose row-major bytes are the payload, given the bytes of a whole holder."""
-        return memory
+    def payload(self, block: Block, nbytes: int) -> Iterator[Array]:
+        """Host arrays whose row-major bytes are the payload, each valid until the next.
+
+        The block is the tensor's, or was when it was pinned. A string tensor must be whole.
+        """
+        return outlets(block, nbytes)
+
+    def payload_bytes(self) -> bytes:
+        block, nbytes = self.holder.block, self.nbytes
+        if self.is_row_major:
+            return block.backing.read(block.offset + self.geometry.offset, nbytes)
+        return b"".join([array.tobytes() for array in self.payload(block, nbytes)])
+
+    def on(self, holder: Holder) -> Self:
+        """The same meta on another holder."""
+        twin = object.__new__(type(self))  # Several times as fast as `replace`.
+        twin.dtype, twin.geometry, twin.holder = self.dtype, self.geometry, holder
+        twin.layout, twin.lod, twin.shape = self.layout, self.lod, self.shape
+        twin.size, twin.is_row_major = self.size, self.is_row_major
+        return twin
 
     def viewed(self, geometry: Geometry) -> Self:
         return replace(self, geometry=geometry, lod=())
@@ -105,34 +116,19 @@ class Tensor:
 
 @dataclass(slots=True, eq=False)
 class DenseTensor(Tensor):
-    def payload_on(self, memory: Array) -> Array:
-        shape, strides, offset = self.geometry
-        return np.ndarray(shape, self.dtype.numpy, memory, offset, strides)
+    def payload(self, block: Block, nbytes: int) -> Iterator[Array]:
+        if self.is_row_major:
+            return outlets(block, nbytes, self.geometry.offset)
+        return block.backing.elements(block.offset, block.size, self.geometry, self.dtype)
 
     def array(self) -> Array:
-        """The elements: a NumPy array on the host, and a CuPy array on a card."""
+        """The elements: a NumPy array on the host, and a CuPy array on a GPU."""
         check_numbers(self.dtype)
-        if self.dtype.name in NOT_IN_NUMPY:
-            device = device_of(self.holder.block)
-            if device is not None and self.dtype.name not in device.extra_dtypes:
-                raise NeedsHost
-        return self._array(self.dtype.numpy)
+        return self.holder.array(self.geometry, self.dtype, bits=False)
 
     def bits(self) -> Array:
-        """As `array`, but only for moving elements, which a card can do with every dtype."""
-        return self._array(carrier(self.dtype))
-
-    def _array(self, dtype_on_card: np.dtype[Any]) -> Array:
-        holder = self.holder
-        if card_ordinal(holder.place) is None:
-            return self.payload_on(holder.view())
-        if (device := device_of(holder.block)) is None:
-            raise OutOfMemory(
-                f"an operand is spilled to disk, and {holder.place} has no room to take it back; "
-                f"delete tensors or raise --place {holder.place}=..."
-            )
-        shape, strides, offset = self.geometry
-        return device.array(holder.block.offset + offset, shape, strides, dtype_on_card)
+        """As `array`, but only for moving elements, which a GPU can do with every dtype."""
+        return self.holder.array(self.geometry, self.dtype, bits=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -146,6 +142,9 @@ class StringTensor(Tensor):
     @property
     def room(self) -> int:
         return self.slots * self.dtype.itemsize
+
+    def on(self, holder: Holder) -> Self:
+        return replace(self, holder=holder)
 
     def table(self) -> pa.Array:
         """All the strings of the holder, on its own memory."""

@@ -13,8 +13,8 @@ from typing import IO
 import numpy as np
 
 from tensord import InvalidArgument, TensordError
-from tensord.chunks import pieces
-from tensord.dtypes import Array
+from tensord._common.chunks import pieces
+from tensord._common.dtypes import Array
 from tensord_server.cli.progress import Advance, is_shown, progress
 
 

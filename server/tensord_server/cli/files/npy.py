@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from tensord import InvalidArgument
-from tensord.dtypes import NOT_IN_NUMPY, Array, from_numpy
+from tensord._common.dtypes import NOT_IN_NUMPY, Array, from_numpy
 from tensord.limits import CHUNK_BYTES
 from tensord_server.cli.files.common import (
     Contents,

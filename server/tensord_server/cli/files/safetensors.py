@@ -12,24 +12,11 @@ from typing import Any
 from safetensors import SafetensorError, __version__, safe_open
 
 from tensord import InvalidArgument
-from tensord.dtypes import FLOAT4_X2, Array, from_numpy, parse_dtype
+from tensord._common.dtypes import DTYPES, FLOAT4_X2, Array, from_numpy, parse_dtype
 from tensord_server.cli.files.common import Contents, map_file, read_ahead, write_elements
 from tensord_server.cli.progress import Advance, progress
 
-_NAMES = {
-    "BOOL": "bool",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": FLOAT4_X2.name,  # A file's shape counts the 4-bit numbers, and a tensor's their pairs.
-    "C64": "complex64",
-}
+_NAMES = {dtype.safetensors: dtype.name for dtype in DTYPES if dtype.safetensors}
 _CODES = {name: code for code, name in _NAMES.items()}
 _HEADER_LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
@@ -65,7 +52,7 @@ def map_tensors(path: Path) -> Contents:
         begin, end = (start + offset for offset in entry["data_offsets"])
         elements = mapped[begin:end].view(parse_dtype(_NAMES[entry["dtype"]]).numpy)
         shape = entry["shape"]
-        if entry["dtype"] == "F4":
+        if entry["dtype"] == "F4":  # A file counts the 4-bit numbers, and a tensor their pairs.
             if not shape or shape[-1] % 2:
                 raise InvalidArgument(f"{key!r} is F4 of shape {shape}, whose rows end mid-byte")
             shape[-1] //= 2

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tensord import InvalidArgument
-from tensord.dtypes import Array
+from tensord._common.dtypes import Array
 from tensord_server.cli.progress import progress
 
 _NOT_IN_A_LINE = re.compile("[\n\r\0]")

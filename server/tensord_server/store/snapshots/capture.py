@@ -10,13 +10,14 @@ No claim counts as a use, so spilled holders are read where they lie.
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 
-from tensord_server.memory.allocator import Block
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Claim, Holder, Owner, Pin
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import outlets
+from tensord_server.store.snapshots.catalog_copy import CatalogCopy
 from tensord_server.store.snapshots.packs import Extent, PackWriter
-from tensord_server.store.snapshots.picture import Picture
 from tensord_server.store.store import Store
+from tensord_server.untracked import untrack
 
 BATCH_HOLDERS = 1024  # Claiming and pinning so many takes a few milliseconds.
 _BATCH_BYTES = 4 << 20
@@ -25,23 +26,23 @@ _OWNER = Owner(0, "a snapshot")
 
 
 class Capture:
-    def __init__(self, store: Store, picture: Picture, writer: PackWriter) -> None:
+    def __init__(self, store: Store, copy: CatalogCopy, writer: PackWriter) -> None:
         self._store = store
         self._ledger = store.pool.ledger
-        self._picture = picture
+        self._copy = copy
         self._writer = writer
         self._pinned: deque[tuple[Holder, Pin, Extent]] = deque()
 
     def run(self) -> None:
-        """Leaves the picture at one revision, with the extent of each holder at that revision."""
+        """Leaves the copy at one revision, with the extent of each holder at that revision."""
         try:
             for _ in range(_MAX_PASSES):
                 if self._can_pin_all():
                     break
                 before = self._pending_bytes()
-                for batch in _batches(list(self._picture.pending)):
+                for batch in _batches(list(self._copy.pending)):
                     self._write_ahead(batch)
-                self._picture.draw_near()
+                self._copy.catch_up()
                 if self._pending_bytes() > before / 2:  # The writers are as fast as the disk.
                     break
             while not self._pin_one_revision():
@@ -51,14 +52,14 @@ class Capture:
             self._unpin_all()
 
     def _pending_bytes(self) -> int:
-        return sum(holder.nbytes for holder in self._picture.pending)
+        return sum(holder.nbytes for holder in self._copy.pending)
 
     def _can_pin_all(self) -> bool:
         """Whether it is quick, and leaves each place the room to replace all that is pinned."""
-        if len(self._picture.pending) > BATCH_HOLDERS:
+        if len(self._copy.pending) > BATCH_HOLDERS:
             return False
         totals: Counter[str] = Counter()
-        for holder in self._picture.pending:
+        for holder in self._copy.pending:
             if not holder.mappings:
                 totals[holder.block.allocator.place] += holder.nbytes
         places = self._store.pool.places
@@ -76,12 +77,13 @@ class Capture:
         Holders that become pending while the first claim waits get a second one. Claiming all
         anew instead would give the writers their turn back, again and again.
         """
-        picture, pool = self._picture, self._store.pool
+        copy, pool = self._copy, self._store.pool
         with Scope(pool) as early, Scope(pool) as late:
             held = self._claim_pending(early, None).shared
-            with self._store.catalog.lock:
-                picture.catch_up()
-                revisions = {holder: holder.revision for holder in picture.pending}
+            copy.catch_up()
+            with self._store.catalog.transaction():
+                copy.settle()
+                revisions = {holder: holder.revision for holder in copy.pending}
                 late.claim = claim = Claim(revisions.keys() - held, is_use=False)
                 granted = self._ledger.claim(claim)
             try:
@@ -96,11 +98,11 @@ class Capture:
         return True
 
     def _claim_pending(self, scope: Scope, among: Iterable[Holder] | None) -> Claim:
-        picture = self._picture
-        picture.draw_near()
-        with self._store.catalog.lock:
-            picture.catch_up()
-            pending = picture.pending
+        copy = self._copy
+        copy.catch_up()
+        with self._store.catalog.transaction():
+            copy.catch_up()
+            pending = copy.pending
             holders = set(pending) if among is None else {h for h in among if h in pending}
             scope.claim = claim = Claim(holders, is_use=False)
             granted = self._ledger.claim(claim)
@@ -121,8 +123,10 @@ class Capture:
         places = self._store.pool.places
         held = {h for h in wanted if h.mappings or h.nbytes > places[h.place].free_bytes}
         # Blocks in memory first, since requests may be waiting for their room.
-        steady = sorted((h for h in wanted if h not in held), key=lambda h: (h.is_spilled, h.id))
-        names = self._picture.pending
+        steady = sorted(
+            (h for h in wanted if h not in held), key=lambda h: (h.is_spilled, h.block.offset)
+        )
+        names = self._copy.pending
         pins = self._ledger.pin_all([(holder, names[holder]) for holder in steady], _OWNER)
         for holder, pin in zip(steady, pins, strict=True):
             state = Extent(0, 0, holder.nbytes, 0, holder.place, revisions[holder])
@@ -146,7 +150,8 @@ class Capture:
         pack, offset, crc = self._writer.append(
             outlets(block, nbytes), nbytes, copy=state.was_mapped
         )
-        self._picture.record(holder, Extent(pack, offset, nbytes, crc, *state[4:]))
+        untrack(extent := Extent(pack, offset, nbytes, crc, *state[4:]))
+        self._copy.record(holder, extent)
 
     def _unpin_all(self) -> None:
         self._ledger.unpin([pin for _, pin, _ in self._pinned])

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensord.dtypes import parse_dtype
+from tensord._common.dtypes import parse_dtype
 from tensord.errors import InvalidArgument
+from tensord_server.catalog import Binding, Contents, Entry, SetRecord
 from tensord_server.memory.holders import Holder
-from tensord_server.store.catalog import Contents, Entry, SetRecord
 from tensord_server.store.snapshots.folder import create, sync, unreadable
 from tensord_server.store.snapshots.packs import Extent
 from tensord_server.tensors.geometry import Geometry
@@ -46,7 +46,7 @@ class View(NamedTuple):
 class Manifest:
     """A manifest as read. Its tensors stay text until they are asked for, which is far smaller."""
 
-    contents: Contents = field(default_factory=lambda: Contents(0, {}, {}, {}))
+    contents: Contents = field(default_factory=Contents)
     packs: dict[int, int] = field(default_factory=dict)  # Number to size.
     extents: list[Extent] = field(default_factory=list)
     spilled: set[int] = field(default_factory=set)  # Positions in `extents`.
@@ -54,11 +54,21 @@ class Manifest:
     tensor_lines: list[bytes] = field(default_factory=list)
 
     def tensors(self) -> Iterator[tuple[str, Entry, View | None]]:
-        """Each entry is a blank. Those with a view belong on a holder."""
+        """Each entry is a blank, which belongs on a holder if it has a view.
+
+        Neighbours that differ in nothing but their names and holders come with the same entry.
+        """
         for line in self.tensor_lines:
+            entries: dict[str, Entry] = {}
             for name, bound, expires, meta, view, declared in json.loads(line)[1]:
-                expires = _shifted(expires, self.lag_s)
-                entry = Entry(_blank(meta), declared and _blank(declared), expires, bound)
+                form = (
+                    name if meta[4] else repr((bound, expires, meta, view and view[1:], declared))
+                )
+                if (entry := entries.get(form)) is None:
+                    binding = Binding(_shifted(expires, self.lag_s), bound)
+                    entry = entries[form] = Entry(
+                        _blank(meta), declared and _blank(declared), binding
+                    )
                 if view is not None and not 0 <= view[0] < len(self.extents):
                     raise ValueError(f"{name!r} lies on the unknown holder {view[0]}")
                 yield name, entry, view and View(*view)
@@ -101,17 +111,17 @@ def _lines(
     lead = time.time() - time.monotonic()
 
     def tensors() -> Iterator[tuple[Any, ...]]:
-        for name, entry in contents.entries.items():
+        for name, entry, holder in contents.names.rows():
             tensor, view = entry.tensor, None
-            if isinstance(tensor, Blank):
+            if holder is None or isinstance(tensor, Blank):
                 place = tensor.place
             else:
-                place = extents[tensor.holder].place  # The holder may have moved since.
+                place = extents[holder].place  # The holder may have moved since.
                 slots = tensor.slots if isinstance(tensor, StringTensor) else 0
-                view = (positions[tensor.holder], *tensor.geometry[1:], slots)
+                view = (positions[holder], *tensor.geometry[1:], slots)
             declared = entry.declared and _meta_row(entry.declared, entry.declared.place)
             expires = _shifted(entry.expires, lead)
-            yield name, entry.bound, expires, _meta_row(tensor, place), view, declared
+            yield name, entry.binding.revision, expires, _meta_row(tensor, place), view, declared
 
     tables: dict[str, Iterable[Any]] = {
         "revision": [contents.revision],
@@ -124,7 +134,7 @@ def _lines(
             for prefix, record in contents.sets.items()
         ),
         "versions": ((prefix, r.version) for prefix, r in contents.sets.items() if r.version),
-        "losses": contents.losses.items(),
+        "losses": contents.removals.items(),
     }
     yield f"tensord snapshot {VERSION}"
     for table, all_rows in tables.items():
@@ -191,9 +201,9 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any]) -> None:
                 )
         case "versions":
             for prefix, version in rows:
-                contents.sets[prefix].version = version
+                contents.sets[prefix] = contents.sets[prefix]._replace(version=version)
         case "losses":
-            contents.losses.update(rows)
+            contents.removals.update(rows)
         case _:
             raise ValueError(f"it has the unknown table {table!r}")
 

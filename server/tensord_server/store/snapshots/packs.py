@@ -7,7 +7,7 @@ from contextlib import suppress
 from io import BufferedReader
 from typing import BinaryIO, NamedTuple
 
-from tensord.dtypes import Array
+from tensord._common.dtypes import Array
 from tensord_server.store.snapshots.folder import Folder, create, remove, sync, unreadable
 
 PACK_BYTES = 64 << 20  # A larger holder has a pack to itself.

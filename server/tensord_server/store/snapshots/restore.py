@@ -5,13 +5,14 @@ import time
 from contextlib import closing
 from typing import NamedTuple
 
+from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
-from tensord.sizes import format_size
+from tensord_server.catalog import Attrs, Entry, Names, SetRecord
+from tensord_server.catalog.names import sort_order
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Pool
 from tensord_server.memory.transfer import inlets
-from tensord_server.store.catalog import Attrs, Entry, SetRecord
 from tensord_server.store.snapshots import manifest as manifests
 from tensord_server.store.snapshots.folder import Folder
 from tensord_server.store.snapshots.manifest import Manifest, on_view
@@ -36,33 +37,55 @@ def restore(store: Store, folder: Folder) -> Restored:
     try:
         _load(store.pool, folder, manifest, wanted, holders)
         # Meta is counted last, and whatever it takes: the server that wrote it may not have.
-        lods: dict[bytes, Lod] = {}  # Aliases share theirs again.
-        for name, entry, view in manifest.tensors():
-            if lod := entry.tensor.lod:
-                key = hashlib.sha256(repr([len(level) for level in lod]).encode())
-                for level in lod:
-                    key.update(level.data)
-                if key.digest() not in lods:
-                    lods[key.digest()] = charged(store.pool, lod, force=True)
-                entry.tensor.lod = lods[key.digest()]
-            if view is not None and _is_live(entry, now):
-                entry.tensor = on_view(entry.tensor, view, holders[view.holder])
-            contents.entries[name] = entry
-        for record in contents.sets.values():
-            record.attrs = Attrs(record.attrs).charge(store.pool, force=True)
-        with catalog.lock:
-            # What has expired goes in as blanks and out again, so its prefixes see the loss.
-            catalog.restore(contents)
-            revision = catalog.revision
-            catalog.expire(now)
-            for position, holder in holders.items():
-                if wanted[position].was_mapped:  # The mapping has ended, which counts as a write.
-                    catalog.touch(holder)
-            same_at = revision if catalog.revision == revision else None
+        contents.names, mapped = _names(store.pool, manifest, holders, now)
+        for prefix, record in contents.sets.items():
+            attrs = Attrs(record.attrs).charge(store.pool, force=True)
+            contents.sets[prefix] = record._replace(attrs=attrs)
+        # What has expired goes in as blanks and out again, so that its prefixes see the removal.
+        revision = catalog.restore(contents)
+        catalog.expire(now)
+        for holder, name in mapped.items():  # The mapping has ended, which counts as a write.
+            with catalog.transaction() as transaction:
+                transaction.touch(holder, name)
+        same_at = revision if catalog.revision == revision else None
     finally:
-        store.pool.ledger.recount((), holders.values())
+        store.pool.ledger.release(holders.values())
     extents = {holder: wanted[position] for position, holder in holders.items()}
     return Restored(manifest.packs, extents, same_at)
+
+
+def _names(
+    pool: Pool, manifest: Manifest, holders: dict[int, Holder], now: float
+) -> tuple[Names, dict[Holder, str]]:
+    """The names on their holders, and a name for each holder that was mapped."""
+    names: list[str] = []
+    entries: list[Entry] = []
+    placed: list[Holder | None] = []
+    lods: dict[bytes, Lod] = {}  # Aliases share theirs again.
+    seen, aliased, mapped = bytearray(len(manifest.extents)), set(), {}
+    for name, entry, view in manifest.tensors():
+        if lod := entry.tensor.lod:
+            key = hashlib.sha256(repr([len(level) for level in lod]).encode())
+            for level in lod:
+                key.update(level.data)
+            if key.digest() not in lods:
+                lods[key.digest()] = charged(pool, lod, force=True)
+            entry.tensor.lod = lods[key.digest()]
+        holder = None
+        if view is not None and _is_live(entry, now):
+            holder = holders[view.holder]
+            if entry.holder is None:
+                entry.tensor = on_view(entry.tensor, view, holder)
+            if seen[view.holder]:
+                aliased.add(holder)
+            seen[view.holder] = True
+            if manifest.extents[view.holder].was_mapped:
+                mapped[holder] = name
+        names.append(name)
+        entries.append(entry.untracked())
+        placed.append(holder)
+    rows = ((names[at], entries[at], placed[at]) for at in sort_order(names))
+    return Names.of(rows, aliased), mapped
 
 
 def _is_live(mortal: Entry | SetRecord, now: float) -> bool:
@@ -128,7 +151,7 @@ def _load(
             try:
                 reader.read(extent, inlets((holder,)))
                 holder.place, holder.revision = extent.place, extent.revision
-                pool.ledger.recount((holder,), ())
+                pool.ledger.retain((holder,))
                 holders[position] = holder
             finally:
                 pool.ledger.unclaim((), (holder,))

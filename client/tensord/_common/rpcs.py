@@ -1,0 +1,92 @@
+"""The RPCs. The protos give their types, and the table below all else that a lane must know."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from tensord.v1 import admin_service_pb2, cluster_service_pb2, local_pb2, message_class
+from tensord.v1 import tensor_service_pb2 as tensor_pb
+
+
+class Role(IntEnum):
+    """Each role may do all that the ones before it may."""
+
+    read = 1
+    write = 2
+    admin = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Rpc:
+    name: str
+    role: Role  # The least that may call it.
+    is_retried: bool  # It is safe to send again after a lost connection.
+    request: Any
+    response: Any
+    # Its gRPC methods: a plain one, and one that streams `upload` messages, which are the request
+    # as a header and then chunks. With neither, it is on the local lane alone.
+    path: str = ""
+    upload_path: str = ""
+    upload: Any = None
+
+
+SERVICES = [
+    service
+    for module in (tensor_pb, admin_service_pb2, cluster_service_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+]
+METHODS = {method.name: method for service in SERVICES for method in service.methods}
+
+
+def _rpc(name: str, role: Role, *, retried: bool = False) -> Rpc:
+    """NAMEStream, if it is an upload, is the same call as NAME."""
+    method, upload = METHODS[name], METHODS.get(f"{name}Stream", METHODS[name])
+    path = f"/{method.containing_service.full_name}/"
+    request, response = message_class(method.input_type), message_class(method.output_type)
+    if (header := upload.input_type.fields_by_name.get("header")) is None:
+        return Rpc(name, role, retried, request, response, path + name)
+    paths = "" if upload is method else path + name, path + upload.name
+    request = message_class(header.message_type)
+    return Rpc(name, role, retried, request, response, *paths, message_class(upload.input_type))
+
+
+RPCS = {
+    rpc.name: rpc
+    for rpc in (
+        _rpc("Hello", Role.read, retried=True),
+        _rpc("Fetch", Role.read, retried=True),
+        _rpc("FetchStream", Role.read, retried=True),
+        _rpc("FetchAll", Role.read, retried=True),
+        _rpc("Stat", Role.read, retried=True),
+        _rpc("List", Role.read, retried=True),
+        _rpc("Wait", Role.read, retried=True),
+        _rpc("Create", Role.write),
+        _rpc("Declare", Role.write),
+        _rpc("Feed", Role.write),
+        _rpc("Publish", Role.write),
+        _rpc("Delete", Role.write),
+        _rpc("Save", Role.write),
+        _rpc("Write", Role.write),
+        _rpc("Resize", Role.write),
+        _rpc("Allocate", Role.write),
+        _rpc("ShareData", Role.write),
+        _rpc("Split", Role.write),
+        _rpc("SetLod", Role.write),
+        _rpc("Clear", Role.write),
+        _rpc("Rename", Role.write),
+        Rpc("MutableData", Role.write, False, local_pb2.MutableDataRequest, tensor_pb.Download),
+        _rpc("Places", Role.read, retried=True),
+        _rpc("Stats", Role.read, retried=True),
+        _rpc("Pins", Role.read, retried=True),
+        _rpc("Map", Role.read, retried=True),
+        _rpc("Release", Role.admin),
+        _rpc("Compact", Role.admin),
+        _rpc("Snapshot", Role.admin),
+        _rpc("Cluster", Role.read, retried=True),
+        _rpc("DropReplica", Role.write),
+        _rpc("Verify", Role.write, retried=True),
+        _rpc("Hold", Role.write, retried=True),
+        _rpc("Describe", Role.write, retried=True),
+        _rpc("Pull", Role.write, retried=True),
+    )
+}

@@ -1,0 +1,1 @@
+"""Between users' values (NumPy, strings, torch, Arrow) and payloads."""

@@ -1,0 +1,65 @@
+"""Torch's CUDA tensors, fed from the GPU and fetched onto it. Imported only when they are met."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from tensord._common import dtypes
+from tensord._common.cuda import Gpu
+from tensord._common.dtypes import Array
+from tensord._common.payload import Payload
+from tensord._convert import torch_arrays
+from tensord._convert.torch_arrays import torch
+from tensord._gpu.windows import Lease
+from tensord.errors import InvalidArgument
+from tensord.limits import MAX_RANK
+from tensord.v1.tensor_service_pb2 import Item
+
+
+class CudaPayload(Payload):
+    """It comes to the host only if its `parts` are asked for."""
+
+    __slots__ = ("_parts", "_tensor")
+
+    def __init__(self, tensor: Any) -> None:
+        self.dtype, self.shape = dtypes.parse_dtype(tensor.dtype), tuple(tensor.shape)
+        if len(self.shape) > MAX_RANK:
+            raise InvalidArgument(f"rank {len(self.shape)} is over the limit of {MAX_RANK}")
+        # It may be read from another thread, and so on another stream than the one that writes it.
+        torch.cuda.synchronize(tensor.device)
+        self._tensor, self.lod = tensor.detach(), ()
+        self._parts: tuple[Array, ...] = ()
+
+    @property
+    def parts(self) -> tuple[Array, ...]:
+        self._parts = self._parts or (torch_arrays.to_numpy(self._tensor),)
+        return self._parts
+
+    @parts.setter
+    def parts(self, parts: tuple[Array, ...]) -> None:
+        self._parts = parts
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._tensor.numel()) * self.dtype.itemsize
+
+    @property
+    def identity(self) -> Hashable | None:
+        return torch_arrays.identity(self._tensor) if self.nbytes else None
+
+    def copy_to_gpu(self, gpu: Gpu, address: int) -> None:
+        packed = self._tensor.to(f"cuda:{gpu.ordinal}").resolve_conj().resolve_neg().contiguous()
+        gpu.synchronize()
+        with gpu.finishing():  # Before torch can reuse the memory of a temporary.
+            gpu.copy(address, packed.data_ptr(), self.nbytes)
+
+
+def on_lease(item: Item, lease: Lease, ordinal: int, copy: bool) -> Any:
+    """A tensor on the server's memory, which keeps the lease alive; or a copy of that."""
+    dtype = dtypes.from_code(item.dtype)
+    # Through bytes, since the interface has no name for bfloat16 or float8.
+    flat = torch.as_tensor(lease, device=f"cuda:{ordinal}").view(torch_arrays.torch_dtype(dtype))
+    if item.strides:
+        tensor = flat.as_strided(item.shape[:], [s // dtype.itemsize for s in item.strides])
+    else:
+        tensor = flat.reshape(item.shape[:])
+    return tensor.clone() if copy else tensor

@@ -1,0 +1,1 @@
+"""The server's GPU memory as a local client maps it."""

@@ -1,0 +1,179 @@
+"""Puts a caller's arguments into messages, refusing what a message cannot hold."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensord._common.payload import Payload
+from tensord._common.places import parse_place
+from tensord._convert.payloads import Upload, to_payload
+from tensord.errors import InvalidArgument
+from tensord.expressions import Name, Node, integers, nodes_in
+from tensord.limits import MAX_LOD_OFFSETS, MAX_SET_MEMBERS, check_lod_size
+from tensord.v1 import expression_pb2, tensor_pb2
+from tensord.v1.tensor_service_pb2 import PublishRequest
+
+M = TypeVar("M")
+Put = Callable[[tensor_pb2.Value, Payload], None]
+
+
+_WANTED = {
+    **dict.fromkeys(("name", "new_name", "prefix", "key", "into", "layout"), "it must be a str"),
+    "names": "a name must be a str",
+    "attrs": "its keys and values must be str",
+}
+
+
+def build(kind: Callable[..., M], /, **fields: Any) -> M:
+    """A message. Fields that are None stay unset."""
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError, OverflowError):
+        for field, value in fields.items():
+            try:
+                kind(**{field: value})
+            except (TypeError, ValueError, OverflowError) as error:
+                cause = _WANTED.get(field, error) if isinstance(error, TypeError) else error
+                raise InvalidArgument(f"{field} cannot be {value!r:.80}: {cause}") from None
+        raise
+
+
+def optional_place(place: str | None) -> str:
+    return "" if place is None else parse_place(place)
+
+
+def lod_levels(
+    lod: Iterable[Iterable[int]] | None, value: Payload | None = None
+) -> list[tensor_pb2.LodLevel]:
+    """The LoD that is given, or else the value's own."""
+    if value is not None and value.lod:
+        if lod is not None:
+            raise InvalidArgument("a ragged value has a LoD of its own; leave out lod")
+        lod = value.lod
+    if lod is None:
+        return []
+    levels = list(lod) if isinstance(lod, Iterable) else [lod]
+    if not all(isinstance(level, Iterable) for level in levels):
+        raise InvalidArgument(f"a LoD is a list of levels, such as [[0, 2, 5]], not {lod!r:.80}")
+    sized: list[Any] = [
+        x if isinstance(x, Sized) else list(islice(x, MAX_LOD_OFFSETS + 1)) for x in levels
+    ]
+    check_lod_size(len(levels), sum(len(x) if getattr(x, "ndim", 1) else 1 for x in sized))
+    return [_lod_level(level) for level in sized]
+
+
+def _lod_level(offsets: Any) -> tensor_pb2.LodLevel:
+    if isinstance(offsets, np.ndarray) and offsets.ndim == 1 and offsets.dtype.kind == "i":
+        return tensor_pb2.LodLevel(offsets=offsets.tolist())
+    return tensor_pb2.LodLevel(offsets=integers(offsets, "a LoD offset"))
+
+
+def add_members(
+    request: PublishRequest, mapping: Mapping[str, Any], lod: Mapping[str, Any]
+) -> list[Payload]:
+    """Returns the payloads that the members announce."""
+    if not isinstance(mapping, Mapping):
+        raise InvalidArgument(f"publish takes a mapping of keys to values, not {type(mapping)}")
+    if len(mapping) > MAX_SET_MEMBERS:
+        raise InvalidArgument(
+            f"a set of {len(mapping)} tensors is over the limit of {MAX_SET_MEMBERS}"
+        )
+    if strays := [key for key in lod if key not in mapping]:
+        raise InvalidArgument(f"lod has the key {strays[0]!r}, which the mapping lacks")
+    upload, add = Upload(), request.members.add
+    converted: dict[Hashable, Payload] = {}
+    firsts: dict[Hashable, int] = {}
+    kept: list[object] = []  # Or the memory of one value could be taken for the next.
+    for position, (key, value) in enumerate(mapping.items()):
+        try:
+            if type(value) is np.ndarray and value.size and value.dtype.kind not in "OUST":
+                payload = to_payload(value)
+            elif (identity := _identity(value)) in converted:
+                payload = converted[identity]
+            else:
+                payload = converted[identity] = to_payload(value)
+                kept.append(value)
+            kept.append(payload)
+            member = build(add, key=key)
+            if payload.lod or key in lod:
+                member.lod.extend(lod_levels(lod.get(key), payload))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{key!r:.200}: {error}") from None
+        first = firsts.setdefault(payload.identity or position, position)
+        if first < position:
+            member.same_as = first
+        else:
+            upload.put(member.value, payload)
+    return upload.streamed
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for the same live value, even if reading it makes a copy, as from a GPU."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from tensord._convert import torch_arrays
+
+        return torch_arrays.identity(value)
+    # Python shares equal scalars, strings and tuples by itself, which ties nothing.
+    return id(value) if hasattr(value, "__dlpack__") and not np.isscalar(value) else object()
+
+
+def fill_expression(message: expression_pb2.Expression, results: Sequence[Any], put: Put) -> None:
+    """Lists each node once, after those that it uses. `put` writes the arrays."""
+    numbers: dict[Node, int] = {}
+
+    def fill(argument: expression_pb2.Argument, value: Any) -> None:
+        match value:
+            case Node():
+                argument.operation = numbers[value]
+            case Name():
+                argument.tensor = value.name
+            case Payload():
+                argument.array = len(message.arrays)
+                put(message.arrays.add(), value)
+            case list():
+                argument.list.SetInParent()
+                for item in value:
+                    fill(argument.list.items.add(), item)
+            case slice():
+                bounds = expression_pb2.Slice(start=value.start, stop=value.stop, step=value.step)
+                argument.slice.CopyFrom(bounds)
+            case _:
+                _fill_scalar(argument, value)
+
+    pending = nodes_in(results)
+    while pending:
+        current = pending[-1]
+        if unlisted := [used for used in nodes_in(current.arguments) if used not in numbers]:
+            pending += reversed(unlisted)
+            continue
+        pending.pop()
+        if current not in numbers:
+            numbers[current] = len(numbers)
+            operation = message.operations.add(name=current.operation)
+            for value in current.arguments:
+                fill(operation.arguments.add(), value)
+    for value in results:
+        fill(message.results.add(), value)
+
+
+def _fill_scalar(argument: expression_pb2.Argument, value: Any) -> None:
+    match value:
+        case bool():
+            argument.boolean = value
+        case int() if -(2**63) <= value < 2**63:
+            argument.integer = value
+        case int() if 0 <= value < 2**64:
+            argument.large_integer = value
+        case int():
+            raise InvalidArgument("an integer operand must fit 64 bits; pass it as a float")
+        case float():
+            argument.real = value
+        case complex():
+            argument.complex.CopyFrom(expression_pb2.Complex(real=value.real, imag=value.imag))
+        case str():
+            argument.text = value
+        case _ if value is Ellipsis:
+            argument.ellipsis = True

@@ -1,0 +1,1 @@
+"""The lanes to a server, and the link that chooses among them and reconnects."""

@@ -1,0 +1,287 @@
+"""Chooses a transport, replaces it after a failure or a fork, and decides what may be retried."""
+
+import logging
+import os
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from tensord._common.addresses import host_id, split_address
+from tensord._common.payload import Payload
+from tensord._common.rpcs import RPCS
+from tensord._transport.base import Backoff, Delivery, Landing, Lost, Transport, connect_timeout
+from tensord._transport.fork_gate import Displaced
+from tensord._transport.local import LocalTransport
+from tensord._transport.remote import GrpcTransport
+from tensord.credentials import Tls, check_token
+from tensord.errors import InvalidArgument, TensordError, Timeout, Unavailable
+from tensord.v1.tensor_service_pb2 import HelloRequest, HelloResponse, WaitRequest
+
+T = TypeVar("T")
+
+TRANSPORTS = ("auto", "local", "remote", "grpc")
+_MAX_LOCAL_PAUSE_S = 60.0  # Between two tries at the socket, for a client that has fallen back.
+
+log = logging.getLogger("tensord")
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_inherited: list[Transport] = []  # A parent's gRPC channels, which a child must not even close.
+# The local lanes of the servers in this process, and in those that it was forked from, by address.
+hosted: dict[str, HelloResponse] = {}
+_hosted_by_parents: dict[str, tuple[str, str]] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    address: str
+    transport: str
+    timeout_s: float | None
+    token: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
+
+    def __post_init__(self) -> None:
+        if self.token is not None:
+            check_token(self.token)
+        if self.transport not in TRANSPORTS:
+            raise InvalidArgument(
+                f"{self.transport!r} is not a transport; use one of {', '.join(TRANSPORTS)}"
+            )
+        if self.timeout_s is not None and not 0 < self.timeout_s < 1e9:
+            raise InvalidArgument(f"timeout must be seconds above 0, or None, not {self.timeout_s}")
+        if not self.address.startswith("unix:"):
+            split_address(self.address)
+        elif self.transport not in ("auto", "local"):
+            raise InvalidArgument(f"{self.address} is the local lane; gRPC needs HOST:PORT")
+
+
+class Link:
+    """Connects when first used. Pickled, it is its options."""
+
+    def __init__(self, options: Options, advice: str = "") -> None:
+        """`advice` replaces what a client's user is told when no server answers."""
+        self.options = options
+        self._advice = advice
+        self._lock = threading.Lock()
+        self._transport: Transport | None = None
+        self._lane: tuple[str, str] | None = None  # The last local lane: its path and instance.
+        self._fallback: Backoff | None = None  # Set while it copies, though on the server's host.
+        self._has_warned = False
+        self._closed = False
+        _links.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (self.options,)
+
+    def transport(self) -> Transport:
+        if (transport := self._transport) is not None:
+            if (fallback := self._fallback) is None or not fallback.is_due():
+                return transport
+            fallback.failed()
+            with suppress(TensordError, Lost, TimeoutError):
+                local = self._upgrade(self._greet(transport))
+                with self._lock:
+                    if self._transport is transport:  # Calls under way on that one go on.
+                        self._transport = local
+        with self._lock:
+            if self._closed:
+                raise Unavailable("this client is closed; connect() again")
+            if self._transport is None:
+                self._transport = self._open()
+            return self._transport
+
+    def call(self, method: str, request: Message, streamed: Sequence[Payload] = ()) -> Any:
+        if isinstance(request, WaitRequest):
+            return self._wait(request)
+        timeout_s = self.options.timeout_s
+        return self._attempt(method, lambda t: t.call(method, request, timeout_s, streamed))
+
+    def download(self, method: str, request: Message, access: str) -> Delivery:
+        timeout_s = self.options.timeout_s
+        return self._attempt(method, lambda t: t.download(method, request, timeout_s, access))
+
+    def download_into(self, method: str, request: Message, land: Landing) -> None:
+        """A download from another host, straight into the caller's memory."""
+
+        def run(transport: Transport) -> object:
+            if not isinstance(transport, GrpcTransport):
+                raise InvalidArgument(f"{method} needs the network, not the local lane")
+            return transport.download_into(method, request, self.options.timeout_s, land)
+
+        self._attempt(method, run)
+
+    def close(self) -> None:
+        with self._lock:
+            transport, self._transport, self._closed = self._transport, None, True
+        if transport is not None:
+            transport.close()
+
+    def _wait(self, request: WaitRequest) -> Any:
+        """A wait has a timeout of its own, which runs on when the wait is sent again."""
+        deadline = time.monotonic() + request.timeout_seconds
+
+        def send(transport: Transport) -> Any:
+            while True:
+                try:
+                    return transport.call("Wait", request, None, ())
+                except Displaced:
+                    continue
+                finally:
+                    if request.HasField("timeout_seconds"):
+                        request.timeout_seconds = max(0.0, round(deadline - time.monotonic(), 3))
+
+        return self._attempt("Wait", send)
+
+    def _attempt(self, method: str, action: Callable[[Transport], T]) -> T:
+        """After a lost connection, tries once more, unless that could make a change twice."""
+        address = self.options.address
+        unknown = (
+            "" if RPCS[method].is_retried else f"; whether the {method} took effect is unknown"
+        )
+        for is_last in (False, True):
+            transport = self.transport()
+            try:
+                return action(transport)
+            except Lost as lost:
+                with self._lock:
+                    if self._transport is transport:
+                        self._transport = None
+                if is_last or (lost.sent and unknown):
+                    message = f"lost the server at {address}: {lost}{unknown * lost.sent}"
+                    raise Unavailable(message) from lost.__cause__
+            except TensordError:
+                raise
+            except TimeoutError as error:
+                limit = self.options.timeout_s
+                raise Timeout(f"{address} did not answer in {limit} s{unknown}") from error
+        raise AssertionError("the last attempt returns or raises")
+
+    def _open(self) -> Transport:
+        address, choice = self.options.address, self.options.transport
+        self._fallback = None
+        if address.startswith("unix:"):
+            return self._open_local(address.removeprefix("unix:"), "")
+        # gRPC cannot make itself safe for a fork while it serves, and may crash in the child.
+        self._lane = _hosted_by_parents.get(address.replace("localhost:", "127.0.0.1:"), self._lane)
+        if self._lane is not None:  # So that a forked child needs no gRPC.
+            try:
+                return self._open_local(*self._lane)
+            except Unavailable:
+                self._lane = None
+        remote = GrpcTransport(
+            address.strip(), self.options.token, self.options.tls, use_direct=choice != "grpc"
+        )
+        try:
+            try:
+                hello = self._greet(remote)
+            except (Lost, TimeoutError) as error:
+                timeout_s = connect_timeout(self.options.timeout_s)
+                raise self._unreachable(str(error) or f"no answer in {timeout_s} s") from None
+            if choice not in ("auto", "local"):
+                return remote
+            try:
+                local = self._upgrade(hello)
+            except Unavailable as error:
+                if choice == "local":
+                    raise Unavailable(f"cannot map the memory of {address}: {error}") from None
+                if hello.socket_path and _is_here(hello):
+                    self._fall_back(error)
+                return remote
+        except BaseException:
+            remote.close()
+            raise
+        remote.close()
+        return local
+
+    def _greet(self, remote: Transport) -> HelloResponse:
+        timeout_s = connect_timeout(self.options.timeout_s)
+        hello: HelloResponse = remote.call("Hello", HelloRequest(), timeout_s, ())
+        return hello
+
+    def _upgrade(self, hello: HelloResponse) -> Transport:
+        """The local lane of the server that greeted so. Unavailable says why there is none."""
+        if not hello.socket_path:
+            raise Unavailable("it has no socket, as only a server on Linux does")
+        try:
+            local = self._open_local(hello.socket_path, hello.instance)
+        except Unavailable as error:
+            raise Unavailable(_why_not_local(hello, error.__cause__ or error)) from None
+        self._lane, self._fallback = (hello.socket_path, hello.instance), None
+        return local
+
+    def _fall_back(self, cause: Unavailable) -> None:
+        self._fallback = Backoff(_MAX_LOCAL_PAUSE_S)
+        self._fallback.failed()
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "tensord is copying over the network, though %s is on this host: %s. "
+                'Pass transport="remote" if that is meant',
+                *(self.options.address, cause),
+            )
+
+    def _unreachable(self, detail: str) -> Unavailable:
+        address = self.options.address
+        # gRPC tells a refused connection from a failed handshake only in its text.
+        if not re.search(
+            r"(?i)ssl|tls|handshak|peer name|hostname verif|socket closed|connection reset", detail
+        ):
+            return _no_server(address, detail.rpartition(": ")[2], self._advice)
+        hint = "if it serves TLS, pass tls=... or --tls-ca"
+        if self.options.tls is not None:
+            hint = "check that it serves TLS, and the authority, name and client certificate"
+        cause, hint = detail.rpartition("last error: ")[2], self._advice or hint
+        return Unavailable(f"no tensord server accepts this client at {address} ({cause}); {hint}")
+
+    def _open_local(self, path: str, instance: str) -> Transport:
+        try:
+            timeout_s = connect_timeout(self.options.timeout_s)
+            may_copy = self.options.transport != "local"
+            return LocalTransport(path, instance, self.options.token, timeout_s, may_copy=may_copy)
+        except (OSError, DecodeError, InvalidArgument) as error:
+            if isinstance(error, TensordError) and isinstance(error, OSError):
+                raise
+            raise _no_server(f"unix:{path}", getattr(error, "strerror", None) or error) from error
+
+    def _forget(self) -> None:
+        if isinstance(self._transport, GrpcTransport):
+            _inherited.append(self._transport)
+        self._lock, self._transport = threading.Lock(), None
+
+
+def _is_here(hello: HelloResponse) -> bool:
+    return bool(hello.host_id) and hello.host_id == host_id()
+
+
+def _why_not_local(hello: HelloResponse, error: BaseException) -> str:
+    path = repr(hello.socket_path)
+    if hello.host_id and not _is_here(hello):
+        return "it runs on another host"
+    if isinstance(error, PermissionError):
+        return f"this user may not use its socket {path}; see --socket-group"
+    if isinstance(error, FileNotFoundError):
+        return (
+            f"its socket {path} is not there for this process, as in another container or with a "
+            "private temporary folder; give the server a --socket that both can see"
+        )
+    return f"its socket {path} failed: {getattr(error, 'strerror', None) or error}"
+
+
+def _no_server(address: str, cause: object, advice: str = "") -> Unavailable:
+    advice = advice or "start one with `tensord serve`"
+    return Unavailable(f"no tensord server at {address} ({cause}); {advice}")
+
+
+def _after_fork_in_child() -> None:
+    _hosted_by_parents.update({at: (h.socket_path, h.instance) for at, h in hosted.items()})
+    for link in list(_links):
+        link._forget()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,25 @@
+"""The names, and the one lock that guards them. Other code has lookups and transactions."""
+
+from tensord_server.catalog.catalog import Catalog, Transaction
+from tensord_server.catalog.changes import Change, Contents
+from tensord_server.catalog.entries import Attrs, Binding, Entry, SetRecord, Status, check_revision
+from tensord_server.catalog.leaves import Leaf, Names
+from tensord_server.catalog.rewrites import Merge
+from tensord_server.catalog.versions import Version
+
+__all__ = [
+    "Attrs",
+    "Binding",
+    "Catalog",
+    "Change",
+    "Contents",
+    "Entry",
+    "Leaf",
+    "Merge",
+    "Names",
+    "SetRecord",
+    "Status",
+    "Transaction",
+    "Version",
+    "check_revision",
+]

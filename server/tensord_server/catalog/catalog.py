@@ -1,0 +1,340 @@
+"""The catalog's commits. Each takes one revision, and yields one change record.
+
+Whatever takes time in proportion to a set is done before the lock is taken, or after: building its
+leaves, taking references on its holders, and letting go of those that it replaces.
+"""
+
+import math
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from tensord_server.catalog.changes import Change, Contents, Follower
+from tensord_server.catalog.entries import Entry, SetRecord, Status
+from tensord_server.catalog.leaves import Leaf, Names
+from tensord_server.catalog.lookups import Lookups
+from tensord_server.catalog.names import common_parent, heap_bytes, parent, span
+from tensord_server.catalog.rewrites import Expiry, Merge
+from tensord_server.catalog.versions import Version
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.pool import Pool
+
+
+@dataclass(slots=True, eq=False)
+class _Reader:
+    prefix: str
+    since: int
+    kept: list[Change] = field(default_factory=list)  # Their removed holders live on for it.
+
+
+class Catalog(Lookups):
+    def __init__(self, pool: Pool, max_tensors: int) -> None:
+        super().__init__(max_tensors)
+        self._ledger = pool.ledger
+        self._heap = pool.heap
+        self._name_bytes = self._lent_bytes = 0  # Of the heap: for names, and with the sets.
+        self._followers: tuple[Follower, ...] = ()
+        self._readers: list[_Reader] = []
+
+    def transaction(self, adding: Version | None = None) -> "Transaction":
+        """No other change comes between the lookups and the commit in its block, so keep it short.
+
+        To bind a version, name it here. Its holders must be alive.
+        """
+        return Transaction(self, adding)
+
+    def follow(self, follower: Follower) -> None:
+        with self._lock:
+            self._followers += (follower,)
+
+    def unfollow(self, follower: Follower) -> None:
+        with self._lock:
+            self._followers = tuple(other for other in self._followers if other != follower)
+
+    @contextmanager
+    def keeping(self, prefix: str) -> Iterator[None]:
+        """What is removed under the prefix during the block is freed only at its end."""
+        with self._lock:
+            self._readers.append(reader := _Reader(prefix, self.revision))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._readers.remove(reader)
+                unread = [change for change in reader.kept if not self._keep(change)]
+            self._free([leaf for change in unread for leaf in change.removed])
+
+    def announce(self, shared: dict[str, int]) -> None:
+        """Sets `shared`. Followers hear of the prefixes that this concerns."""
+        with self._lock:
+            news = [prefix for prefix, _ in shared.items() ^ self.shared.items()]
+            self.shared = shared
+            self.revision = max([self.revision, *shared.values()])  # A wait may return any.
+            if news:
+                self._tell(Change(self.revision, prefixes=news))
+
+    def restore(self, contents: Contents) -> int:
+        """Fills an empty catalog, at the revision that it returns. Each name keeps its own."""
+        self._ledger.retain(contents.names.holders())
+        with self._lock:
+            assert not self._table.count
+            self.revision = max(time.time_ns() // 1000, contents.revision) + 1
+            self._table.replace("", None, contents.names.leaves)
+            self._prefixes.removals.update(contents.removals)
+            for prefix, record in contents.sets.items():
+                self._prefixes.put(prefix, record, record.revision)
+            self._name_bytes = contents.names.heap_bytes
+            self._lent_bytes = self._name_bytes + self._prefixes.heap_bytes
+            self._heap.allocator.lend(self._lent_bytes, force=True)
+            self._tell(Change(self.revision, prefixes=[""], expires=self.next_expiry()))
+            return self.revision
+
+    def unshare(self) -> None:
+        """Makes restored replicas of cluster sets this server's own, for one in no cluster."""
+        with self._lock:
+            sets = self._prefixes.sets
+            sets.update({p: record._replace(version="") for p, record in sets.items()})
+
+    def next_expiry(self) -> float:
+        """On the monotonic clock. It looks at every leaf."""
+        with self._lock:
+            names: float = min(map(attrgetter("soonest"), self._table.leaves), default=math.inf)
+            return min(names, self._prefixes.soonest())
+
+    def expire(self, now: float) -> None:
+        """Removes what is due by this time, at one revision."""
+        (expiry := Expiry(now)).over(self.under(""))
+        with self.transaction() as transaction:
+            transaction.expire(expiry)
+
+    def _tell(self, change: Change) -> None:
+        for follower in self._followers:
+            follower(change)
+
+    def _keep(self, change: Change) -> bool:
+        """Hands a change's removed holders to a reader that may have seen them, if there is one."""
+        for reader in self._readers:
+            if reader.since < change.revision and change.concerns(reader.prefix):
+                reader.kept.append(change)
+                return True
+        return False
+
+    def _free(self, leaves: list[Leaf]) -> None:
+        leaves.reverse()
+        while leaves:  # One at a time, since Python frees all that a leaf has with it.
+            holders = leaves.pop().holders
+            self._ledger.release([holder for holder in holders if holder is not None])
+
+
+class Transaction:
+    """Each method is one commit, which checks first, and so happens whole or not at all."""
+
+    __slots__ = ("_adding", "_catalog", "_unread")
+
+    def __init__(self, catalog: Catalog, adding: Version | None) -> None:
+        self._catalog = catalog
+        self._adding = adding
+        self._unread: list[Leaf] = []  # What it has removed, and no reader needs.
+
+    def __enter__(self) -> "Transaction":
+        if self._adding is not None:
+            self._catalog._ledger.retain(self._adding.members.holders())
+        self._catalog._lock.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._catalog._lock.release()
+        if self._unread:
+            self._catalog._free(self._unread)
+        if self._adding is not None:
+            self._catalog._ledger.release(self._adding.members.holders())
+
+    def bind(self, name: str, entry: Entry, *, sources: Collection[str] = ()) -> Status:
+        """If other names may be on the entry's holder, `sources` has one of them."""
+        return self._rebind(name, entry, sources, None)
+
+    def rename(self, name: str, new_name: str, entry: Entry) -> Status:
+        holder = entry.holder  # A call that has it knows it by its old name.
+        return self._rebind(new_name, entry, [name] if holder and holder.refs > 1 else (), name)
+
+    def drop(self, name: str) -> None:
+        catalog = self._catalog
+        old = Leaf.single(name, catalog.get(name))
+        catalog.check_unshared(parent(name), removal=True)
+        revision = self._begin(0, -heap_bytes(name))
+        self._remove(name, revision)
+        self._end(Change(revision, (name,), removed=(old,)))
+
+    def touch(self, holder: Holder, name: str) -> None:
+        """Records a write in place through that name, which all the holder's aliases see."""
+        holder.revision = revision = self._begin(0, 0)
+        if leaf := self._catalog._table.leaf_with(name, holder):
+            leaf.latest = revision
+        self._end(Change(revision, (name,), written=holder))
+
+    def replace(self, version: Version) -> int:
+        """Puts the version in place of all that lies under its prefix."""
+        self._check_unshared(version.prefix, version.members, replacing=True)
+        return self._replace(version.prefix, version, None)
+
+    def replace_shared(self, prefix: str, version: Version | None, revision: int = 0) -> None:
+        """The same for a cluster set, or for nothing. Its revision may be below this store's."""
+        self._catalog.revision = max(self._catalog.revision, revision - 1)
+        self._replace(prefix, version, revision)
+
+    def drop_all(self, prefix: str) -> int:
+        """Unbinds the name and all under it, and returns how many those were."""
+        catalog = self._catalog
+        before = len(catalog)
+        self._check_unshared(prefix, Names(), replacing=True, removal=True)
+        self._replace(prefix, None, None, itself=catalog.find(prefix))
+        return before - len(catalog)
+
+    def merge(self, merge: Merge, *, as_set: bool = True, source: str = "") -> int:
+        """Without `as_set`, the prefix's record stays as it is. `source` is as for `bind`."""
+        catalog, version = self._catalog, merge.version
+        prefix, added = version.prefix, version.members
+        self._check_unshared(prefix, added, replacing=False)
+        leaves, rewritten, removed = merge.over(catalog.under(prefix))
+        gone, is_new = Names(removed), as_set and catalog.record(prefix) is None
+        growth = added.heap_bytes - gone.heap_bytes
+        revision = self._begin(len(added) - len(gone) + is_new, growth, prefix if is_new else "")
+        self._stamp(version, rewritten, revision)
+        catalog._table.replace(*span(prefix), leaves)
+        if as_set:  # Other members keep the record for as long as they last.
+            expires = version.binding.expires if len(Names(leaves)) == len(added) else None
+            catalog._prefixes.put(prefix, SetRecord(version.attrs, expires, revision), revision)
+        for holder in added.aliased() if source else ():
+            self._mark_aliased(holder, [source])
+        names, expires = [source] if source else (), version.binding.expires
+        self._end(Change(revision, names, [prefix], added.leaves, removed, expires=expires))
+        return revision
+
+    def expire(self, expiry: Expiry) -> None:
+        catalog, table = self._catalog, self._catalog._table
+        due = [at for at, leaf in enumerate(table.leaves) if leaf.soonest <= expiry.now]
+        sets = catalog._prefixes.due(expiry.now)
+        if not (due or sets):
+            return
+        present = table.leaves[due[0] : due[-1] + 1] if due else []
+        leaves, _, removed = expiry.over(Names(present))
+        revision = self._begin(0, -Names(removed).heap_bytes)
+        for prefix in sets:
+            catalog._prefixes.drop(prefix)
+        scopes = list(sets)
+        if removed:
+            table.replace(present[0].first, present[-1].names()[-1] + "\0", leaves)
+            scopes.append(top := common_parent(removed[0].first, removed[-1].names()[-1]))
+            if top and not (catalog.first_under(top) or catalog._prefixes.has_sets_under(top)):
+                catalog._prefixes.clear(top)  # As when a whole set goes: no name need be visited.
+                parents = {top}
+            else:
+                parents = set(map(parent, Names(removed)))
+            catalog._prefixes.note_removal(parents, revision)
+        catalog._prefixes.note_removal(sets, revision, of_names=False)
+        self._end(Change(revision, prefixes=scopes, removed=removed))
+
+    def _rebind(
+        self, name: str, entry: Entry, sources: Collection[str], renamed: str | None
+    ) -> Status:
+        catalog, table = self._catalog, self._catalog._table
+        if catalog.shared:
+            catalog.check_unshared(parent(name))
+        added, old = Leaf.single(name, entry), table.get(name)
+        removed, growth = ([], heap_bytes(name)) if old is None else ([Leaf.single(name, old)], 0)
+        if renamed is not None:
+            catalog.check_unshared(parent(renamed), removal=True)
+            removed.append(Leaf.single(renamed, catalog.get(renamed)))
+            growth -= heap_bytes(renamed)
+        entry.binding.revision = revision = self._begin(1 - len(removed), growth)
+        table.put(name, entry.untracked())
+        if (holder := added.holders[0]) is not None:
+            catalog._ledger.retain((holder,))
+            if sources:
+                self._mark_aliased(holder, [name, *sources])
+        names = [name, *sources]
+        if renamed is not None:
+            self._remove(renamed, revision)
+            names.append(renamed)
+        self._end(Change(revision, names, (), (added,), removed, None, entry.binding.expires))
+        return Status(name, entry, revision)
+
+    def _replace(
+        self,
+        prefix: str,
+        version: Version | None,
+        shared_at: int | None,
+        itself: Entry | None = None,
+    ) -> int:
+        catalog, prefixes = self._catalog, self._catalog._prefixes
+        added, under = version.members if version else Names(), catalog.under(prefix)
+        gone = Names([*under.leaves, *([Leaf.single(prefix, itself)] if itself else ())])
+        is_new = version is not None and catalog.record(prefix) is None
+        count = len(added) + is_new - len(gone) - len(prefixes.sets_under(prefix))
+        growth = added.heap_bytes - under.heap_bytes - (heap_bytes(prefix) if itself else 0)
+        revision = self._begin(count, growth, prefix if is_new else "")
+        if version is not None:
+            self._stamp(version, added.leaves, shared_at or revision)
+        catalog._table.replace(*span(prefix), added.leaves)
+        if itself is not None:
+            catalog._table.remove(prefix)
+        prefixes.clear(prefix)
+        expires = version.binding.expires if version else None
+        if version is not None:
+            record = SetRecord(version.attrs, expires, shared_at or revision, version.id)
+            prefixes.put(prefix, record, revision)
+        else:
+            prefixes.note_removal([parent(prefix)], revision, of_names=bool(gone))
+        self._end(Change(revision, (), [prefix], added.leaves, gone.leaves, expires=expires))
+        return revision
+
+    def _remove(self, name: str, revision: int) -> None:
+        self._catalog._table.remove(name)
+        self._catalog._prefixes.note_removal([parent(name)], revision)
+
+    def _mark_aliased(self, holder: Holder, names: Collection[str]) -> None:
+        for name in names:
+            if leaf := self._catalog._table.leaf_with(name, holder):
+                leaf.aliased |= {holder}
+
+    def _check_unshared(
+        self, prefix: str, added: Names, *, replacing: bool, removal: bool = False
+    ) -> None:
+        catalog = self._catalog
+        catalog.check_unshared(prefix, removal=removal)
+        for shared in catalog.shared:
+            if shared.startswith(f"{prefix}/"):
+                if added.between(*span(shared)):
+                    catalog.check_unshared(shared)
+                if replacing:
+                    catalog.check_unshared(shared, removal=True)
+
+    def _stamp(self, version: Version, leaves: Sequence[Leaf], revision: int) -> None:
+        """Gives the version its revision, and the catalog the references on its holders."""
+        assert self._adding is not None
+        self._adding = None
+        version.binding.revision = revision
+        for leaf in leaves:
+            leaf.latest = revision
+
+    def _begin(self, added: int, heap_growth: int, new_set: str = "") -> int:
+        """The last checks. From here on nothing fails."""
+        catalog = self._catalog
+        if added > 0:
+            catalog.check_room(added)
+        if (wanted := heap_growth + (heap_bytes(new_set) if new_set else 0)) > 0:
+            catalog._heap.check_free(wanted)
+        catalog._name_bytes += heap_growth
+        catalog.revision += 1
+        return catalog.revision
+
+    def _end(self, change: Change) -> None:
+        catalog = self._catalog
+        if growth := catalog._name_bytes + catalog._prefixes.heap_bytes - catalog._lent_bytes:
+            catalog._lent_bytes += growth
+            catalog._heap.allocator.lend(growth, force=True)
+        catalog._tell(change)
+        if change.removed and not (catalog._readers and catalog._keep(change)):
+            self._unread += change.removed

@@ -1,0 +1,134 @@
+"""The catalog's data with its lock, and the lookups. Each lookup is of one moment."""
+
+import threading
+import time
+
+from tensord.errors import Conflict, NotFound, OutOfMemory
+from tensord_server.catalog.changes import Contents
+from tensord_server.catalog.entries import Entry, SetRecord, Status
+from tensord_server.catalog.leaves import Names
+from tensord_server.catalog.names import check_name, parent, prefixes, span
+from tensord_server.catalog.prefixes import Prefixes
+from tensord_server.catalog.table import Table
+
+
+class Lookups:
+    """None visits the names under a prefix. A transaction makes several of one moment."""
+
+    def __init__(self, max_tensors: int) -> None:
+        self.max_tensors = max_tensors
+        self.revision = time.time_ns() // 1000
+        # The prefixes of cluster sets, held here or not, each with its newest known revision.
+        # The dict is replaced, and never changed.
+        self.shared: dict[str, int] = {}
+        self._lock = threading.RLock()
+        self._table = Table()
+        self._prefixes = Prefixes(self._table)
+
+    def __len__(self) -> int:
+        return self._table.count
+
+    def __contains__(self, name: str) -> bool:
+        return self.find(name) is not None
+
+    def find(self, name: str) -> Entry | None:
+        with self._lock:
+            return self._table.get(name)
+
+    def get(self, name: str) -> Entry:
+        if (entry := self.find(name)) is not None:
+            return entry
+        if member := self.first_under(check_name(name)):
+            raise NotFound(f"no tensor is named {name!r}; it is the prefix of {member!r}")
+        raise NotFound(f"no tensor is named {name!r}; list the store to see its names")
+
+    def still_has(self, name: str, entry: Entry) -> bool:
+        """Whether the name has not been bound anew, or unbound, since it had that entry."""
+        found = self.find(name)
+        return found is not None and found.binding is entry.binding
+
+    def status(self, name: str) -> Status:
+        with self._lock:
+            entry = self.get(name)
+            return Status(name, entry, entry.revision)
+
+    def under(self, prefix: str) -> Names:
+        """The names below a prefix. The empty prefix is above all names."""
+        with self._lock:
+            return self._table.between(*span(prefix))
+
+    def first_under(self, prefix: str) -> str | None:
+        with self._lock:
+            return self._table.first_between(*span(prefix))
+
+    def between(self, low: str, high: str | None, most: int) -> Names:
+        """The first `most` names from `low` on and below `high`, and perhaps some more."""
+        with self._lock:
+            return self._table.between(low, high, most)
+
+    def record(self, prefix: str) -> SetRecord | None:
+        with self._lock:
+            return self._prefixes.record(prefix)
+
+    def name_revision(self, name: str) -> int:
+        entry = self.find(name)
+        return entry.revision if entry else 0
+
+    def set_revision(self, prefix: str, names: Names | None = None) -> int:
+        """The revision of the latest change below a prefix, or 0. A caller may have its `names`."""
+        with self._lock:
+            names = self.under(prefix) if names is None else names
+            return max(self._prefixes.revision(prefix), names.revision())
+
+    def latest_revision(self, name: str) -> int:
+        """The revision of the latest change at or below a name. 0 if there is nothing."""
+        with self._lock:
+            return max(self.name_revision(name), self.set_revision(name))
+
+    def shared_over(self, prefix: str) -> str | None:
+        """The prefix of the cluster set that is this prefix, or covers it."""
+        shared = self.shared
+        return next((above for above in prefixes(prefix) if above in shared), None)
+
+    def version_at(self, prefix: str) -> str:
+        """The version of the cluster set that is bound at this very prefix, if one is."""
+        record = self.record(prefix)
+        return record.version if record else ""
+
+    def own_name_under(self, prefix: str) -> str | None:
+        """A name of this server's own that lies where a cluster set belongs, and keeps it out."""
+        with self._lock:
+            return None if self.version_at(prefix) else self.first_under(prefix)
+
+    def check_unshared(self, prefix: str, *, removal: bool = False) -> None:
+        """Refuses a change just below a prefix that a cluster set has.
+
+        Local names that lay there before the cluster took the prefix may still be removed.
+        """
+        if self.shared and (shared := self.shared_over(prefix)):  # noqa: SIM102
+            if not removal or self.version_at(shared):
+                raise Conflict(
+                    f"{shared!r} is a cluster set, which can only be replaced whole, with "
+                    "replicas=N or `load --replicas N`, or deleted by its own prefix, with "
+                    "delete_all or `rm -r`"
+                )
+
+    def check_changeable(self, name: str) -> None:
+        """Refuses a change to a cluster set's member early, whether or not the set is here."""
+        if self.shared:
+            self.check_unshared(parent(check_name(name)), removal=name in self)
+
+    def check_room(self, added: int) -> None:
+        held = self._table.count + len(self._prefixes.sets)
+        if added > 0 and held + added > self.max_tensors:
+            raise OutOfMemory(
+                f"the store holds {held} tensors and sets, and its limit is {self.max_tensors}; "
+                "delete some or raise --max-tensors"
+            )
+
+    def contents(self) -> Contents:
+        """It copies the list of leaves, and the sets' records."""
+        with self._lock:
+            sets = dict(dict.items(self._prefixes.sets))  # In any order, which is far faster.
+            removals = dict(dict.items(self._prefixes.removals))
+            return Contents(self.revision, Names(self._table.leaves.copy()), sets, removals)

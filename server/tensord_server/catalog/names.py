@@ -1,0 +1,95 @@
+"""What a name may be, and how names nest."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensord.errors import InvalidArgument
+from tensord.limits import MAX_LAYOUT_CHARS, MAX_NAME_BYTES
+
+_SEGMENT = r"[^/\x00-\x1f\x7f-\x9f]+"
+_NAME = re.compile(rf"{_SEGMENT}(?:/{_SEGMENT})*")
+
+_UNCOUNTED_CHARS, _UNCOUNTED_SEGMENTS = 256, 16
+_PREFIX_BYTES = 160  # What the catalog may keep for a prefix, besides its text.
+
+
+def heap_bytes(*names: str) -> int:
+    """What long or deep names count against the capacity. Their prefixes may get records too."""
+    total = 0
+    for name in names:
+        if len(name) > _UNCOUNTED_CHARS or name.count("/") >= _UNCOUNTED_SEGMENTS:
+            total += sum(len(prefix.encode()) + _PREFIX_BYTES for prefix in prefixes(name))
+    return total
+
+
+def check_name(name: str) -> str:
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise InvalidArgument(
+            f"the name {name[:40]!r}... has {len(name.encode())} bytes, "
+            f"over the limit of {MAX_NAME_BYTES}"
+        )
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{name!r} is not a name: it must be segments joined by '/', "
+            "none of them empty, with no control characters"
+        )
+    return name
+
+
+def check_names(names: Sequence[str]) -> None:
+    """Names that are joined by a slash make one if each of them is one."""
+    for start in range(0, len(names), 512):
+        some = names[start : start + 512]
+        if 4 * max(map(len, some)) > MAX_NAME_BYTES or not _NAME.fullmatch("/".join(some)):
+            for name in some:
+                check_name(name)
+
+
+def check_prefix(prefix: str) -> str:
+    """A name, which may be written with a slash at its end."""
+    return check_name(prefix.removesuffix("/"))
+
+
+def check_layout(layout: str) -> str:
+    if len(layout) > MAX_LAYOUT_CHARS or not layout.isprintable():
+        raise InvalidArgument(
+            f"{layout!r:.80} is not a layout: at most {MAX_LAYOUT_CHARS} printable characters"
+        )
+    return layout
+
+
+def sort_order(names: Sequence[str]) -> Sequence[int]:
+    """The positions of the names, in their order. Unlike `sorted`, it lets other threads run."""
+    order: Sequence[int] = pc.sort_indices(pa.array(names, pa.large_string())).to_numpy().data
+    return order
+
+
+def prefixes(name: str) -> Iterator[str]:
+    """The prefixes that cover a name, from the name itself upwards."""
+    while name:
+        yield name
+        name = name.rpartition("/")[0]
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether one of two prefixes covers the other. The empty one covers all."""
+    if not (first and second):
+        return True
+    return f"{first}/".startswith(f"{second}/") or second.startswith(f"{first}/")
+
+
+def parent(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def common_parent(first: str, last: str) -> str:
+    """The longest prefix under which both names lie, and so all that sort between them."""
+    return next((above for above in prefixes(parent(first)) if last.startswith(f"{above}/")), "")
+
+
+def span(prefix: str) -> tuple[str, str | None]:
+    """The names under a prefix sort between these two, since "0" follows "/". None is the end."""
+    return (prefix + "/", prefix + "0") if prefix else ("", None)

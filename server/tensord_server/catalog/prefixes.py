@@ -1,0 +1,74 @@
+"""What the catalog keeps for prefixes: the records of sets, and revisions that no name carries."""
+
+import math
+from collections.abc import Iterable
+
+from sortedcontainers import SortedDict, SortedList
+
+from tensord_server.catalog.entries import SetRecord
+from tensord_server.catalog.names import heap_bytes, parent, prefixes, span
+from tensord_server.catalog.table import Table
+
+
+class Prefixes:
+    def __init__(self, table: Table) -> None:
+        self.sets = SortedDict()  # Prefix to SetRecord.
+        # For a prefix that covers something, the revision of the last removal or publish under it.
+        self.removals = SortedDict()
+        self.heap_bytes = 0  # What the sets' prefixes count against the capacity.
+        self._table = table
+        self._deadlines = SortedList()  # (time, prefix)
+
+    def record(self, prefix: str) -> SetRecord | None:
+        found: SetRecord | None = self.sets.get(prefix)
+        return found
+
+    def sets_under(self, prefix: str) -> list[str]:
+        return list(self.sets.irange(*span(prefix), inclusive=(False, False)))
+
+    def revision(self, prefix: str) -> int:
+        record = self.record(prefix)
+        return max(record.revision if record else 0, int(self.removals.get(prefix, 0)))
+
+    def soonest(self) -> float:
+        return float(self._deadlines[0][0]) if self._deadlines else math.inf
+
+    def due(self, now: float) -> list[str]:
+        return [prefix for _, prefix in self._deadlines.irange(maximum=(now,))]
+
+    def put(self, prefix: str, record: SetRecord, revision: int) -> None:
+        """The prefixes above a set count its publication at this server's `revision`."""
+        self.drop(prefix)
+        self.sets[prefix] = record
+        self.heap_bytes += heap_bytes(prefix)
+        if record.expires is not None:
+            self._deadlines.add((record.expires, prefix))
+        for above in prefixes(parent(prefix)):
+            self.removals[above] = max(revision, self.removals.get(above, 0))
+
+    def drop(self, prefix: str) -> None:
+        if (record := self.sets.pop(prefix, None)) is not None:
+            self.heap_bytes -= heap_bytes(prefix)
+            if record.expires is not None:
+                self._deadlines.remove((record.expires, prefix))
+
+    def clear(self, prefix: str) -> None:
+        """Forgets the prefix, and all under it."""
+        for nested in (prefix, *self.sets_under(prefix)):
+            self.drop(nested)
+        for nested in (prefix, *self.removals.irange(*span(prefix), inclusive=(False, False))):
+            self.removals.pop(nested, None)
+
+    def note_removal(self, parents: Iterable[str], revision: int, *, of_names: bool = True) -> None:
+        """A prefix that loses anything has changed, and a set that loses its last name is gone."""
+        for prefix in sorted({p for name in parents for p in prefixes(name)}, reverse=True):
+            has_names = self._table.first_between(*span(prefix)) is not None
+            if of_names and not has_names:
+                self.drop(prefix)
+            if has_names or prefix in self.sets or self.has_sets_under(prefix):
+                self.removals[prefix] = revision
+            else:
+                self.removals.pop(prefix, None)
+
+    def has_sets_under(self, prefix: str) -> bool:
+        return any(self.sets.irange(*span(prefix), inclusive=(False, False)))

@@ -1,0 +1,117 @@
+"""The present leaves, in order. It knows nothing of revisions or locks."""
+
+import bisect
+from collections.abc import Sequence
+
+from tensord_server.catalog.entries import Entry
+from tensord_server.catalog.leaves import LEAF_NAMES, Leaf, Names, trimmed
+from tensord_server.memory.holders import Holder
+
+
+class Table:
+    def __init__(self) -> None:
+        self.leaves: list[Leaf] = []
+        self.count = 0
+        self._firsts: list[str] = []
+        # A call looks one name up several times. This is where the last was, until a name moves.
+        self._last_name: str | None = None
+        self._last_place: tuple[int, int | None] = 0, None
+
+    def get(self, name: str) -> Entry | None:
+        index, at = self._find(name)
+        if at is None:
+            return None
+        leaf = self.leaves[index]
+        return leaf.entries[at].on(leaf.holders[at])
+
+    def leaf_with(self, name: str, holder: Holder) -> Leaf | None:
+        """The name's leaf, if the name is on that holder."""
+        index, at = self._find(name)
+        return (
+            None
+            if at is None or self.leaves[index].holders[at] is not holder
+            else self.leaves[index]
+        )
+
+    def between(self, low: str, high: str | None, most: int | None = None) -> Names:
+        """The names from `low` on and below `high`. With `most`, perhaps no more than so many."""
+        start = self._index(low)
+        end = len(self.leaves) if high is None else bisect.bisect_left(self._firsts, high)
+        if most is not None:
+            stop = start + 1
+            while stop < end and most > 0:
+                most -= len(self.leaves[stop])
+                stop += 1
+            end = min(end, stop)
+        return Names(trimmed(self.leaves[start:end], low, high))
+
+    def first_between(self, low: str, high: str | None) -> str | None:
+        index = self._index(low)
+        names = (
+            [*self.leaves[index].names(), *self._firsts[index + 1 : index + 2]]
+            if self.count
+            else []
+        )
+        found = names[bisect.bisect_left(names, low) :]
+        return found[0] if found and (high is None or found[0] < high) else None
+
+    def put(self, name: str, entry: Entry) -> None:
+        index, at = self._find(name)
+        if not self.leaves:
+            return self._splice(0, 0, [Leaf.of([name], [entry], [entry.holder])])
+        leaf = self.leaves[index] = self.leaves[index].with_entry(name, entry, at)
+        if at is None:
+            self._last_name = None
+            self.count += 1
+            self._firsts[index] = min(name, self._firsts[index])
+            if len(leaf) > LEAF_NAMES:
+                self._cut(leaf.names()[len(leaf) // 2])
+        return None
+
+    def remove(self, name: str) -> None:
+        index, at = self._find(name)
+        assert at is not None
+        leaf = self.leaves[index].without(name, at)
+        self._splice(index, index + 1, [leaf] if leaf else [])
+        self._join(index + 1)
+        self._join(index)
+
+    def replace(self, low: str, high: str | None, leaves: Sequence[Leaf]) -> None:
+        """Puts these in place of all that lies from `low` on and below `high`."""
+        start = self._cut(low)
+        self._splice(start, len(self.leaves) if high is None else self._cut(high), leaves)
+        self._join(start + len(leaves))
+        self._join(start)
+
+    def _index(self, name: str) -> int:
+        """Of the leaf where the name is, or belongs."""
+        return max(0, bisect.bisect_right(self._firsts, name) - 1)
+
+    def _find(self, name: str) -> tuple[int, int | None]:
+        if name != self._last_name:
+            index = bisect.bisect_right(self._firsts, name) - 1
+            self._last_place = (0, None) if index < 0 else (index, self.leaves[index].find(name))
+            self._last_name = name
+        return self._last_place
+
+    def _cut(self, name: str) -> int:
+        """Has a leaf end just below the name, and returns the index of the next."""
+        index = bisect.bisect_left(self._firsts, name)
+        if index and (above := self.leaves[index - 1].between(name, None)):
+            below = self.leaves[index - 1].between("", name)
+            assert below is not None
+            self._splice(index - 1, index, [below, above])
+        return index
+
+    def _join(self, index: int) -> None:
+        """Makes one of a leaf and the one before it, if both are small."""
+        if 0 < index < len(self.leaves):
+            before, after = self.leaves[index - 1 : index + 1]
+            if len(before) + len(after) <= LEAF_NAMES // 2:
+                self._splice(index - 1, index + 1, [before.joined(after)])
+
+    def _splice(self, start: int, end: int, leaves: Sequence[Leaf]) -> None:
+        self._last_name = None
+        self.count += len(Names(leaves)) - len(Names(self.leaves[start:end]))
+        self.leaves[start:end] = leaves
+        self._firsts[start:end] = [leaf.first for leaf in leaves]

@@ -1,0 +1,366 @@
+"""This server's replicas: the versions whose bytes it has, and which of them the catalog shows.
+
+A version is staged first: other servers can pull it, but no name is bound to it. It is bound once
+etcd names it the newest, in one commit that drops the version before it.
+
+A bound version that etcd knows nothing of, as after a start on the wrong etcd, is an orphan. It may
+be the last copy, so it stays until a later one is named or it is deleted here.
+"""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from tensord.errors import Conflict, NotFound, TensordError
+from tensord.v1.cluster_service_pb2 import Manifest
+from tensord_server.catalog import Binding, Version, check_revision
+from tensord_server.catalog.names import overlap
+from tensord_server.cluster.digests import (
+    DIGEST_BYTES,
+    digests_of,
+    mismatches,
+    seal,
+    version_digest,
+)
+from tensord_server.cluster.manifests import distinct, manifest_of
+from tensord_server.cluster.view import View
+from tensord_server.memory.holders import Claim, Holder
+from tensord_server.memory.pool import Scope
+from tensord_server.store.reads import Reading, Readings
+from tensord_server.store.store import Store
+from tensord_server.tensors.tensor import Tensor
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    """Each member of the version is all of its holder, which has its digest."""
+
+    version: Version
+    is_own: bool = False  # It was published here, and so replaces this server's local names.
+    is_replaced: bool = False
+    is_orphan: bool = False  # etcd knows nothing of it.
+    is_leaving: bool = False  # It will be dropped once the calls on it have ended.
+    id: str = field(init=False)
+    prefix: str = field(init=False)
+    digest: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.id, self.prefix = self.version.id, self.version.prefix
+        self.digest = version_digest(self.version)
+
+    def holders(self) -> list[Holder]:
+        return list(self.version.members.holders())
+
+
+class Replicas:
+    def __init__(self, store: Store) -> None:
+        """The copies that a snapshot brought back are held until etcd has had its say."""
+        self._store = store
+        self._catalog = catalog = store.catalog
+        self._ledger = store.pool.ledger
+        self._lock = threading.Lock()
+        self._versions: dict[str, Replica] = {}
+        self._sealed: Counter[Holder] = Counter()  # How often the replicas have each.
+        self._view = View()
+        self._readers: Counter[str] = Counter()  # By prefix.
+        self._unread = threading.Condition(self._lock)
+        self.damaged = 0  # The copies dropped for that.
+        for prefix, record in catalog.contents().sets.items():
+            if record.version:
+                binding = Binding(None, record.revision)
+                version = Version(
+                    prefix, catalog.under(prefix), record.attrs, binding, record.version
+                )
+                with self._claimed(members := distinct(version)):
+                    seal(members)
+                self._add(Replica(version))
+        catalog.announce({replica.prefix: 0 for replica in self._versions.values()})
+
+    def ids(self, *, leaving: bool = True) -> set[str]:
+        with self._lock:
+            return {v.id for v in self._versions.values() if leaving or not v.is_leaving}
+
+    def retire(self, version: str) -> Replica | None:
+        """Stops offering a version, ahead of `discard`."""
+        with self._lock:
+            if found := self._versions.get(version):
+                found.is_leaving = True
+            return found
+
+    def find(self, version: str) -> Replica:
+        if (found := self._versions.get(version)) is None or found.is_leaving:
+            raise NotFound(f"this server does not hold the version {version!r:.80}")
+        return found
+
+    def manifest(self, version: str) -> Manifest:
+        with self._borrowed(version) as found:
+            return manifest_of(found.version)
+
+    def verify(self, version: str) -> bool:
+        """Reads a copy, and drops it if it fails its digests. Returns whether it was sound."""
+        with self._borrowed(version) as found:
+            wrong = self._damaged_among(distinct(found.version))
+        if wrong:
+            self._drop_damaged(found, wrong[0])
+        return not wrong
+
+    def discard(self, version: Replica) -> None:
+        """Drops a version once the calls on it have ended. New ones wait, and then pull it."""
+        with self._lock:
+            version.is_leaving = True
+            while self._versions.get(version.id) is version:
+                if self._readers[version.prefix] and self._is_bound(version):
+                    self._unread.wait()
+                else:
+                    self._drop(version)
+
+    def bound(self) -> dict[str, Replica]:
+        """By prefix, the versions that the catalog shows."""
+        with self._lock:
+            return {v.prefix: v for v in self._versions.values() if self._is_bound(v)}
+
+    def enter(self, prefix: str, revision: int) -> bool:
+        """Whether the catalog has the set at this revision or a later one, or is right to lack it.
+
+        If so, the set stays bound until `leave`, unless it is deleted. A staged version that could
+        not be bound before is bound now, or raises why it still cannot.
+        """
+        catalog = self._catalog
+        with self._lock:
+            self._unread.wait_for(lambda: not self._is_leaving(prefix))
+            newest = self._view.sets.get(prefix)
+            if newest and newest.version in self._versions:
+                self._bind(self._versions[newest.version], newest.revision)
+            elif newest:
+                bound = self._versions.get(catalog.version_at(prefix))
+                if not bound or bound.is_orphan or bound.version.binding.revision < revision:
+                    return False
+            self._readers[prefix] += 1
+            return True
+
+    def leave(self, prefix: str) -> None:
+        with self._lock:
+            self._readers -= Counter([prefix])
+            self._unread.notify_all()
+
+    def check_room(self, prefix: str, tensors: int) -> None:
+        """Refuses a set whose names would not fit in place of the prefix's."""
+        catalog = self._catalog
+        catalog.check_room(tensors + (not catalog.record(prefix)) - len(catalog.under(prefix)))
+
+    def check_free(self, prefix: str) -> None:
+        if name := self._catalog.own_name_under(prefix):
+            raise Conflict(
+                f"this server has tensors of its own under the cluster set {prefix!r}, such as "
+                f"{name!r}; rename or delete them"
+            )
+
+    def stage(self, version: Replica, revision: int = 0) -> None:
+        """With its revision, a version is bound even if a newer one has been named meanwhile."""
+        with self._lock:
+            self._add(version)
+            if revision and version.prefix in self._view.sets:
+                with suppress(TensordError):
+                    self._bind(version, revision)
+            self._settle()
+
+    def settle(self, view: View) -> None:
+        with self._lock:
+            self._view = view
+            self._settle()
+
+    def drop_replaced(self, prefix: str, *, orphan_too: bool) -> None:
+        """Unbinds a version ahead of its successor's arrival, once the calls on it have ended.
+
+        No new ones begin: they wait for the successor.
+        """
+        with self._lock:
+            while version := self._versions.get(self._catalog.version_at(prefix)):
+                if self._view.is_newest(prefix, version.id) or prefix not in self._view.sets:
+                    return
+                if version.is_orphan and not orphan_too:
+                    return
+                if self._readers[prefix]:
+                    self._unread.wait()
+                else:
+                    self._drop(version)
+
+    def delete_orphan(self, prefix: str, if_revision: int | None) -> int:
+        with self._lock:
+            version = self._versions.get(self._catalog.version_at(prefix))
+            if version is None or not version.is_orphan:
+                raise NotFound(f"there is no cluster set {prefix!r}; it has just been deleted")
+            check_revision(prefix, self._catalog.set_revision(prefix), if_revision)
+            self._drop(version)
+            self._settle()
+            return len(version.version.members)
+
+    @contextmanager
+    def unchanged(
+        self, prefix: str, place: str, digests: Mapping[str, bytes]
+    ) -> Iterator[dict[str, Holder]]:
+        """By key, the holders that are seen to have these bytes. They live until the block ends.
+
+        A holder serves its own key alone: equal tensors that were not tied must not become so.
+        """
+        candidates: dict[Holder, tuple[str, Tensor, Replica]] = {}
+        with self._lock:
+            for replica in self._versions.values():
+                for key, tensor in replica.version.tensors() if replica.prefix == prefix else ():
+                    wanted, holder = digests.get(key, b""), tensor.holder
+                    may_match = wanted == holder.digest or len(wanted) > DIGEST_BYTES
+                    if may_match and holder.place == place:
+                        candidates[holder] = key, tensor, replica
+            homes = {key: replica for key, _, replica in candidates.values()}
+            tensors = {key: tensor for key, tensor, _ in candidates.values()}
+            kept = [tensor.holder for tensor in tensors.values()]
+            self._retain(kept)
+        try:
+            for key in self._damaged_among(tensors):
+                self._drop_damaged(homes[key], key)
+                del tensors[key]
+            with self._claimed(tensors):
+                others = set(mismatches(tensors, digests))
+            yield {key: tensor.holder for key, tensor in tensors.items() if key not in others}
+        finally:
+            with self._lock:
+                self._release(kept)
+
+    def pin(self, version: str, keys: Sequence[str], readings: Readings) -> None:
+        """Fills `readings` with those members."""
+        with self._borrowed(version) as found:
+            members = dict(found.version.tensors())
+            if strays := [key for key in keys if key not in members]:
+                raise NotFound(f"the version has no member {strays[0]!r:.200}")
+            tensors = [members[key] for key in keys]
+            labelled = [(members[key].holder, f"{found.prefix}/{key}") for key in keys]
+            with self._claimed(dict(zip(keys, tensors, strict=True)), is_use=True):
+                readings.pins = self._ledger.pin_all(labelled, readings.owner)
+        for tensor, pin in zip(tensors, readings.pins, strict=True):
+            readings.items.append(Reading(tensor, nbytes=tensor.nbytes, pin=pin))
+
+    @contextmanager
+    def _borrowed(self, version: str) -> Iterator[Replica]:
+        with self._lock:
+            found = self.find(version)
+            self._retain(found.holders())
+        try:
+            yield found
+        finally:
+            with self._lock:
+                self._release(found.holders())
+
+    @contextmanager
+    def _claimed(self, tensors: Mapping[str, Tensor], *, is_use: bool = False) -> Iterator[None]:
+        with Scope(self._store.pool) as scope:
+            scope.claim = claim = Claim({x.holder for x in tensors.values()}, is_use=is_use)
+            if not self._ledger.claim(claim):
+                self._ledger.wait(claim)
+            yield
+
+    def _damaged_among(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        with self._claimed(tensors):
+            found = zip(tensors.items(), digests_of(list(tensors.values())), strict=True)
+        return [key for (key, tensor), digest in found if digest != tensor.holder.digest]
+
+    def _drop_damaged(self, version: Replica, key: str) -> None:
+        if not version.is_leaving:
+            self._report_damage(version, repr(key))
+        self.discard(version)
+
+    def _report_damage(self, version: Replica, what: str) -> None:
+        self.damaged += 1
+        log.error("dropping this server's copy of %r: %s fails its digest", version.prefix, what)
+
+    def _is_leaving(self, prefix: str) -> bool:
+        return any(v.is_leaving and v.prefix == prefix for v in self._versions.values())
+
+    def _settle(self) -> None:
+        """A replaced version stays bound until its successor is here, to spare what they share."""
+        view = self._view
+        if not view.revision:
+            return
+        for version in list(self._versions.values()):
+            is_newest = view.is_newest(version.prefix, version.id)
+            if is_newest and view.sets[version.prefix].digest not in ("", version.digest):
+                self._report_damage(version, "what its snapshot had")
+                self._drop(version)
+            elif view.wants(version.prefix, version.id):
+                version.is_orphan = False
+            elif not self._is_bound(version) or not self._stays(version):
+                self._drop(version)
+        for version in list(self._versions.values()):
+            if view.is_newest(version.prefix, version.id):
+                with suppress(TensordError):  # A reader gets it from `enter`.
+                    self._bind(version, view.sets[version.prefix].revision)
+        shared = {version.prefix: 0 for version in self._versions.values() if version.is_orphan}
+        self._catalog.announce(shared | {p: record.revision for p, record in view.sets.items()})
+
+    def _stays(self, version: Replica) -> bool:
+        """Whether to keep a bound version that etcd does not name."""
+        view, prefix = self._view, version.prefix
+        revision = version.version.binding.revision
+        if prefix in view.sets and view.sets[prefix].revision > revision:
+            version.is_orphan, version.is_replaced = False, True
+        if not (version.is_orphan or version.is_replaced or view.has_issued(version.id, revision)):
+            version.is_orphan = True
+            log.warning(
+                "etcd knows nothing of this server's copy of %r: it is another cluster's, or etcd "
+                "has lost data. The copy stays until the set is published again or deleted here",
+                prefix,
+            )
+        if prefix in view.sets:
+            return True
+        if version.is_orphan and not any(overlap(prefix, other) for other in view.sets):
+            return True
+        level = logging.WARNING if version.is_orphan else logging.INFO
+        log.log(level, "dropping the set %r, which the cluster does not have", prefix)
+        return False
+
+    def _is_bound(self, version: Replica) -> bool:
+        return self._catalog.version_at(version.prefix) == version.id
+
+    def _bind(self, version: Replica, revision: int) -> None:
+        catalog, prefix = self._catalog, version.prefix
+        before = catalog.version_at(prefix)
+        is_newest = self._view.is_newest(prefix, version.id)
+        if before == version.id or (
+            before and not is_newest and self._versions[before].version.binding.revision > revision
+        ):
+            return
+        with catalog.transaction(version.version) as transaction:
+            if not version.is_own:
+                self.check_free(prefix)
+            transaction.replace_shared(prefix, version.version, revision)
+        if before:
+            self._drop(self._versions[before])
+
+    def _add(self, version: Replica) -> None:
+        if self._versions.setdefault(version.id, version) is version:
+            self._retain(version.holders())
+
+    def _drop(self, version: Replica) -> None:
+        if self._is_bound(version):
+            with self._catalog.transaction() as transaction:
+                transaction.replace_shared(version.prefix, None)
+        del self._versions[version.id]
+        self._release(version.holders())
+        self._unread.notify_all()
+
+    def _retain(self, holders: Collection[Holder]) -> None:
+        self._ledger.retain(holders)
+        self._sealed.update(holders)
+
+    def _release(self, holders: Collection[Holder]) -> None:
+        """A holder that no version has any more is an ordinary one, which its aliases may write."""
+        for holder in holders:
+            self._sealed[holder] -= 1
+            if not self._sealed[holder]:
+                del self._sealed[holder]
+                holder.digest = b""
+        self._ledger.release(holders)

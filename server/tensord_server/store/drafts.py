@@ -1,0 +1,80 @@
+"""The one way in which a set is stored, whether a client publishes it or a server pulls it.
+
+Begin a draft, put the members' bytes, finish it to get a version, and commit that.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from typing_extensions import Self
+
+from tensord._common.sizes import format_size
+from tensord.errors import InvalidArgument, OutOfMemory
+from tensord.limits import MAX_ATTRS_BYTES
+from tensord_server.catalog import Attrs, Binding, Version
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.pool import Pool, Scope
+from tensord_server.store.members import Members
+from tensord_server.tensors.incoming import Receiver, receive
+from tensord_server.tensors.lod import charged
+
+
+class Draft:
+    """Its holders live until it is left, and after that only if the version has been taken up."""
+
+    def __init__(self, pool: Pool, members: Members, attrs: Attrs) -> None:
+        self.holders: list[Holder] = []  # For each value. The draft has the new ones alone.
+        self._pool = pool
+        self._members = members
+        self._attrs = attrs
+        self._scope = Scope(pool)
+        self._kept: list[Holder] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scope.trim(())
+        self._pool.ledger.release(self._kept)
+
+    def put(
+        self, places: Sequence[str], receiver: Receiver, reused: Mapping[int, Holder] | None = None
+    ) -> None:
+        """Receives the values that are not `reused`, each on the place that has its position."""
+        values, pool = self._members.values, self._pool
+        if reused:
+            values = [value for number, value in enumerate(values) if number not in reused]
+        totals: Counter[str] = Counter()
+        sizes = (value.nbytes for value in values)
+        for place, run in itertools.groupby(places):
+            totals[place] += sum(itertools.islice(sizes, len(list(run))))
+        for place, nbytes in totals.items():
+            pool.place(place).check_fits(nbytes)
+        self._attrs.charge(pool)
+        for lod in self._members.lods.values():
+            charged(pool, lod)
+        try:
+            self.holders = receive(self._scope, values, places, receiver)
+        except OutOfMemory as error:
+            raise OutOfMemory(
+                f"the set's {format_size(totals.total())} must fit beside what is stored, its old "
+                f"version included. Partway through it, {error}"
+            ) from None
+        if reused:
+            new, numbers = iter(self.holders), range(len(self._members.values))
+            self.holders = [reused.get(number) or next(new) for number in numbers]
+
+    def finish(self, expires: float | None = None, id: str = "") -> Version:
+        """From here on the holders are ordinary ones, which may be read and moved."""
+        self._pool.ledger.retain(self.holders)
+        self._kept = self.holders
+        self._scope.trim(())
+        return self._members.version(self.holders, self._attrs, Binding(expires), id)
+
+
+def check_attrs(attrs: Mapping[str, str]) -> Attrs:
+    nbytes = sum(len(key.encode()) + len(value.encode()) for key, value in attrs.items())
+    if nbytes > MAX_ATTRS_BYTES:
+        raise InvalidArgument(f"attrs of {nbytes} bytes are over the limit of {MAX_ATTRS_BYTES}")
+    return Attrs(attrs)

@@ -1,0 +1,61 @@
+"""What a store asks about names that may lie on other servers."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from tensord.errors import Unavailable
+from tensord_server.catalog import Version
+from tensord_server.defaults import NO_CLUSTER
+from tensord_server.store.members import Members
+from tensord_server.tensors.incoming import Receiver
+
+Wanted = Callable[[], bool]  # Whether the caller still waits.
+
+NOTHING: AbstractContextManager[list[Version]] = nullcontext([])
+
+
+@dataclass(frozen=True, slots=True)
+class PublishOptions:
+    place: str
+    merge: bool
+    attrs: Mapping[str, str]
+    ttl_s: float | None
+    if_revision: int | None
+    replicas: int | None
+
+
+def outside_cluster() -> Unavailable:
+    return Unavailable(f"{NO_CLUSTER}; start it with --etcd URL")
+
+
+class Resolver:
+    """These are the answers of a server that stands alone. A cluster has its own."""
+
+    def holding(self, names: Collection[str], is_wanted: Wanted) -> AbstractContextManager[object]:
+        """In its block, the catalog has the newest version of each set with one of the names."""
+        return NOTHING
+
+    def holding_under(self, prefix: str, is_wanted: Wanted) -> AbstractContextManager[object]:
+        """The same for each set that covers the prefix, or lies under it."""
+        return NOTHING
+
+    def describing(self, names: Collection[str]) -> AbstractContextManager[list[Version]]:
+        """As `holding`, but it gives the sets that are not here, with their meta and no bytes."""
+        return NOTHING
+
+    def describing_under(self, prefix: str) -> AbstractContextManager[list[Version]]:
+        """The same for the set that is the prefix, or covers it."""
+        return NOTHING
+
+    def wait(self, name: str, after: int, timeout_s: float | None, is_wanted: Wanted) -> int | None:
+        """None if the store's own wait will do."""
+        return None
+
+    def publish(self, members: Members, receiver: Receiver, options: PublishOptions) -> int:
+        """A publish with `replicas`."""
+        raise outside_cluster()
+
+    def delete(self, prefix: str, if_revision: int | None) -> int | None:
+        """The number of the names deleted, or None if the prefix is no cluster set's."""
+        return None

@@ -1,0 +1,82 @@
+"""Which holders a snapshot needs, kept current from the catalog's change records."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+from typing_extensions import Self
+
+from tensord_server.catalog import Catalog, Change, Leaf
+from tensord_server.memory.holders import Holder
+from tensord_server.store.snapshots.packs import Extent
+
+
+class CatalogCopy:
+    """It holds no references: its holders are sure to live only in a caught-up transaction."""
+
+    def __init__(self, catalog: Catalog, saved: Mapping[Holder, Extent]) -> None:
+        self.extents: dict[Holder, Extent] = {}  # Of named holders.
+        self.pending: dict[Holder, str] = {}  # Those that lack a current extent, each with a name.
+        self._catalog = catalog
+        self._saved = saved
+        self._names: dict[Holder, int] = {}  # How many each has.
+        self._changes: deque[Change] = deque()
+
+    def __enter__(self) -> Self:
+        with self._catalog.transaction():
+            self._catalog.follow(self._changes.append)
+            self.contents = self._catalog.contents()
+        self._gain(self.contents.names.leaves, self._saved)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._catalog.unfollow(self._changes.append)
+
+    def forget(self, packs: set[int]) -> None:
+        """Has the holders in these packs written again."""
+        for name, _, holder in self.contents.names.rows() if packs else ():
+            if holder and (extent := self.extents.get(holder)) and extent.pack in packs:
+                del self.extents[holder]
+                self.pending[holder] = name
+
+    def record(self, holder: Holder, extent: Extent) -> None:
+        self.extents[holder] = extent
+        if _is_current(extent, holder):
+            self.pending.pop(holder, None)
+
+    def catch_up(self) -> None:
+        """Applies the changes so far. Call it ahead of a transaction, to be quick inside."""
+        for _ in range(len(self._changes)):
+            change = self._changes.popleft()
+            self._gain(change.added, {})  # First, so that a rename keeps its extent.
+            for leaf in change.removed:
+                for holder in filter(None, leaf.holders):
+                    self._lose(holder)
+            written = change.written
+            if written in self._names and not _is_current(self.extents.get(written), written):
+                self.pending.setdefault(written, change.names[0])
+
+    def settle(self) -> None:
+        """In a transaction: takes the catalog as it is now for the snapshot's."""
+        self.catch_up()
+        self.contents = self._catalog.contents()
+
+    def _gain(self, leaves: Iterable[Leaf], saved: Mapping[Holder, Extent]) -> None:
+        for leaf in leaves:
+            for name, _, holder in leaf.rows():
+                if holder is not None:
+                    self._names[holder] = self._names.get(holder, 0) + 1
+                    if (extent := saved.get(holder)) is not None:
+                        self.extents[holder] = extent
+                    if not _is_current(self.extents.get(holder), holder):
+                        self.pending[holder] = name
+
+    def _lose(self, holder: Holder) -> None:
+        self._names[holder] -= 1
+        if not self._names[holder]:
+            del self._names[holder]
+            self.extents.pop(holder, None)
+            self.pending.pop(holder, None)
+
+
+def _is_current(extent: Extent | None, holder: Holder) -> bool:
+    return extent is not None and extent.revision == holder.revision and not extent.was_mapped

@@ -1,0 +1,163 @@
+"""Random changes to names, beside a dict. The leaves are tiny, so that every seam is met."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import tensord
+from harness import until
+from tensord_server import Server
+from tensord_server.catalog import leaves, table
+from tensord_server.catalog.names import prefixes
+from tensord_server.store import set_reads
+
+# "." sorts just before "/", and "0" just after it.
+SEGMENTS = ["a", "a.", "a0", "é"]
+KEYS = ["/".join(p) for depth in (1, 2) for p in itertools.product(SEGMENTS, repeat=depth)]
+PREFIXES = [*SEGMENTS, "a/a", "a/a0"]
+NAMES = sorted({*KEYS, *(f"{prefix}/{key}" for prefix in PREFIXES for key in KEYS)})
+
+
+class Model:
+    """Each step returns the names that it has changed, or None if it has done nothing."""
+
+    def __init__(self, store, catalog, seed):
+        self.store, self.catalog, self.rng = store, catalog, random.Random(seed)
+        self.cells = {}  # Aliases have the same array.
+        self.mortal = set()
+        self.numbers = itertools.count(1)
+
+    def under(self, prefix):
+        return [name for name in self.cells if name.startswith(f"{prefix}/")]
+
+    def bind(self, name, cell, mortal=False):
+        self.cells[name] = cell
+        (self.mortal.add if mortal else self.mortal.discard)(name)
+
+    def drop(self, names):
+        for name in names:
+            del self.cells[name]
+            self.mortal.discard(name)
+        return names
+
+    def new(self):
+        return np.array([next(self.numbers)])
+
+    def existing(self):
+        return self.rng.choice(sorted(self.cells))
+
+    def feed(self):
+        name, ttl = self.rng.choice(NAMES), self.rng.choice([None, 1000])
+        self.bind(name, self.new(), ttl)
+        self.store.feed(name, self.cells[name], ttl=ttl)
+        return [name]
+
+    def publish(self):
+        prefix, replace = self.rng.choice(PREFIXES), self.rng.random() < 0.5
+        ttl, values = self.rng.choice([None, 1000]), [self.new() for _ in range(20)]
+        keys = self.rng.sample(KEYS, self.rng.randint(1, len(KEYS)))
+        members = {key: self.rng.choice(values) for key in keys}
+        self.store.publish(prefix, members, replace=replace, ttl=ttl)
+        gone = self.drop(self.under(prefix)) if replace else []
+        for key, cell in members.items():
+            self.bind(f"{prefix}/{key}", cell, ttl)
+        return [*gone, *(f"{prefix}/{key}" for key in keys)]
+
+    def delete(self):
+        self.store.delete(name := self.existing())
+        return self.drop([name])
+
+    def delete_all(self):
+        prefix = self.rng.choice([*prefixes(self.existing())])
+        self.store.delete_all(prefix)
+        return self.drop([*self.under(prefix), *({prefix} & self.cells.keys())])
+
+    def write(self):
+        name = self.existing()
+        cell = self.cells[name]
+        cell[:] = next(self.numbers)
+        self.store[name].fill(int(cell[0]))
+        return [alias for alias, other in self.cells.items() if other is cell]
+
+    def alias(self):
+        source, name = self.existing(), self.rng.choice(NAMES)
+        self.store[source][:].save(name)
+        self.bind(name, self.cells[source])
+        return [name]
+
+    def rename(self):
+        old, new = self.existing(), self.rng.choice(NAMES)
+        if old == new:
+            return []
+        self.store[old].rename(new, replace=True)
+        self.bind(new, self.cells[old], old in self.mortal)
+        return [new, *self.drop([old])]
+
+    def expire(self):
+        sets = [f"{p}/" for p, record in self.catalog.contents().sets.items() if record.expires]
+        self.catalog.expire(1e18)
+        return [*sets, *self.drop(sorted(self.mortal))]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_names_values_and_revisions_follow_a_model(monkeypatch, seed):
+    for module in (leaves, table):
+        monkeypatch.setattr(module, "LEAF_NAMES", 4)
+    monkeypatch.setattr(set_reads, "SLICE_LEAVES", 2)
+    watched = sorted({above for name in NAMES for above in prefixes(name.rpartition("/")[0])})
+    with Server({"cpu": "16MiB"}) as server, tensord.connect(server.address) as store:
+        catalog = server._store.catalog
+        model, revisions = Model(store, catalog, seed), dict.fromkeys(watched, 0)
+        steps = [
+            "feed",
+            "feed",
+            "publish",
+            "delete",
+            "delete_all",
+            "write",
+            "write",
+            "alias",
+            "alias",
+            "rename",
+            "expire",
+        ]
+        for _ in range(200):
+            step = model.rng.choice(steps) if model.cells else "publish"
+            changed = getattr(model, step)()
+            assert [info.name for info in store.list()] == sorted(model.cells), step
+            assert store.stats().blocks == len({id(cell) for cell in model.cells.values()})
+            for prefix in watched:
+                if any(name.startswith(f"{prefix}/") for name in changed):
+                    revisions[prefix] = catalog.revision if model.under(prefix) else 0
+                assert catalog.set_revision(prefix) == revisions[prefix], (step, prefix)
+            if names := model.under(prefix := model.rng.choice(PREFIXES)):
+                expected = {name[len(prefix) + 1 :]: model.cells[name] for name in names}
+                assert store.fetch_all(prefix) == expected
+
+
+def test_a_commit_of_a_set_visits_none_of_its_names(monkeypatch):
+    """Under the lock only the leaves at its two ends may be opened, however large the set is."""
+    with Server({"cpu": "16MiB"}) as server, tensord.connect(server.address) as store:
+        lock, names, opened = server._store.catalog._lock, leaves.Leaf.names, []
+        members = {str(number): np.zeros(1) for number in range(100 * leaves.LEAF_NAMES)}
+        store.feed("o", 1), store.feed("q", 1), store.publish("p", members)
+        monkeypatch.setattr(
+            leaves.Leaf, "names", lambda leaf: opened.append(lock._is_owned()) or names(leaf)
+        )
+
+        def expire():
+            store.publish("p", members, ttl=0.01)
+            until(lambda: store.stats().blocks == 2)
+
+        for work in (
+            lambda: store.publish("p", members, if_revision=store.wait("p")),
+            lambda: store.publish("p", members, replace=False),
+            lambda: store.fetch_all("p"),
+            lambda: store.delete_all("p"),
+            expire,
+        ):
+            opened.clear()
+            work()
+            assert sum(opened) < 50
