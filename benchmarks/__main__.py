@@ -6,7 +6,7 @@ import importlib
 from benchmarks.measure import HEADER
 
 SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale", "cluster", "floors")
-ON_REQUEST = ("gpu",)  # They need hardware that most machines lack.
+ON_REQUEST = ("release", "gpu")  # One takes long, and the other needs a GPU.
 
 
 def main() -> None:

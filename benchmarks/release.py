@@ -1,0 +1,100 @@
+"""tensord beside its first release, which comes from git history: the catalog, and all other work.
+
+Each has a process of `release_jobs.py`, with a client and servers of its own, and they take turns.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.measure import Row, Sample
+
+RELEASE = "66ad363"
+_ROOT = Path(__file__).parent.parent
+_NO_WORSE = 1 / 1.1
+_STALL = Sample("limit", [0.025])
+_STALLS = {
+    "republish": "100,000 names are republished",
+    "read": "they are read",
+    "delete": "they are deleted",
+    "snapshot": "a snapshot writes them",
+    "expire": "30,000 names expire together",
+}
+_OTHERS = {
+    "fetch_again": "fetch 1 KiB again, unchanged",
+    "fetch_small": "fetch 1 KiB, first time",
+    "feed_small": "feed 1 KiB",
+    "fetch_large": "fetch 256 MiB, first time",
+    "feed_large": "feed 256 MiB into warm pages",
+    "fetch_model": "fetch a set of 272 tensors",
+    "publish_model": "publish them into warm pages",
+    "feed_remote": "direct lane, feed 256 MiB",
+    "fetch_remote": "direct lane, fetch 256 MiB",
+    "feed_grpc": "gRPC alone, feed 256 MiB",
+    "fetch_grpc": "gRPC alone, fetch 256 MiB",
+    "sum": "sum of 256 MiB",
+    "lower": "lower of 100,000 strings",
+    "compact": "Compact of 1 MiB blocks",
+}
+
+Ask = Callable[[str], float]
+
+
+def run() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(
+            ["git", "archive", RELEASE, "client", "server"], cwd=_ROOT
+        )
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        with _jobs(_ROOT) as ours, _jobs(Path(folder)) as theirs:
+            yield from _rows(ours, theirs)
+
+
+def _rows(ours: Ask, theirs: Ask) -> Iterator[Row]:
+    def both(job: str, rounds: int, unit: str = "s") -> tuple[Sample, Sample]:
+        samples = Sample("", [], unit), Sample(RELEASE, [], unit)
+        for turn in range(rounds):
+            for side in (0, 1) if turn % 2 else (1, 0):
+                samples[side].values.append((ours, theirs)[side](job))
+        return samples
+
+    def stalls(where: str, rounds: int) -> Iterator[Row]:
+        for job, text in _STALLS.items():
+            new, old = both(f"stall_{job}", rounds)
+            yield Row(f"longest call while {text}{where}", new, old, old.median / _STALL.median)
+
+    for job, text in _OTHERS.items():
+        yield Row(text, *both(job, 9), _NO_WORSE)
+    yield Row(
+        "bookkeeping for a set's member",
+        *(pair := both("member_bytes", 1, "B")),
+        pair[1].median / 300,
+    )
+    yield Row("republish 100,000 names", *both("republish", 3), 3)
+    yield from stalls("", 3)
+    few, many = both("feed_watched_few", 5), both("feed_watched_many", 5)
+    yield Row("feed under a watched prefix of 100,000 names", *many, None)
+    yield Row("the same, beside one of 100", many[0], Sample("100 names", few[0].values), _NO_WORSE)
+    both("add_million", 1)
+    for verb in ("fetch", "feed"):
+        yield Row(f"{verb} among 1,000,000 tensors", *both(f"{verb}_among", 9), _NO_WORSE)
+    yield from stalls(", among 1,000,000", 1)
+
+
+@contextmanager
+def _jobs(tree: Path) -> Iterator[Ask]:
+    environment = os.environ | {"PYTHONPATH": f"{tree}/client{os.pathsep}{tree}/server"}
+    command = [sys.executable, str(Path(__file__).with_name("release_jobs.py"))]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
+
+        def ask(job: str) -> float:
+            assert process.stdout is not None
+            print(job, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield ask
