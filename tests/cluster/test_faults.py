@@ -144,7 +144,7 @@ def test_a_replaced_version_is_not_dropped_under_a_call(cluster, monkeypatch):
     publisher, reader = cluster.embed(), cluster.embed("16MiB")
     publisher.store.publish("a/m", old := weights(1, 8), replicas=2)
     reader.store.feed("a/own", [1])
-    fetch_all, revisions = set_reads._SetReader.read_whole, []
+    fetch_all, revisions = set_reads._SetReader.read_in_slices, []
 
     def overtaken(*arguments):
         revisions.append(publisher.store.publish("a/m", weights(2, 8), replicas=1))
@@ -153,7 +153,7 @@ def test_a_replaced_version_is_not_dropped_under_a_call(cluster, monkeypatch):
         return fetch_all(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(set_reads._SetReader, "read_whole", overtaken)
+        patch.setattr(set_reads._SetReader, "read_in_slices", overtaken)
         found = reader.store.fetch_all("a", copy=True)
     assert_set(found, {"own": [1]} | {f"m/{key}": value for key, value in old.items()})
     assert_set(reader.store.fetch_all("a/m"), weights(2, 8))
