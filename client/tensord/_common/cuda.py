@@ -49,7 +49,7 @@ class Driver:
         return Gpu(self, ordinal)
 
     def find(self, uuid: bytes) -> "Gpu | None":
-        """Ordinals differ between processes, so gpus are matched by UUID."""
+        """Ordinals differ between processes, so GPUs are matched by UUID."""
         gpus = (Gpu(self, ordinal) for ordinal in range(self.call("cuDeviceGetCount")))
         return next((gpu for gpu in gpus if gpu.uuid == uuid), None)
 

@@ -95,7 +95,7 @@ class ClusterServiceServicer(object):
 
     def Pull(self, request, context):
         """Returns the bytes of some members, all as `streamed_bytes`. ABORTED while the server is busy
-        with other pulls: ask another holder, or ask again.
+        with other pulls: ask another replica, or ask again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -201,7 +201,7 @@ class Transaction:
         gone, is_new = Names(removed), as_set and catalog.record(prefix) is None
         growth = added.heap_bytes - gone.heap_bytes
         revision = self._begin(len(added) - len(gone) + is_new, growth, prefix if is_new else "")
-        self._stamp(version, rewritten, revision)
+        self._take_up(version, rewritten, revision)
         catalog._table.replace(*span(prefix), leaves)
         if as_set:  # Other members keep the record for as long as they last.
             expires = version.binding.expires if len(Names(leaves)) == len(added) else None
@@ -276,7 +276,7 @@ class Transaction:
         growth = added.heap_bytes - under.heap_bytes - (heap_bytes(prefix) if itself else 0)
         revision = self._begin(count, growth, prefix if is_new else "")
         if version is not None:
-            self._stamp(version, added.leaves, shared_at or revision)
+            self._take_up(version, added.leaves, shared_at or revision)
         catalog._table.replace(*span(prefix), added.leaves)
         if itself is not None:
             catalog._table.remove(prefix)
@@ -311,7 +311,7 @@ class Transaction:
                 if replacing:
                     catalog.check_unshared(shared, removal=True)
 
-    def _stamp(self, version: Version, leaves: Sequence[Leaf], revision: int) -> None:
+    def _take_up(self, version: Version, leaves: Sequence[Leaf], revision: int) -> None:
         """Gives the version its revision, and the catalog the references on its holders."""
         assert self._adding is not None
         self._adding = None

@@ -1,7 +1,7 @@
 """Draws a place's reserved pages in address order.
 
-A cell is one page, or as many as it takes for the picture to fit. Each state has a glyph as well as
-a colour, so the picture reads the same in a log.
+A cell is one page, or as many as it takes for the map to fit. Each state has a glyph as well as
+a colour, so the map reads the same in a log.
 """
 
 import math
@@ -33,24 +33,24 @@ _CACHED = _State("cached", "blue", "·", ".")
 def draw_map(pages: PageMap, width: int = 80, rows: int = 16, *, ascii_only: bool = False) -> Text:
     """A heading, at most `rows` lines of at most `width` cells, and a legend."""
     stats, count = pages.stats, len(pages.pages)
-    picture = Text()
-    picture.append(stats.place, "bold")
-    picture.append(
+    drawing = Text()
+    drawing.append(stats.place, "bold")
+    drawing.append(
         f": {format_size(stats.allocated_bytes)} allocated, "
         f"{format_size(stats.reserved_bytes)} reserved of {format_size(stats.capacity_bytes)}"
     )
     if not count:
-        return picture
+        return drawing
 
     def put(state: _State, fill: float) -> None:
         glyphs = state.ascii_glyph if ascii_only else state.glyphs
-        picture.append(glyphs[min(int(fill * len(glyphs)), len(glyphs) - 1)], state.style)
+        drawing.append(glyphs[min(int(fill * len(glyphs)), len(glyphs) - 1)], state.style)
 
     columns = max(1, min(width, _MAX_COLUMNS))
     per_cell = math.ceil(count / (columns * max(1, rows)))
     for cell, start in enumerate(range(0, count, per_cell)):
         if cell % columns == 0:
-            picture.append("\n")
+            drawing.append("\n")
         live = pages.live_bytes[start : start + per_cell]
         fill = sum(live) / (len(live) * stats.page_bytes)
         if any(pages.pinned_bytes[start : start + per_cell]):
@@ -58,14 +58,14 @@ def draw_map(pages: PageMap, width: int = 80, rows: int = 16, *, ascii_only: boo
         else:
             put(_LIVE if fill >= PACKED else _PARTLY if fill else _CACHED, fill)
 
-    picture.append("\n")
+    drawing.append("\n")
     for state in (_LIVE, _PARTLY, _PINNED, _CACHED):
         put(state, 0.5)
-        picture.append(f" {state.label}  ")
-    picture.append(f"(a cell is {counted(per_cell, 'page')} of {format_size(stats.page_bytes)})\n")
-    picture.append(
+        drawing.append(f" {state.label}  ")
+    drawing.append(f"(a cell is {counted(per_cell, 'page')} of {format_size(stats.page_bytes)})\n")
+    drawing.append(
         f"{format_size(stats.fragmented_bytes)} fragmented, "
         f"{format_size(stats.releasable_bytes)} releasable, "
         f"{format_size(stats.pinned_bytes)} pinned"
     )
-    return picture
+    return drawing

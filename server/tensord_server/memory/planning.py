@@ -1,4 +1,4 @@
-"""Plans the moves of a compaction from a picture of the blocks. It touches no memory.
+"""Plans the moves of a compaction from a list of the blocks. It touches no memory.
 
 There are three plans, from cheap to thorough. Each is a list of steps, and each step frees pages if
 all of its moves are made in order. Requests go on meanwhile, so a plan is advice: the allocator

@@ -13,7 +13,7 @@ _MAX_LEAVES = 32
 
 class RevisionTable:
     def __init__(self) -> None:
-        writable = os.memfd_create("stamps", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        writable = os.memfd_create("revisions", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.posix_fallocate(writable, 0, revision_table.TABLE_BYTES)
             fcntl.fcntl(writable, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
