@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tensord
-from harness import until
 from tensord_server import Server
 from tensord_server.catalog import leaves, table
 from tensord_server.catalog.names import prefixes
@@ -57,7 +56,7 @@ class Model:
     def publish(self):
         prefix, replace = self.rng.choice(PREFIXES), self.rng.random() < 0.5
         ttl, values = self.rng.choice([None, 1000]), [self.new() for _ in range(20)]
-        keys = self.rng.sample(KEYS, self.rng.randint(1, len(KEYS)))
+        keys = self.rng.sample(KEYS, self.rng.choice([1, 2, 3, 8, len(KEYS)]))
         members = {key: self.rng.choice(values) for key in keys}
         self.store.publish(prefix, members, replace=replace, ttl=ttl)
         gone = self.drop(self.under(prefix)) if replace else []
@@ -112,7 +111,9 @@ def test_names_values_and_revisions_follow_a_model(monkeypatch, seed):
         model, revisions = Model(store, catalog, seed), dict.fromkeys(watched, 0)
         steps = [
             "feed",
+            "publish",
             "feed",
+            "publish",
             "publish",
             "delete",
             "delete_all",
@@ -137,19 +138,51 @@ def test_names_values_and_revisions_follow_a_model(monkeypatch, seed):
                 assert store.fetch_all(prefix) == expected
 
 
+@pytest.fixture
+def server():
+    with Server({"cpu": "16MiB"}) as embedded:
+        yield embedded
+
+
+def test_a_merge_that_overflows_a_leaf_leaves_other_prefixes_at_their_revisions(server):
+    with tensord.connect(server.address) as store:
+        revision = store.publish("p", {f"a/{number}": 1 for number in range(leaves.LEAF_NAMES)})
+        store.publish("p", {"b": 1}, replace=False)
+        assert store.fetch_all("p/a").revision == revision
+
+
+def test_small_merges_and_expiries_keep_the_leaves_few(server):
+    with tensord.connect(server.address) as store:
+        for number in reversed(range(640)):
+            ttl = 1000 if number % 32 else None
+            store.publish("p", {f"{number:03}": 1}, replace=False, ttl=ttl)
+        assert len(server._store.catalog.under("p").leaves) <= 20
+        server._store.catalog.expire(1e18)
+        assert len(server._store.catalog.under("p").leaves) == 1
+
+
+def test_a_set_is_gone_when_an_empty_publish_takes_its_last_name(server):
+    with tensord.connect(server.address) as store:
+        store.publish("x", {"q/k": 1}, attrs={"a": "1"})
+        store.publish("x/q", {})
+        assert store.fetch_all("x").attrs == {}
+
+
 def test_a_commit_of_a_set_visits_none_of_its_names(monkeypatch):
     """Under the lock only the leaves at its two ends may be opened, however large the set is."""
     with Server({"cpu": "16MiB"}) as server, tensord.connect(server.address) as store:
         lock, names, opened = server._store.catalog._lock, leaves.Leaf.names, []
-        members = {str(number): np.zeros(1) for number in range(100 * leaves.LEAF_NAMES)}
+        members = {f"{number}/w": np.zeros(1) for number in range(100 * leaves.LEAF_NAMES)}
         store.feed("o", 1), store.feed("q", 1), store.publish("p", members)
         monkeypatch.setattr(
             leaves.Leaf, "names", lambda leaf: opened.append(lock._is_owned()) or names(leaf)
         )
 
         def expire():
-            store.publish("p", members, ttl=0.01)
-            until(lambda: store.stats().blocks == 2)
+            store.publish("p", members, ttl=1000)
+            store.feed("p/kept", 1)
+            server._store.catalog.expire(1e18)
+            assert store.stats().blocks == 3
 
         for work in (
             lambda: store.publish("p", members, if_revision=store.wait("p")),

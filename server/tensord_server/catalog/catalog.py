@@ -105,7 +105,7 @@ class Catalog(Lookups):
 
     def expire(self, now: float) -> None:
         """Removes what is due by this time, at one revision."""
-        (expiry := Expiry(now)).over(self.under(""))
+        (expiry := Expiry(now)).over(self.under("").leaves)
         with self.transaction() as transaction:
             transaction.expire(expiry)
 
@@ -197,44 +197,38 @@ class Transaction:
         catalog, version = self._catalog, merge.version
         prefix, added = version.prefix, version.members
         self._check_unshared(prefix, added, replacing=False)
-        leaves, rewritten, removed = merge.over(catalog.under(prefix))
-        gone, is_new = Names(removed), as_set and catalog.record(prefix) is None
+        outcome = merge.over(present := catalog.under(prefix))
+        gone, is_new = Names(outcome.removed), as_set and catalog.record(prefix) is None
         growth = added.heap_bytes - gone.heap_bytes
         revision = self._begin(len(added) - len(gone) + is_new, growth, prefix if is_new else "")
-        self._take_up(version, rewritten, revision)
-        catalog._table.replace(*span(prefix), leaves)
+        self._take_up(version, outcome.gaining, revision)
+        catalog._table.replace(outcome.low, outcome.high, outcome.leaves)
         if as_set:  # Other members keep the record for as long as they last.
-            expires = version.binding.expires if len(Names(leaves)) == len(added) else None
+            expires = version.binding.expires if len(present) == len(gone) else None
             catalog._prefixes.put(prefix, SetRecord(version.attrs, expires, revision), revision)
         for holder in added.aliased() if source else ():
             self._mark_aliased(holder, [source])
         names, expires = [source] if source else (), version.binding.expires
-        self._end(Change(revision, names, [prefix], added.leaves, removed, expires=expires))
+        self._end(Change(revision, names, [prefix], added.leaves, gone.leaves, expires=expires))
         return revision
 
     def expire(self, expiry: Expiry) -> None:
-        catalog, table = self._catalog, self._catalog._table
-        due = [at for at, leaf in enumerate(table.leaves) if leaf.soonest <= expiry.now]
-        sets = catalog._prefixes.due(expiry.now)
-        if not (due or sets):
+        table, prefixes = self._catalog._table, self._catalog._prefixes
+        outcome, sets = expiry.over(table.leaves), prefixes.due(expiry.now)
+        gone, scopes = Names(outcome.removed), list(sets)
+        if not (gone or sets):
             return
-        present = table.leaves[due[0] : due[-1] + 1] if due else []
-        leaves, _, removed = expiry.over(Names(present))
-        revision = self._begin(0, -Names(removed).heap_bytes)
+        revision = self._begin(0, -gone.heap_bytes)
         for prefix in sets:
-            catalog._prefixes.drop(prefix)
-        scopes = list(sets)
-        if removed:
-            table.replace(present[0].first, present[-1].names()[-1] + "\0", leaves)
-            scopes.append(top := common_parent(removed[0].first, removed[-1].names()[-1]))
-            if top and not (catalog.first_under(top) or catalog._prefixes.has_sets_under(top)):
-                catalog._prefixes.clear(top)  # As when a whole set goes: no name need be visited.
-                parents = {top}
-            else:
-                parents = set(map(parent, Names(removed)))
-            catalog._prefixes.note_removal(parents, revision)
-        catalog._prefixes.note_removal(sets, revision, of_names=False)
-        self._end(Change(revision, prefixes=scopes, removed=removed))
+            prefixes.drop(prefix)
+        if gone:
+            table.replace(outcome.low, outcome.high, outcome.leaves)
+            scopes.append(common_parent(gone.leaves[0].first, gone.leaves[-1].last))
+            # Of the prefixes that are now empty, only those with a record need anything done.
+            known = (p for p in prefixes.known_among(expiry.prefixes) if gone.between(*span(p)))
+            prefixes.note_removal(outcome.losers.union(known), revision)
+        prefixes.note_removal(sets, revision, of_names=False)
+        self._end(Change(revision, prefixes=scopes, removed=gone.leaves))
 
     def _rebind(
         self, name: str, entry: Entry, sources: Collection[str], renamed: str | None
@@ -285,7 +279,7 @@ class Transaction:
         if version is not None:
             record = SetRecord(version.attrs, expires, shared_at or revision, version.id)
             prefixes.put(prefix, record, revision)
-        else:
+        if not added:
             prefixes.note_removal([parent(prefix)], revision, of_names=bool(gone))
         self._end(Change(revision, (), [prefix], added.leaves, gone.leaves, expires=expires))
         return revision

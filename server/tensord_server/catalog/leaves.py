@@ -75,6 +75,10 @@ class Leaf:
     def first(self) -> str:
         return self.text[1 : self.text.index("\n", 1)]
 
+    @property
+    def last(self) -> str:
+        return self.text[self.text.rindex("\n", 0, -1) + 1 : -1]
+
     def names(self) -> list[str]:
         return self.text[1:-1].split("\n")
 
@@ -94,7 +98,7 @@ class Leaf:
 
     def between(self, low: str, high: str | None) -> "Leaf | None":
         """The names from `low` on and below `high`, if there are any."""
-        last = self.text[self.text.rindex("\n", 0, -1) + 1 : -1]
+        last = self.last
         if last < low or (low <= self.first and (high is None or last < high)):
             return None if last < low else self
         names = self.names()
@@ -133,6 +137,10 @@ class Leaf:
         leaf.heap_bytes = self.heap_bytes - heap_bytes(name)
         return leaf._summarized(self.aliased)
 
+    def are_small(self, after: "Leaf") -> bool:
+        """Whether two neighbours should be joined."""
+        return len(self.entries) + len(after.entries) <= LEAF_NAMES // 2
+
     def joined(self, after: "Leaf") -> "Leaf":
         text = self.text + after.text[1:]
         leaf = Leaf(text, self.entries + after.entries, self.holders + after.holders)
@@ -166,10 +174,11 @@ class Names:
         self._count = sum(map(len, map(attrgetter("entries"), leaves)))
 
     @staticmethod
-    def of(rows: Iterable[Row], aliased: Collection[Holder] = ()) -> "Names":
-        """From rows in the order of their names."""
+    def of(rows: Iterable[Row], aliased: Collection[Holder] = (), count: int = 0) -> "Names":
+        """From rows in the order of their names. Given their count, it makes even leaves."""
+        size = math.ceil(count / math.ceil(count / LEAF_NAMES)) if count else LEAF_NAMES
         remaining, leaves = iter(rows), []
-        while batch := list(itertools.islice(remaining, LEAF_NAMES)):
+        while batch := list(itertools.islice(remaining, size)):
             names, entries, holders = zip(*batch, strict=True)
             leaves.append(Leaf.of(names, entries, holders, aliased))
         return Names(leaves)
@@ -214,7 +223,8 @@ class Names:
     def revision(self) -> int:
         """The highest that one of the names has now."""
         latest: int = max(map(attrgetter("latest"), self.leaves), default=0)
-        return max(latest, max(map(_revision, self.aliased()), default=0))
+        aliased = itertools.chain.from_iterable(map(attrgetter("aliased"), self.leaves))
+        return max(latest, max(map(_revision, aliased), default=0))
 
     def declarations(self) -> dict[str, Blank]:
         rows = (row for leaf in self.leaves if leaf.has_declared for row in leaf.rows())

@@ -30,6 +30,9 @@ class Prefixes:
         record = self.record(prefix)
         return max(record.revision if record else 0, int(self.removals.get(prefix, 0)))
 
+    def known_among(self, wanted: set[str]) -> set[str]:
+        return (dict.keys(self.sets) & wanted) | (dict.keys(self.removals) & wanted)
+
     def soonest(self) -> float:
         return float(self._deadlines[0][0]) if self._deadlines else math.inf
 

@@ -107,7 +107,7 @@ class Table:
         """Makes one of a leaf and the one before it, if both are small."""
         if 0 < index < len(self.leaves):
             before, after = self.leaves[index - 1 : index + 1]
-            if len(before) + len(after) <= LEAF_NAMES // 2:
+            if before.are_small(after):
                 self._splice(index - 1, index + 1, [before.joined(after)])
 
     def _splice(self, start: int, end: int, leaves: Sequence[Leaf]) -> None:

@@ -25,7 +25,7 @@ class Session:
         self.dropping = threading.Lock()
         self.pins: dict[int, Pin] = {}  # By the client's number.
         self.abandoned: deque[int] = deque(maxlen=_ABANDONED_CALLS)
-        self.reserved: set[Block] = set()  # On gpus, while the client fills them.
+        self.reserved: set[Block] = set()  # On GPUs, while the client fills them.
 
 
 class Sessions:

@@ -9,6 +9,8 @@ from tensord_server.catalog import Catalog, Change, Leaf
 from tensord_server.memory.holders import Holder
 from tensord_server.store.snapshots.packs import Extent
 
+_ROUNDS = 3
+
 
 class CatalogCopy:
     """It holds no references: its holders are sure to live only in a caught-up transaction."""
@@ -45,7 +47,11 @@ class CatalogCopy:
 
     def catch_up(self) -> None:
         """Applies the changes so far. Call it ahead of a transaction, to be quick inside."""
-        for _ in range(len(self._changes)):
+        for _ in range(_ROUNDS):  # A large change may come while another is being applied.
+            self._apply(len(self._changes))
+
+    def _apply(self, count: int) -> None:
+        for _ in range(count):
             change = self._changes.popleft()
             self._gain(change.added, {})  # First, so that a rename keeps its extent.
             for leaf in change.removed:
