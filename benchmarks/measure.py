@@ -41,6 +41,7 @@ class Row:
     ours: Sample
     peer: Sample
     target: float | None
+    limit: float | None = None  # A target for tensord's own cost, in place of one for the ratio.
 
     @property
     def ratio(self) -> float:
@@ -50,6 +51,9 @@ class Row:
         verdict = ""
         if self.target is not None:
             verdict = f"{self.target:.2g}, {'met' if self.ratio >= self.target else 'MISSED'}"
+        if self.limit is not None:
+            limit = str(Sample("under", [self.limit], self.ours.unit))
+            verdict = f"{limit}, {'met' if self.ours.median < self.limit else 'MISSED'}"
         ours = str(self.ours).strip()
         return f"| {self.work} | {ours} | {self.peer} | {self.ratio:.2f} | {verdict} |"
 

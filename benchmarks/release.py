@@ -16,7 +16,7 @@ from benchmarks.measure import Row, Sample
 RELEASE = "66ad363"
 _ROOT = Path(__file__).parent.parent
 _NO_WORSE = 1 / 1.1
-_STALL = Sample("limit", [0.025])
+_STALL_S = 0.025
 _STALLS = {
     "republish": "100,000 names are republished",
     "read": "they are read",
@@ -65,15 +65,11 @@ def _rows(ours: Ask, theirs: Ask) -> Iterator[Row]:
     def stalls(where: str, rounds: int) -> Iterator[Row]:
         for job, text in _STALLS.items():
             new, old = both(f"stall_{job}", rounds)
-            yield Row(f"longest call while {text}{where}", new, old, old.median / _STALL.median)
+            yield Row(f"longest call while {text}{where}", new, old, None, _STALL_S)
 
     for job, text in _OTHERS.items():
         yield Row(text, *both(job, 9), _NO_WORSE)
-    yield Row(
-        "bookkeeping for a set's member",
-        *(pair := both("member_bytes", 1, "B")),
-        pair[1].median / 300,
-    )
+    yield Row("bookkeeping for a set's member", *both("member_bytes", 1, "B"), None, 300)
     yield Row("republish 100,000 names", *both("republish", 3), 3)
     yield from stalls("", 3)
     few, many = both("feed_watched_few", 5), both("feed_watched_many", 5)

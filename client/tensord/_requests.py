@@ -85,8 +85,11 @@ def add_members(
         raise InvalidArgument(f"lod has the key {strays[0]!r}, which the mapping lacks")
     upload, add = Upload(), request.members.add
     converted: dict[Hashable, Payload] = {}
+    at_address: dict[int, int] = {}  # The first position with it. Most payloads are alone there.
     firsts: dict[Hashable, int] = {}
-    kept: list[object] = []  # Or the memory of one value could be taken for the next.
+    # Values and payloads are kept, or the memory of one could be taken for the next.
+    kept: list[object] = []
+    payloads: list[Payload] = []
     for position, (key, value) in enumerate(mapping.items()):
         try:
             if type(value) is np.ndarray and value.size and value.dtype.kind not in "OUST":
@@ -96,13 +99,15 @@ def add_members(
             else:
                 payload = converted[identity] = to_payload(value)
                 kept.append(value)
-            kept.append(payload)
-            member = build(add, key=key)
+            payloads.append(payload)
+            member = add(key=key) if type(key) is str and key.isascii() else build(add, key=key)
             if payload.lod or key in lod:
                 member.lod.extend(lod_levels(lod.get(key), payload))
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r:.200}: {error}") from None
-        first = firsts.setdefault(payload.identity or position, position)
+        if (first := at_address.setdefault(payload.address, position)) < position:
+            firsts.setdefault(payloads[first].identity or first, first)
+            first = firsts.setdefault(payload.identity or position, position)
         if first < position:
             member.same_as = first
         else:

@@ -43,6 +43,10 @@ class CudaPayload(Payload):
         return int(self._tensor.numel()) * self.dtype.itemsize
 
     @property
+    def address(self) -> int:
+        return int(self._tensor.data_ptr())
+
+    @property
     def identity(self) -> Hashable | None:
         return torch_arrays.identity(self._tensor) if self.nbytes else None
 

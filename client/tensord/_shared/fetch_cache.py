@@ -43,7 +43,9 @@ class FetchCache:
         if known is None or known[0] != revision or (array := known[1]()) is None:
             return None
         # A dead server's revisions stand still, whatever its successor is fed.
-        return array.view() if self._connection.is_open() else None
+        if not self._connection.is_open():
+            return None
+        return array if array.base is None else array.view()  # A copy is the user's own already.
 
     def keep(self, name: str, revision: int, array: Array, *, pinned: bool) -> Array:
         """Returns the user's array, whose shape they may set without harm to this one."""
@@ -59,5 +61,5 @@ class FetchCache:
 
 def _copy(array: Array) -> Array:
     copy = array.copy()
-    copy.setflags(write=False)
+    copy.setflags(False)
     return copy

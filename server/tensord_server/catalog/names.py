@@ -63,7 +63,9 @@ def check_layout(layout: str) -> str:
 
 def sort_order(names: Sequence[str]) -> Sequence[int]:
     """The positions of the names, in their order. Unlike `sorted`, it lets other threads run."""
-    order: Sequence[int] = pc.sort_indices(pa.array(names, pa.large_string())).to_numpy().data
+    kind, starts = pa.large_string(), range(0, len(names), 8192)
+    parts = pa.chunked_array([pa.array(names[at : at + 8192], kind) for at in starts], kind)
+    order: Sequence[int] = pc.sort_indices(parts).to_numpy().data
     return order
 
 

@@ -17,6 +17,7 @@ from tensord_server.memory.holders import Claim, Holder, Ledger
 from tensord_server.memory.place import Place
 from tensord_server.memory.spill import Spill
 from tensord_server.memory.transfer import copy_block
+from tensord_server.untracked import untrack
 
 T = TypeVar("T")
 
@@ -128,6 +129,7 @@ class Scope:
         if self._disk is not None:
             yield from ([self.allocate(place, nbytes)] for nbytes in sizes)
             return
+        untrack(self.made)
         for holders in self.pool.place(place).allocate_all(sizes):
             self.made.update(holders)
             yield holders

@@ -10,8 +10,8 @@ from grpc_health.v1 import health, health_pb2
 
 from tensord.errors import PermissionDenied
 from tensord_server.rpc.access import bearer
-from tensord_server.rpc.calls import parse
 from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
+from tensord_server.rpc.parsing import parse
 from tensord_server.rpc.service import Service
 
 MAX_ANONYMOUS_CHECKS = 64

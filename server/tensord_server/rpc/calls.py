@@ -2,16 +2,12 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
-
-from google.protobuf.message import DecodeError, Message
+from typing import Any, Protocol
 
 from tensord._common.rpcs import Role
-from tensord.errors import InvalidArgument, TensordError
+from tensord.errors import TensordError
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.store.store import Store
-
-M = TypeVar("M", bound=Message)
 
 # gRPC counts an error's text as metadata, of which a stock client takes 8 KiB, percent-encoded.
 _MAX_ERROR_BYTES = 2000
@@ -36,13 +32,6 @@ class Caller(Protocol):
 
 # It returns a message, or `Readings` for its shell to send as a download.
 Handler = Callable[[Store, Any, Caller], Any]
-
-
-def parse(kind: type[M], data: bytes) -> M:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidArgument(f"the message is not a valid {kind.__name__}") from None
 
 
 def failure(method: str, error: Exception) -> tuple[type[TensordError], str]:

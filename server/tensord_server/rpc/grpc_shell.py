@@ -21,9 +21,9 @@ from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import message_class, tensor_service_pb2
 from tensord_server.rpc.access import ServerTls
 from tensord_server.rpc.auth_interceptor import AuthInterceptor
-from tensord_server.rpc.calls import parse
 from tensord_server.rpc.direct_lane import DirectLane
 from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
+from tensord_server.rpc.parsing import parse
 from tensord_server.rpc.reflection import enable_reflection
 from tensord_server.rpc.service import Service
 from tensord_server.store.waits import MAX_WAITS

@@ -21,8 +21,9 @@ from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import inlets
 from tensord_server.periodic import Periodic
 from tensord_server.rpc import encode
-from tensord_server.rpc.calls import failure, parse
+from tensord_server.rpc.calls import failure
 from tensord_server.rpc.local_gpus import LocalGpus, gpu_of, is_mappable
+from tensord_server.rpc.parsing import parse
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
 from tensord_server.rpc.unix_listener import UnixListener
@@ -33,6 +34,7 @@ MAX_CONNECTIONS = 4096
 LANE = "local"
 _JOIN_TIMEOUT_S = 30.0
 _SOCKET_CHECK_S = 1.0
+_SLOTS_AT_ONCE = 4096
 _REFUSAL_TIMEOUT_S = 1.0  # For a connection past the limit, which is only told so.
 
 
@@ -158,23 +160,27 @@ class _Conversation:
     def receive(self, holders: Sequence[Holder]) -> None:
         if not holders:
             return
-        reply = pb.LocalReply()
+        parts = []  # Messages end to end are one, and protobuf holds the GIL for a long one.
         unmapped, on_gpus = [], {}
-        add_slot, regions = reply.reservation.slots.add, self._shell.regions
-        for holder in holders:
-            slot = add_slot()  # Setting fields is faster than passing them as keywords.
-            slot.offset = holder.block.offset
-            if (region := regions.get(holder.block.allocator)) is not None:
-                slot.region = region
-            if holder.place in self._gpus and holder.nbytes:
-                on_gpus[holder.block] = slot.card = self._gpus[holder.place]
-            elif region is None:
-                unmapped.append(holder)
+        regions = self._shell.regions
+        for start in range(0, len(holders), _SLOTS_AT_ONCE):
+            reply = pb.LocalReply()
+            add_slot = reply.reservation.slots.add
+            for holder in holders[start : start + _SLOTS_AT_ONCE]:
+                slot = add_slot()  # Setting fields is faster than passing them as keywords.
+                slot.offset = holder.block.offset
+                if (region := regions.get(holder.block.allocator)) is not None:
+                    slot.region = region
+                if holder.place in self._gpus and holder.nbytes:
+                    on_gpus[holder.block] = slot.card = self._gpus[holder.place]
+                elif region is None:
+                    unmapped.append(holder)
+            parts.append(reply.SerializeToString())
         if on_gpus:
             self._shell.gpus.settle(set(on_gpus.values()))
             self._session.reserved.update(on_gpus)
         try:
-            self._connection.send(reply.SerializeToString())
+            self._connection.send(b"".join(parts))
             for buffer in inlets(unmapped):
                 self._connection.receive_bytes(buffer)
             if self._connection.receive():

@@ -12,6 +12,7 @@ from tensord_server.memory.holders import Holder
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.lod import Lod
 from tensord_server.tensors.tensor import Tensor, on_holder
+from tensord_server.untracked import untrack
 
 
 @dataclass(slots=True)
@@ -24,6 +25,10 @@ class Members:
     values: list[Incoming] = field(default_factory=list)  # Each will have a holder.
     lods: dict[int, Lod] = field(default_factory=dict)  # By the name's position.
     _order: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for column in (self.names, self.numbers, self.values):
+            untrack(column)
 
     def __len__(self) -> int:
         return len(self.names)

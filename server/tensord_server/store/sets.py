@@ -20,14 +20,8 @@ def publish(store: Store, members: Members, receiver: Receiver, options: Publish
     check_ttl(options.ttl_s)
     if options.replicas is not None:
         return store.resolver.publish(members, receiver, options)
-    attrs, present = _check(catalog, prefix, options), catalog.under(prefix)
-    if not options.merge:
-        catalog.check_room(len(members) - len(present))
-    elif len(catalog) + len(members) > catalog.max_tensors:
-        catalog.check_room(sum(present.get(name) is None for name in members.names))
-    if declarations := present.declarations():
-        for name, number in zip(members.names, members.numbers, strict=True):
-            check_declared(name, declarations.get(name), members.values[number])
+    attrs = _check(catalog, prefix, options)
+    _check_members(catalog, members, merge=options.merge)
     with Draft(store.pool, members, attrs) as draft:
         draft.put(_places(store, members, options.place), receiver)
         version = draft.finish(deadline(options.ttl_s))
@@ -43,6 +37,17 @@ def _check(catalog: Catalog, prefix: str, options: PublishOptions) -> Attrs:
         check_revision(prefix, catalog.set_revision(prefix), options.if_revision)
     record = catalog.record(prefix) if options.merge else None
     return check_attrs({**(record.attrs if record else {}), **options.attrs})
+
+
+def _check_members(catalog: Catalog, members: Members, *, merge: bool) -> None:
+    present = catalog.under(members.prefix)
+    if not merge:
+        catalog.check_room(len(members) - len(present))
+    elif len(catalog) + len(members) > catalog.max_tensors:
+        catalog.check_room(sum(present.get(name) is None for name in members.names))
+    if declarations := present.declarations():
+        for name, number in zip(members.names, members.numbers, strict=True):
+            check_declared(name, declarations.get(name), members.values[number])
 
 
 def _places(store: Store, members: Members, place: str) -> list[str]:

@@ -15,6 +15,7 @@ from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.tensors.crossing import copy_holder
+from tensord_server.untracked import untrack
 
 # Has the client fill these holders with the payloads that it announced.
 Receiver = Callable[[Sequence[Holder]], None]
@@ -57,6 +58,7 @@ def _allocate_all(scope: Scope, values: Sequence[Incoming], places: Sequence[str
     if len(values) == 1:
         return [scope.allocate(places[0], values[0].nbytes)]
     holders: list[Holder] = []
+    untrack(holders)
     try:
         for place, run in itertools.groupby(places):
             same = values[len(holders) : len(holders) + len(list(run))]

@@ -40,8 +40,9 @@ class Capture:
                 if self._can_pin_all():
                     break
                 before = self._pending_bytes()
-                for batch in _batches(list(self._copy.pending)):
-                    self._write_ahead(batch)
+                batches = deque(_batches(self._copy.pending))
+                while batches:
+                    self._write_ahead(batches.popleft())
                 self._copy.catch_up()
                 if self._pending_bytes() > before / 2:  # The writers are as fast as the disk.
                     break
@@ -166,6 +167,7 @@ def _batches(holders: Iterable[Holder]) -> Iterator[list[Holder]]:
         if holder.mappings:
             continue
         if batch and (len(batch) == BATCH_HOLDERS or nbytes + holder.nbytes > _BATCH_BYTES):
+            untrack(batch)
             yield batch
             batch, nbytes = [], 0
         batch.append(holder)

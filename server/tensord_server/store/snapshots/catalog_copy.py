@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing_extensions import Self
 
 from tensord_server.catalog import Catalog, Change, Leaf
+from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
 from tensord_server.store.snapshots.packs import Extent
 
@@ -16,11 +17,11 @@ class CatalogCopy:
     """It holds no references: its holders are sure to live only in a caught-up transaction."""
 
     def __init__(self, catalog: Catalog, saved: Mapping[Holder, Extent]) -> None:
-        self.extents: dict[Holder, Extent] = {}  # Of named holders.
-        self.pending: dict[Holder, str] = {}  # Those that lack a current extent, each with a name.
+        self.extents = HolderMap[Extent]()  # Of named holders.
+        self.pending = HolderMap[str]()  # Those that lack a current extent, each with a name.
         self._catalog = catalog
         self._saved = saved
-        self._names: dict[Holder, int] = {}  # How many each has.
+        self._names = HolderMap[int]()  # How many each has.
         self._changes: deque[Change] = deque()
 
     def __enter__(self) -> Self:
@@ -58,7 +59,11 @@ class CatalogCopy:
                 for holder in filter(None, leaf.holders):
                     self._lose(holder)
             written = change.written
-            if written in self._names and not _is_current(self.extents.get(written), written):
+            if (
+                written
+                and written in self._names
+                and not _is_current(self.extents.get(written), written)
+            ):
                 self.pending.setdefault(written, change.names[0])
 
     def settle(self) -> None:
@@ -73,7 +78,7 @@ class CatalogCopy:
                     self._names[holder] = self._names.get(holder, 0) + 1
                     if (extent := saved.get(holder)) is not None:
                         self.extents[holder] = extent
-                    if not _is_current(self.extents.get(holder), holder):
+                    if not _is_current(extent or self.extents.get(holder), holder):
                         self.pending[holder] = name
 
     def _lose(self, holder: Holder) -> None:

@@ -21,6 +21,7 @@ import numpy as np
 from tensord._common.dtypes import parse_dtype
 from tensord.errors import InvalidArgument
 from tensord_server.catalog import Binding, Contents, Entry, SetRecord
+from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
 from tensord_server.store.snapshots.folder import create, sync, unreadable
 from tensord_server.store.snapshots.packs import Extent
@@ -107,7 +108,9 @@ def write(
 def _lines(
     contents: Contents, packs: Mapping[int, int], extents: Mapping[Holder, Extent]
 ) -> Iterator[str]:
-    positions = {holder: position for position, holder in enumerate(extents)}
+    positions = HolderMap[int]()
+    for position, holder in enumerate(extents):
+        positions[holder] = position
     lead = time.time() - time.monotonic()
 
     def tensors() -> Iterator[tuple[Any, ...]]:

@@ -9,6 +9,7 @@ from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
 from tensord_server.catalog import Attrs, Entry, Names, SetRecord
 from tensord_server.catalog.names import sort_order
+from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Pool
@@ -25,7 +26,7 @@ _LARGE_BYTES = 1 << 20  # From this size on, a seek costs little beside the read
 
 class Restored(NamedTuple):
     packs: dict[int, int]
-    extents: dict[Holder, Extent]
+    extents: HolderMap[Extent]
     same_at: int | None  # The store's revision, unless something has changed already.
 
 
@@ -50,7 +51,9 @@ def restore(store: Store, folder: Folder) -> Restored:
         same_at = revision if catalog.revision == revision else None
     finally:
         store.pool.ledger.release(holders.values())
-    extents = {holder: wanted[position] for position, holder in holders.items()}
+    extents = HolderMap[Extent]()
+    for position, holder in holders.items():
+        extents[holder] = wanted[position]
     return Restored(manifest.packs, extents, same_at)
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,7 +42,7 @@ class Snapshotter:
         self._timer: Periodic | None = None
         # The current snapshot, and the revision at which the store is known to equal it.
         self._packs: dict[int, int] = {}
-        self._extents: dict[Holder, Extent] = {}
+        self._extents: Mapping[Holder, Extent] = {}
         self._result = SnapshotResult(0, 0, 0, 0)
         self._same_at: int | None = None
         self._manifest_bytes = 0
