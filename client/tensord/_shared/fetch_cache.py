@@ -61,5 +61,5 @@ class FetchCache:
 
 def _copy(array: Array) -> Array:
     copy = array.copy()
-    copy.setflags(False)
+    copy.setflags(write=False)
     return copy

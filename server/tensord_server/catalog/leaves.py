@@ -171,7 +171,6 @@ class Names:
 
     def __init__(self, leaves: Sequence[Leaf] = ()) -> None:
         self.leaves = leaves
-        self._count = sum(map(len, map(attrgetter("entries"), leaves)))
 
     @staticmethod
     def of(rows: Iterable[Row], aliased: Collection[Holder] = (), count: int = 0) -> "Names":
@@ -184,7 +183,10 @@ class Names:
         return Names(leaves)
 
     def __len__(self) -> int:
-        return self._count
+        return sum(map(len, map(attrgetter("entries"), self.leaves)))
+
+    def __bool__(self) -> bool:
+        return bool(self.leaves)
 
     def __iter__(self) -> Iterator[str]:
         return (name for leaf in self.leaves for name in leaf.names())

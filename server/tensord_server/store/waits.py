@@ -22,6 +22,7 @@ class _Wait:
     name: str
     caller_is_there: Callable[[], bool]
     changed: threading.Event = field(default_factory=threading.Event)
+    bound_at: int = 0  # The revision of the last change that concerned it, if that bound a name.
 
 
 class Waits:
@@ -56,6 +57,8 @@ class Waits:
                 wait.changed.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
                 if not caller_is_there():
                     raise Unavailable("the caller has gone")
+                if (revision := wait.bound_at) > after:  # This spares a look at every leaf.
+                    break
             return revision
 
     def close(self) -> None:
@@ -91,7 +94,9 @@ class Waits:
             woken = [wait for name in names for wait in self._by_name.get(name, ())]
             if change.written is not None:
                 woken += (wait for wait, on in self._aliased.items() if change.written in on)
+        bound = set(prefixes(change.names[0])) if change.added and not change.prefixes else set()
         for wait in woken:
+            wait.bound_at = change.revision if wait.name in bound else 0
             wait.changed.set()
 
     def _all(self) -> list[_Wait]:
