@@ -61,14 +61,15 @@ class Blocks:
         self._count += len(blocks)
 
     def remove(self, block: Block) -> None:
-        batch = block.batch
+        if not (batch := block.batch):  # A pin may end after `close`.
+            return
         batch.remove(block)
         self._count -= 1
         if not batch:
             del self._batches[id(batch)]
 
     def close(self) -> None:
-        """Leaves each block in a list of its own, so that it keeps no other alive."""
+        """Breaks the cycles between blocks and their lists, which no collector sees."""
         for batch in self._batches.values():
             batch.clear()
         self._batches.clear()
