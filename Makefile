@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev
+EXTRAS ?= dev,lint
 JOBS ?= 4
 BIN := $(VENV)/bin
 # The stubs come from an old generator, in an environment of its own: its output loads on every
@@ -32,7 +32,7 @@ OLDEST_TESTS := tests/client/test_dense.py tests/client/test_exactness.py tests/
 	tests/model/test_bad_input.py tests/model/test_paddle.py tests/gpu/test_gpu_bad_input.py \
 	tests/cluster/test_damage.py tests/snapshots/test_restore.py
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) ARGS="$(OLDEST_TESTS) $(ARGS)" \
+	$(MAKE) test VENV=.venv-oldest EXTRAS=dev PYTHON=$(OLDEST_PYTHON) ARGS="$(OLDEST_TESTS) $(ARGS)" \
 		PINS="$$($(PYTHON) scripts/floors.py)"
 
 # Builds docker/Dockerfile with buildah, and uses a server started from it. Needs root.
