@@ -183,8 +183,13 @@ def test_a_full_disk_is_one_line(cli):
 
 
 def test_ctrl_c_is_quiet(cli, store):
+    def heed():  # A shell's background job ignores the signal, and so would its children.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     os.mkfifo("slow.txt")
-    process = subprocess.Popen([TENSORD, "load", "slow.txt", "t"], stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [TENSORD, "load", "slow.txt", "t"], stderr=subprocess.PIPE, preexec_fn=heed
+    )
     with open("slow.txt", "w"):  # Opens once the command is reading.
         process.send_signal(signal.SIGINT)
     assert (process.communicate()[1], process.returncode) == (b"", 130)
