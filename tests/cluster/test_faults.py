@@ -1,5 +1,6 @@
 """Lost servers, lapsed leases, full places, and etcd out of reach."""
 
+import os
 import json
 import shutil
 import signal
@@ -257,6 +258,7 @@ def test_a_frozen_etcd_costs_one_timeout_and_a_server_may_start_before_etcd(
     first = own_cluster.embed()
     first.store.publish("m", given := weights(1), replicas=1)
     own_cluster.etcd.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, own_cluster.etcd.process.pid, os.WSTOPPED | os.WNOWAIT)
     with pytest.raises(tensord.Unavailable, match="timed out"):
         first.store.fetch_all("m")
     assert first.metric("etcd_up") == 0

@@ -63,9 +63,11 @@ def check_layout(layout: str) -> str:
 
 def sort_order(names: Sequence[str]) -> Sequence[int]:
     """The positions of the names, in their order. Unlike `sorted`, it lets other threads run."""
+    heap = pa.system_memory_pool()  # Arrow's own would keep megabytes for each thread.
     kind, starts = pa.large_string(), range(0, len(names), 8192)
-    parts = pa.chunked_array([pa.array(names[at : at + 8192], kind) for at in starts], kind)
-    order: Sequence[int] = pc.sort_indices(parts).to_numpy().data
+    parts = [pa.array(names[at : at + 8192], kind, memory_pool=heap) for at in starts]
+    positions = pc.sort_indices(pa.chunked_array(parts, kind), memory_pool=heap)
+    order: Sequence[int] = positions.to_numpy().data
     return order
 
 
