@@ -1,7 +1,7 @@
 """Lost servers, lapsed leases, full places, and etcd out of reach."""
 
-import os
 import json
+import os
 import shutil
 import signal
 import threading
