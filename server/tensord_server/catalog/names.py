@@ -12,6 +12,7 @@ from tensord.limits import MAX_LAYOUT_CHARS, MAX_NAME_BYTES
 _SEGMENT = r"[^/\x00-\x1f\x7f-\x9f]+"
 _NAME = re.compile(rf"{_SEGMENT}(?:/{_SEGMENT})*")
 
+_SORTED_AT_ONCE = 8192  # So many names hold the GIL for a few milliseconds.
 _UNCOUNTED_CHARS, _UNCOUNTED_SEGMENTS = 256, 16
 _PREFIX_BYTES = 160  # What the catalog may keep for a prefix, besides its text.
 
@@ -62,10 +63,12 @@ def check_layout(layout: str) -> str:
 
 
 def sort_order(names: Sequence[str]) -> Sequence[int]:
-    """The positions of the names, in their order. Unlike `sorted`, it lets other threads run."""
+    """The positions of the names, in their order. Arrow sorts many, since it drops the GIL."""
+    if len(names) <= _SORTED_AT_ONCE:
+        return sorted(range(len(names)), key=names.__getitem__)
     heap = pa.system_memory_pool()  # Arrow's own would keep megabytes for each thread.
-    kind, starts = pa.large_string(), range(0, len(names), 8192)
-    parts = [pa.array(names[at : at + 8192], kind, memory_pool=heap) for at in starts]
+    kind, starts = pa.large_string(), range(0, len(names), _SORTED_AT_ONCE)
+    parts = [pa.array(names[at : at + _SORTED_AT_ONCE], kind, memory_pool=heap) for at in starts]
     positions = pc.sort_indices(pa.chunked_array(parts, kind), memory_pool=heap)
     order: Sequence[int] = positions.to_numpy().data
     return order
