@@ -9,6 +9,7 @@ from harness import until
 
 def flip_a_bit(member, name):
     """In the server's memory, behind its back."""
+    assert name in member.store  # A replica binds a version a moment after the publish returns.
     member.server._store.catalog.get(name).holder.view()[12345] ^= 4
 
 
