@@ -36,9 +36,8 @@ class Lookups:
             return self._table.get(name)
 
     def get(self, name: str) -> Entry:
-        with self._lock:
-            if (entry := self._table.get(name)) is not None:
-                return entry
+        if (entry := self.find(name)) is not None:
+            return entry
         if member := self.first_under(check_name(name)):
             raise NotFound(f"no tensor is named {name!r}; it is the prefix of {member!r}")
         raise NotFound(f"no tensor is named {name!r}; list the store to see its names")

@@ -19,10 +19,7 @@ class Table:
 
     def get(self, name: str) -> Entry | None:
         index, at = self._find(name)
-        if at is None:
-            return None
-        leaf = self.leaves[index]
-        return leaf.entries[at].on(leaf.holders[at])
+        return None if at is None else self.leaves[index].entry(at)
 
     def leaf_with(self, name: str, holder: Holder) -> Leaf | None:
         """The name's leaf, if the name is on that holder."""
