@@ -34,6 +34,15 @@ def command(*arguments, **popen):
     return Forked((*_SERVER_MODULES, "ml_dtypes"), source, arguments, **popen)
 
 
+def prepared(statement):
+    """A command line that runs the statement, and then becomes the installed `tensord`.
+
+    `preexec_fn` would fork this process, and the fork handlers of older gRPCs may crash the child.
+    """
+    source = f"{statement}; import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
+    return [sys.executable, "-c", source, TENSORD]
+
+
 def run_command(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     process = command(*arguments, **pipes)

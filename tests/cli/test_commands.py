@@ -14,7 +14,7 @@ import pytest
 import typer
 
 import tensord
-from harness import KIB, MIB, PAGE, TENSORD, finish, python
+from harness import KIB, MIB, PAGE, TENSORD, finish, prepared, python, until
 from tensord_server import Server
 from tensord_server.cli.app import app
 from tensord_server.cli.memory_map import draw_map
@@ -183,14 +183,16 @@ def test_a_full_disk_is_one_line(cli):
 
 
 def test_ctrl_c_is_quiet(cli, store):
-    def heed():  # A shell's background job ignores the signal, and so would its children.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    def opened():  # It succeeds once the command is reading.
+        assert process.poll() is None, process.stderr.read()
+        with suppress(OSError):
+            return os.open("slow.txt", os.O_WRONLY | os.O_NONBLOCK)
 
     os.mkfifo("slow.txt")
-    process = subprocess.Popen(
-        [TENSORD, "load", "slow.txt", "t"], stderr=subprocess.PIPE, preexec_fn=heed
-    )
-    with open("slow.txt", "w"):  # Opens once the command is reading.
+    # A shell's background job ignores the signal, and so would its children.
+    heeding = prepared("import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)")
+    process = subprocess.Popen([*heeding, "load", "slow.txt", "t"], stderr=subprocess.PIPE)
+    with open(until(opened), "w"):
         process.send_signal(signal.SIGINT)
     assert (process.communicate()[1], process.returncode) == (b"", 130)
     assert "t" not in store

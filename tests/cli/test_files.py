@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import tracemalloc
 import zipfile
@@ -14,7 +13,7 @@ import pytest
 import safetensors
 from safetensors.numpy import load_file, save_file
 
-from harness import MIB, TENSORD, assert_same, random_bytes
+from harness import MIB, assert_same, prepared, random_bytes
 from tensord._common.dtypes import DENSE
 
 # safetensors has no NumPy form of the FNUZ and E8M0 types; test_checkpoints.py has them.
@@ -319,12 +318,8 @@ def test_a_write_that_fails_midway_keeps_the_old_file(cli, store):
     file = Path("f.safetensors")
     file.write_text("old")
     file.chmod(0o600)
-    done = subprocess.run(
-        [TENSORD, "save", "x", file],
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB)),
-    )
+    limited = prepared(f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, [{MIB}] * 2)")
+    done = subprocess.run([*limited, "save", "x", file], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (
         1,
         f"tensord: cannot save to {file}: File too large\n",
