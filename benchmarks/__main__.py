@@ -5,7 +5,10 @@ import importlib
 
 from benchmarks.measure import HEADER
 
-SUITES = ("local", "same_host", "remote", "transforms", "weights", "scale", "cluster", "floors")
+SUITES = (
+    *("local", "same_host", "remote", "transforms", "weights", "training"),
+    *("scale", "cluster", "floors"),
+)
 ON_REQUEST = ("release", "gpu")  # One takes long, and the other needs a GPU.
 
 

@@ -66,3 +66,10 @@ def first_fetch(store: tensord.Store, name: str) -> Callable[[], Array]:
         return array
 
     return fetch
+
+
+def loopback_bytes() -> int:
+    """All that this host's loopback has carried, headers included."""
+    found = re.search(r"^\s*lo:\s*(\d+)", Path("/proc/net/dev").read_text(), re.M)
+    assert found
+    return int(found[1])

@@ -153,7 +153,7 @@ def until(condition, timeout=30):
     return value
 
 
-def python(script, *arguments, with_torch=False, **popen):
+def python(script, *arguments, with_torch=False, modules=(), **popen):
     """Starts a script with piped text on stdin and stdout. `sys`, `np` and `tensord` are there.
 
     With an option other than `stderr`, such as `env`, it gets an interpreter of its own.
@@ -164,7 +164,7 @@ def python(script, *arguments, with_torch=False, **popen):
         return subprocess.Popen(
             [sys.executable, "-c", source, *map(str, arguments)], **pipes, **popen
         )
-    modules = ("tensord", "torch") if with_torch else ("tensord",)
+    modules = ("tensord", *["torch"] * with_torch, *modules)
     return Forked(modules, source, arguments, **pipes, **popen)
 
 

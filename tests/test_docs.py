@@ -13,7 +13,7 @@ from harness import ROOT, ServerProcess
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CLUSTER_PAGE = ROOT / "docs/cluster.md"
-# The checkpoint example downloads a model, and has a test of its own.
+# Those about checkpoints need transformers, and have tests of their own.
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "checkpoint" not in path.name]
 
 

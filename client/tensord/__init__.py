@@ -6,6 +6,7 @@ from types import ModuleType
 
 from tensord import _moved, aio
 from tensord.credentials import Tls
+from tensord.drafts import Draft, Shard
 from tensord.errors import (
     AlreadyExists,
     Conflict,
@@ -25,6 +26,7 @@ from tensord.results import (
     ClusterInfo,
     ClusterSet,
     CompactResult,
+    DraftInfo,
     PageMap,
     PinInfo,
     PlaceStats,
@@ -32,8 +34,10 @@ from tensord.results import (
     SnapshotResult,
     TensorInfo,
     TensorSet,
+    VersionInfo,
 )
 from tensord.store import Store, connect
+from tensord.versions import Version
 
 __version__ = "0.1.0"
 
@@ -44,6 +48,8 @@ __all__ = [
     "CompactResult",
     "Conflict",
     "DenseTensor",
+    "Draft",
+    "DraftInfo",
     "Expression",
     "InvalidArgument",
     "NotAllocated",
@@ -54,6 +60,7 @@ __all__ = [
     "PinInfo",
     "PlaceStats",
     "ReleaseResult",
+    "Shard",
     "SnapshotResult",
     "Store",
     "StringTensor",
@@ -64,6 +71,8 @@ __all__ = [
     "Timeout",
     "Tls",
     "Unavailable",
+    "Version",
+    "VersionInfo",
     "aio",
     "attach",
     "concat",

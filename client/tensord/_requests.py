@@ -1,7 +1,6 @@
 """Puts a caller's arguments into messages, refusing what a message cannot hold."""
 
-import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -9,19 +8,25 @@ import numpy as np
 
 from tensord._common.payload import Payload
 from tensord._common.places import parse_place
+from tensord._convert import ties
 from tensord._convert.payloads import Upload, to_payload
-from tensord.errors import InvalidArgument
-from tensord.expressions import Name, Node, integers, nodes_in
+from tensord.errors import InvalidArgument, TensordError
+from tensord.expressions import Name, Node, integer, integers, nodes_in, slice_bound
 from tensord.limits import MAX_LOD_OFFSETS, MAX_SET_MEMBERS, check_lod_size
 from tensord.v1 import expression_pb2, tensor_pb2
 from tensord.v1.tensor_service_pb2 import PublishRequest
 
 M = TypeVar("M")
 Put = Callable[[tensor_pb2.Value, Payload], None]
+Pairs = Mapping[str, Any] | Iterable[tuple[str, Any]]
+Lod = Iterable[Iterable[int]]
 
 
+_NAMES_SHOWN = 5
 _WANTED = {
-    **dict.fromkeys(("name", "new_name", "prefix", "key", "into", "layout"), "it must be a str"),
+    **dict.fromkeys(
+        ("name", "new_name", "prefix", "key", "into", "layout", "tag"), "it must be a str"
+    ),
     "names": "a name must be a str",
     "attrs": "its keys and values must be str",
 }
@@ -39,6 +44,13 @@ def build(kind: Callable[..., M], /, **fields: Any) -> M:
                 cause = _WANTED.get(field, error) if isinstance(error, TypeError) else error
                 raise InvalidArgument(f"{field} cannot be {value!r:.80}: {cause}") from None
         raise
+
+
+def refuse(names: list[str], problem: str, kind: type[TensordError] = InvalidArgument) -> None:
+    """Raises if there are any, naming the first few."""
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        raise kind(f"{', '.join(names[:_NAMES_SHOWN])}{more} {problem}")
 
 
 def optional_place(place: str | None) -> str:
@@ -75,8 +87,6 @@ def add_members(
     request: PublishRequest, mapping: Mapping[str, Any], lod: Mapping[str, Any]
 ) -> list[Payload]:
     """Returns the payloads that the members announce."""
-    if not isinstance(mapping, Mapping):
-        raise InvalidArgument(f"publish takes a mapping of keys to values, not {type(mapping)}")
     if len(mapping) > MAX_SET_MEMBERS:
         raise InvalidArgument(
             f"a set of {len(mapping)} tensors is over the limit of {MAX_SET_MEMBERS}"
@@ -94,7 +104,7 @@ def add_members(
         try:
             if type(value) is np.ndarray and value.size and value.dtype.kind not in "OUST":
                 payload = to_payload(value)
-            elif (identity := _identity(value)) in converted:
+            elif (identity := ties.identity(value)) in converted:
                 payload = converted[identity]
             else:
                 payload = converted[identity] = to_payload(value)
@@ -115,14 +125,63 @@ def add_members(
     return upload.streamed
 
 
-def _identity(value: Any) -> Hashable:
-    """Equal for the same live value, even if reading it makes a copy, as from a GPU."""
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        from tensord._convert import torch_arrays
+def publish_request(
+    prefix: str,
+    place: str | None,
+    *,
+    replace: bool,
+    attrs: Mapping[str, str] | None,
+    ttl: float | None,
+    **options: int | None,
+) -> PublishRequest:
+    return build(
+        PublishRequest,
+        prefix=prefix,
+        place=optional_place(place),
+        merge=not replace,
+        attrs=dict(by_key(attrs, "attrs")),
+        ttl_seconds=ttl,
+        **options,
+    )
 
-        return torch_arrays.identity(value)
-    # Python shares equal scalars, strings and tuples by itself, which ties nothing.
-    return id(value) if hasattr(value, "__dlpack__") and not np.isscalar(value) else object()
+
+def by_key(given: Mapping[str, Any] | None, what: str) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InvalidArgument(f"a set's {what} must be a mapping by key, not {given!r:.80}")
+    return given or {}
+
+
+def pairs_of(given: Pairs) -> Iterator[tuple[str, Any]]:
+    """It asks for each pair only when the last has been dealt with."""
+    if isinstance(given, Mapping):
+        given = given.items()
+    elif isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise InvalidArgument(f"give a mapping or pairs of keys and values, not {type(given)}")
+    for pair in given:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise InvalidArgument(f"give a mapping or pairs of keys and values, not {pair!r:.80}")
+        if not isinstance(pair[0], str):
+            raise InvalidArgument(f"key cannot be {pair[0]!r:.80}: it must be a str")
+        yield pair[0], pair[1]
+
+
+def fill_index(add: Callable[[], expression_pb2.Argument], index: Any) -> None:
+    """NumPy's basic indexing."""
+    for item in index if isinstance(index, tuple) else (index,):
+        argument = add()
+        if isinstance(item, slice):
+            argument.slice.SetInParent()
+            for bound in ("start", "stop", "step"):
+                if (given := getattr(item, bound)) is not None:
+                    setattr(argument.slice, bound, slice_bound(given))
+        elif item is Ellipsis:
+            argument.ellipsis = True
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            argument.integer = integer(item, "index")
+        elif item is not None:
+            raise InvalidArgument(
+                f"an index may have only integers, slices, None and ..., not {item!r:.80}"
+            )
 
 
 def fill_expression(message: expression_pb2.Expression, results: Sequence[Any], put: Put) -> None:

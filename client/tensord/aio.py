@@ -10,23 +10,43 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterator,
+    KeysView,
+)
 from contextvars import Context
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from typing_extensions import Self
 
-from tensord import handles, store
+from tensord import drafts, handles, store, versions
 from tensord._common.threads import ElasticThreads
+from tensord._requests import Pairs, pairs_of
 from tensord._transport.cancel import Cancellation, cancellation
 from tensord.expressions import Name, Node, Operations
+from tensord.results import TensorInfo
 from tensord.v1 import tensor_pb2
 
-__all__ = ["DenseTensor", "Expression", "Store", "StringTensor", "Tensor", "connect"]
+__all__ = [
+    "DenseTensor",
+    "Draft",
+    "Expression",
+    "Store",
+    "StringTensor",
+    "Tensor",
+    "Version",
+    "connect",
+]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 B = TypeVar("B")
+C = TypeVar("C", "Store", "Version")
 
 _threads = ElasticThreads("tensord-aio")
 os.register_at_fork(after_in_child=_threads.forget)
@@ -165,6 +185,109 @@ class StringTensor(Tensor):
     """A handle on strings or bytes."""
 
 
+class Draft(_Twin[drafts.Draft]):
+    """As `tensord.Draft`, for `async with`."""
+
+    def __init__(self, blocking: drafts.Draft) -> None:
+        self._blocking = blocking
+        self.prefix, self.attrs = blocking.prefix, blocking.attrs
+
+    @property
+    def revision(self) -> int | None:
+        return self._blocking.revision
+
+    async def __aenter__(self) -> Self:
+        await _run(self._blocking.begin)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        await _run(lambda: self._blocking.__exit__(kind, error, None))
+
+    async def put_all(self, pairs: Pairs | AsyncIterable[tuple[str, Any]]) -> None:
+        """It takes an asynchronous iterable too."""
+        if not isinstance(pairs, AsyncIterable):
+            return await _run(lambda: self._blocking.put_all(pairs))
+        async for pair in pairs:
+            await self.put(*next(pairs_of([pair])))
+        return None
+
+    begin = __aenter__
+    put = _plain(drafts.Draft.put)
+    empty = _plain(drafts.Draft.empty)
+    finish = _plain(drafts.Draft.finish)
+    abort = _plain(drafts.Draft.abort)
+
+
+class Version(_Twin[versions.Version]):
+    """As `tensord.Version`, with `async for` over `items`."""
+
+    def __init__(self, blocking: versions.Version) -> None:
+        self._blocking = blocking
+        self.prefix, self.revision, self.attrs = blocking.prefix, blocking.revision, blocking.attrs
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __len__(self) -> int:
+        return len(self._blocking)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._blocking)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._blocking
+
+    def keys(self) -> KeysView[str]:
+        return self._blocking.keys()
+
+    def info(self, key: str) -> TensorInfo:
+        return self._blocking.info(key)
+
+    async def items(
+        self, *, copy: bool = False, framework: str = "numpy"
+    ) -> AsyncIterator[tuple[str, Any]]:
+        for key in self:
+            yield key, await self.fetch(key, copy=copy, framework=framework)
+
+    close = _plain(versions.Version.close)
+    fetch = _plain(versions.Version.fetch)
+    fetch_many = _plain(versions.Version.fetch_many)
+    fetch_into = _plain(versions.Version.fetch_into)
+
+
+class Opening(Generic[C]):
+    """What `connect` and `open` return: await it, or enter it with `async with`."""
+
+    def __init__(self, open: Callable[[], C]) -> None:
+        self._open: Callable[[], C] = open
+
+    def __await__(self) -> Generator[Any, None, C]:
+        return _run(self._open).__await__()
+
+    async def __aenter__(self) -> C:
+        self._opened: C = await self
+        return self._opened
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._opened.close()
+
+
+Connecting = Opening  # As the first release named it.
+
+
+def _drafting(
+    method: Callable[Concatenate[Any, P], drafts.Draft],
+) -> Callable[Concatenate[Any, P], Draft]:
+    @functools.wraps(method)
+    def draft(self: Store, /, *args: P.args, **kwargs: P.kwargs) -> Draft:
+        return Draft(method(self._blocking, *args, **kwargs))
+
+    return draft
+
+
 class Store(_Twin[store.Store]):
     """As `tensord.Store`, with `await store[name]` and `await store.contains(name)`."""
 
@@ -185,6 +308,23 @@ class Store(_Twin[store.Store]):
     def __contains__(self, name: object) -> bool:
         raise TypeError("`in` cannot wait; use `await store.contains(name)`")
 
+    def open(self, prefix: str, *, revision: int | None = None) -> Opening[Version]:
+        return Opening(lambda: Version(self._blocking.open(prefix, revision=revision)))
+
+    async def publish(
+        self,
+        prefix: str,
+        mapping: Pairs | AsyncIterable[tuple[str, Any]],
+        place: str | None = None,
+        **options: Any,
+    ) -> int:
+        """As `tensord.Store.publish`. It takes an asynchronous iterable too."""
+        if not isinstance(mapping, AsyncIterable):
+            return await _run(lambda: self._blocking.publish(prefix, mapping, place, **options))
+        async with self.draft(prefix, place, timeout=None, **options) as draft:
+            await draft.put_all(mapping)
+        return draft.revision or 0
+
     __iter__ = None
     __getitem__ = _twin(store.Store.__getitem__, _tensor)
     contains = _plain(store.Store.__contains__)
@@ -196,7 +336,14 @@ class Store(_Twin[store.Store]):
     list = _plain(store.Store.list)
     delete = _plain(store.Store.delete)
     delete_all = _plain(store.Store.delete_all)
-    publish = _plain(store.Store.publish)
+    draft = _drafting(store.Store.draft)
+    drafts = _plain(store.Store.drafts)
+    publish_tree = _plain(store.Store.publish_tree)
+    fetch_tree = _plain(store.Store.fetch_tree)
+    fetch_into = _plain(store.Store.fetch_into)
+    history = _plain(store.Store.history)
+    retained = _plain(store.Store.retained)
+    rollback = _plain(store.Store.rollback)
     fetch_all = _plain(store.Store.fetch_all)
     wait = _plain(store.Store.wait)
     places = _plain(store.Store.places)
@@ -210,31 +357,14 @@ class Store(_Twin[store.Store]):
     drop_replica = _plain(store.Store.drop_replica)
 
 
-class Connecting:
-    """What `connect` returns: await it, or enter it with `async with`."""
-
-    def __init__(self, connect: Callable[[], store.Store]) -> None:
-        self._connect = connect
-
-    def _open(self) -> Store:
-        blocking = self._connect()
-        return Store(blocking, blocking.transport)
-
-    def __await__(self) -> Generator[Any, None, Store]:
-        return _run(self._open).__await__()
-
-    async def __aenter__(self) -> Store:
-        self._store = await self
-        return self._store
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._store.close()
-
-
-def _connecting(blocking: Callable[P, store.Store]) -> Callable[P, Connecting]:
+def _connecting(blocking: Callable[P, store.Store]) -> Callable[P, Opening[Store]]:
     @functools.wraps(blocking)
-    def connect(*args: P.args, **kwargs: P.kwargs) -> Connecting:
-        return Connecting(lambda: blocking(*args, **kwargs))
+    def connect(*args: P.args, **kwargs: P.kwargs) -> Opening[Store]:
+        def open() -> Store:
+            client = blocking(*args, **kwargs)
+            return Store(client, client.transport)
+
+        return Opening(open)
 
     return connect
 

@@ -131,7 +131,7 @@ class Operations(ABC, Generic[E]):
             if item is None or item is Ellipsis:
                 items.append(item)
             elif isinstance(item, slice):
-                items.append(slice(*(_bound(b) for b in (item.start, item.stop, item.step))))
+                items.append(slice(*(slice_bound(b) for b in (item.start, item.stop, item.step))))
             elif isinstance(item, int | np.integer) and not isinstance(item, bool):
                 items.append(integer(item, "index"))
             else:
@@ -321,7 +321,7 @@ def _array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, int | float | complex) else value
 
 
-def _bound(bound: Any) -> int | None:
+def slice_bound(bound: Any) -> int | None:
     """A slice's bounds are clamped anyway, so one too large to send loses nothing."""
     if isinstance(bound, int):
         return max(-(2**62), min(bound, 2**62))

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tensord.errors import InvalidArgument
+from tensord._requests import refuse
 
 Module = TypeVar("Module")
-_NAMES_SHOWN = 5
 
 
 @contextmanager
@@ -49,7 +48,7 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
     present.update(model.named_buffers(remove_duplicate=False))
     # FSDP keeps the weights to itself, and puts its own back before each forward pass.
     parts = dict(model.named_modules())
-    _refuse(
+    refuse(
         [
             name
             for name, old in present.items()
@@ -61,16 +60,16 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
     wrong_kind = [
         key for key, tensor in tensors.items() if key in present and not torch.is_tensor(tensor)
     ]
-    _refuse(wrong_kind, 'are not torch tensors; fetch them with framework="torch"')
+    refuse(wrong_kind, 'are not torch tensors; fetch them with framework="torch"')
 
     by_identity = {id(old): tensors[name] for name, old in present.items() if name in tensors}
     chosen = {name: by_identity[id(old)] for name, old in present.items() if id(old) in by_identity}
-    _refuse(
+    refuse(
         [name for name, old in present.items() if chosen.get(name, old).is_meta],
         "would be left on the meta device; publish them too (a state dict leaves out buffers "
         "that are not persistent)",
     )
-    _refuse(
+    refuse(
         [
             f"{name} ({tuple(new.shape)} for {tuple(present[name].shape)})"
             for name, new in chosen.items()
@@ -78,16 +77,16 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
         ],
         "have the wrong shape",
     )
-    _refuse(
+    refuse(
         [name for name, new in chosen.items() if not _same(tensors.get(name, new), new)],
         "differ in the set from the names that the module ties them to; untie them in the module",
     )
     if strict:
         saved = model.state_dict(keep_vars=True)
         missing = [name for name in present if name in saved and name not in chosen]
-        _refuse(missing, "are missing from the set; pass strict=False to keep the module's own")
+        refuse(missing, "are missing from the set; pass strict=False to keep the module's own")
         unknown = [key for key in tensors if key not in present]
-        _refuse(unknown, "are not in the module; pass strict=False to pass over them")
+        refuse(unknown, "are not in the module; pass strict=False to pass over them")
 
     parameters: dict[int, Any] = {}
     for name, new in chosen.items():
@@ -111,9 +110,3 @@ def _same(left: Any, right: Any) -> bool:
         return False
     bits = (t.detach().contiguous().view(-1).view(torch.uint8).cpu() for t in (left, right))
     return bool(torch.equal(*bits))
-
-
-def _refuse(names: list[str], problem: str) -> None:
-    if names:
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        raise InvalidArgument(f"{', '.join(names[:_NAMES_SHOWN])}{more} {problem}")

@@ -54,11 +54,13 @@ class PlaceStats:
     copied_bytes: int
     spilled_bytes: int
     heap_bytes: int = 0
+    history_bytes: int = 0
+    draft_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class PinInfo:
-    """One reader's claim on one block."""
+    """One reader's claim on one block, or on all that a version has in the place."""
 
     pid: int
     process: str
@@ -119,6 +121,31 @@ class ClusterInfo:
 
     def sets_on(self, server: str) -> list[ClusterSet]:
         return [one for one in self.sets if server in one.holders]
+
+
+@dataclass(frozen=True, slots=True)
+class VersionInfo:
+    """One version of a set."""
+
+    prefix: str
+    revision: int
+    attrs: dict[str, str]
+    tensors: int
+    nbytes: int  # Tied tensors count once.
+
+
+@dataclass(frozen=True, slots=True)
+class DraftInfo:
+    """An open draft. Of its `writers`, so many have `joined`, and so many have `finished`."""
+
+    prefix: str
+    tag: str
+    writers: int
+    joined: int
+    finished: int
+    tensors: int
+    nbytes: int
+    age_seconds: float
 
 
 class TensorSet(dict[str, Any]):

@@ -130,7 +130,7 @@ class Server:
             remote = GrpcShell(service, listen, tls, direct_port)
             remote.start()
             cleanup.callback(remote.stop)
-            cleanup.callback(store.waits.close)
+            cleanup.callback(store.end_waiting)
             if node is not None:
                 cleanup.callback(node.stop)
                 node.start(

@@ -14,7 +14,7 @@ import pytest
 import typer
 
 import tensord
-from harness import KIB, MIB, PAGE, TENSORD, finish, prepared, python, until
+from harness import KIB, MIB, PAGE, TENSORD, finish, python, until
 from tensord_server import Server
 from tensord_server.cli.app import app
 from tensord_server.cli.memory_map import draw_map
@@ -189,9 +189,7 @@ def test_ctrl_c_is_quiet(cli, store):
             return os.open("slow.txt", os.O_WRONLY | os.O_NONBLOCK)
 
     os.mkfifo("slow.txt")
-    # A shell's background job ignores the signal, and so would its children.
-    heeding = prepared("import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)")
-    process = subprocess.Popen([*heeding, "load", "slow.txt", "t"], stderr=subprocess.PIPE)
+    process = subprocess.Popen([TENSORD, "load", "slow.txt", "t"], stderr=subprocess.PIPE)
     with open(until(opened), "w"):
         process.send_signal(signal.SIGINT)
     assert (process.communicate()[1], process.returncode) == (b"", 130)

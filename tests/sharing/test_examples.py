@@ -15,9 +15,21 @@ def run(example):
     return finish(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
 
 
-@pytest.mark.skipif(
+needs_transformers = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("torch", "transformers"))), reason="needs transformers"
 )
+
+
+@needs_transformers
+def test_a_killed_trainer_goes_on_learning():
+    output = run("resume_checkpoint.py")
+    losses = list(map(float, re.findall(r"loss (\S+)", output)))
+    assert (len(losses), losses) == (7, sorted(set(losses), reverse=True))
+    assert "step 4 on 3 ranks" in output
+    assert "retained steps: 6 5 4" in output
+
+
+@needs_transformers
 def test_four_workers_serve_one_copy_of_a_checkpoint():
     output = run("serve_checkpoint.py")
     assert "4 workers" in output

@@ -54,6 +54,14 @@ def map_file(fd: int, start: int, end: int, access: str) -> Mapping:
     return Mapping(buffer, skip - start)
 
 
+def make_private(mapping: Mapping, fd: int, start: int, end: int) -> None:
+    """Turns what `map_file` gave to "write" into what it gives for "private", where it lies."""
+    start -= start % mmap.PAGESIZE
+    address = mapping.bytes_at(start, 1).ctypes.data
+    protection, sharing = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
+    map_over(address, end - start, protection, sharing, fd, start)
+
+
 def map_over(address: int, length: int, protection: int, flags: int, fd: int, start: int) -> None:
     """Replaces whatever is mapped at those addresses."""
     checked(libc.mmap(address, length, protection, flags | _MAP_FIXED, fd, start))

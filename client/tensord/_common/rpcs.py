@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from tensord.v1 import admin_service_pb2, cluster_service_pb2, local_pb2, message_class
+from tensord.v1 import (
+    admin_service_pb2,
+    cluster_service_pb2,
+    local_pb2,
+    message_class,
+    version_service_pb2,
+)
 from tensord.v1 import tensor_service_pb2 as tensor_pb
 
 
@@ -28,23 +34,24 @@ class Rpc:
     path: str = ""
     upload_path: str = ""
     upload: Any = None
+    parks: bool = False  # It may wait for others, so a client's timeout does not apply.
 
 
 SERVICES = [
     service
-    for module in (tensor_pb, admin_service_pb2, cluster_service_pb2)
+    for module in (tensor_pb, version_service_pb2, admin_service_pb2, cluster_service_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
 METHODS = {method.name: method for service in SERVICES for method in service.methods}
 
 
-def _rpc(name: str, role: Role, *, retried: bool = False) -> Rpc:
+def _rpc(name: str, role: Role, *, retried: bool = False, parks: bool = False) -> Rpc:
     """NAMEStream, if it is an upload, is the same call as NAME."""
     method, upload = METHODS[name], METHODS.get(f"{name}Stream", METHODS[name])
     path = f"/{method.containing_service.full_name}/"
     request, response = message_class(method.input_type), message_class(method.output_type)
     if (header := upload.input_type.fields_by_name.get("header")) is None:
-        return Rpc(name, role, retried, request, response, path + name)
+        return Rpc(name, role, retried, request, response, path + name, parks=parks)
     paths = "" if upload is method else path + name, path + upload.name
     request = message_class(header.message_type)
     return Rpc(name, role, retried, request, response, *paths, message_class(upload.input_type))
@@ -59,7 +66,7 @@ RPCS = {
         _rpc("FetchAll", Role.read, retried=True),
         _rpc("Stat", Role.read, retried=True),
         _rpc("List", Role.read, retried=True),
-        _rpc("Wait", Role.read, retried=True),
+        _rpc("Wait", Role.read, retried=True, parks=True),
         _rpc("Create", Role.write),
         _rpc("Declare", Role.write),
         _rpc("Feed", Role.write),
@@ -75,6 +82,19 @@ RPCS = {
         _rpc("Clear", Role.write),
         _rpc("Rename", Role.write),
         Rpc("MutableData", Role.write, False, local_pb2.MutableDataRequest, tensor_pb.Download),
+        _rpc("BeginDraft", Role.write),
+        _rpc("PutDraft", Role.write),
+        Rpc("MapDraft", Role.write, False, local_pb2.MapDraftRequest, tensor_pb.Download),
+        _rpc("FinishDraft", Role.write, retried=True, parks=True),
+        _rpc("Drafts", Role.read, retried=True),
+        _rpc("OpenVersion", Role.read, retried=True),
+        _rpc("ListVersion", Role.read, retried=True),
+        _rpc("ReadVersion", Role.read, retried=True),
+        _rpc("History", Role.read, retried=True),
+        _rpc("Retained", Role.read, retried=True),
+        _rpc("Rollback", Role.write),
+        _rpc("RenewLease", Role.read, retried=True, parks=True),
+        _rpc("EndLease", Role.read, retried=True),
         _rpc("Places", Role.read, retried=True),
         _rpc("Stats", Role.read, retried=True),
         _rpc("Pins", Role.read, retried=True),

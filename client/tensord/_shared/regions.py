@@ -14,7 +14,7 @@ from contextlib import suppress
 import numpy as np
 
 from tensord._common.dtypes import Array
-from tensord._common.mapping import Mapping, map_file
+from tensord._common.mapping import Mapping, make_private, map_file
 
 Extent = tuple[int, int]
 
@@ -24,6 +24,7 @@ _MAX_WINDOWS = 4096  # Of a range. A process may have some 65,000 mappings in al
 _regions: "weakref.WeakValueDictionary[tuple[int, int, int], Region]" = (
     weakref.WeakValueDictionary()
 )
+_filling = weakref.WeakKeyDictionary[mmap.mmap, tuple["Region", int, int, int]]()
 
 
 class Region:
@@ -83,6 +84,12 @@ class Region:
             mappings.update(dict.fromkeys(positions, mapping))
         return [mappings[position] for position in range(len(extents))]
 
+    def filling(self, low: int, high: int) -> Mapping:
+        """A mapping of its own to write through, until `stop_filling`."""
+        mapping = map_file(self.descriptor, low, high, "write")
+        _filling[mapping.buffer] = self, low, high, mapping.shift
+        return mapping
+
     def read(self, low: int, high: int) -> Array:
         """A copy, made with no mapping."""
         copy = np.empty(high - low, np.uint8)
@@ -96,6 +103,23 @@ class Region:
         done = 0
         while done < len(piece):
             done += os.pwrite(self.descriptor, piece[done:].data, offset + done)
+
+
+def stop_filling(buffer: mmap.mmap) -> None:
+    """Later writes stay in this process. Views of the memory, such as torch's, stay valid."""
+    if (found := _filling.get(buffer)) is not None:
+        region, low, high, shift = found
+        make_private(Mapping(buffer, shift), region.descriptor, low, high)
+        del _filling[buffer]
+
+
+def _stop_all_filling() -> None:
+    """Nobody could tell when a forked child has stopped."""
+    for buffer in list(_filling):
+        stop_filling(buffer)
+
+
+os.register_at_fork(after_in_child=_stop_all_filling)
 
 
 def discard_writes(mapping: Mapping, extent: Extent) -> None:

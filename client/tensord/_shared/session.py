@@ -163,13 +163,15 @@ class Session:
             own = [at for at, item in enumerate(items) if item.region == number]
             mappings = self.regions[number].private([extent(items[at]) for at in own])
             private.update(zip(own, mappings, strict=True))
+        if access == "fill":
+            private = {at: self.regions[i.region].filling(*extent(i)) for at, i in enumerate(items)}
         placed = []
         for at, item in enumerate(items):  # All are mapped first, since that may fail.
             span = extent(item)
             mapping = private[at] if private else self.regions[item.region].shared(*span, access)
             # NumPy makes every view refer to this array, because its own base is not an array.
             array = array_on(item, mapping.buffer, item.offset + mapping.shift, item.nbytes)
-            placed.append((array, item.pin, span, mapping if private else None))
+            placed.append((array, item.pin, span, mapping if access == "private" else None))
         with _fork_lock:
             for watched in placed:
                 self._watch(*watched)

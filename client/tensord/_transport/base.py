@@ -65,7 +65,7 @@ class Transport(Protocol):
         """`access` says how to map what lies in shared memory: read, write or private.
 
         "clone" is "read" for a caller that copies at once. It and "private" are for torch, and so
-        take what lies on a GPU too.
+        take what lies on a GPU too. "fill" is "write" until `regions.stop_filling`.
         """
 
     def close(self) -> None: ...

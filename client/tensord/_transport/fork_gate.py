@@ -2,7 +2,7 @@
 
 If another thread is in a gRPC call at the moment of a fork, gRPC's own handler hangs the child
 before `fork` has even returned there. So a fork holds new calls back and lets those under way
-finish. Waits would never finish: they are ended, and their callers send them again.
+finish. Calls that park would never finish: they are ended, and their callers send them again.
 """
 
 # These two take a lock before a fork, and a server in this process needs it to finish our calls.

@@ -74,6 +74,8 @@ class Link:
         self._fallback: Backoff | None = None  # Set while it copies, though on the server's host.
         self._has_warned = False
         self._closed = False
+        # Objects that need a last call, each with the function that makes it.
+        self.before_close = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
         _links.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,8 +99,8 @@ class Link:
             return self._transport
 
     def call(self, method: str, request: Message, streamed: Sequence[Payload] = ()) -> Any:
-        if isinstance(request, WaitRequest):
-            return self._wait(request)
+        if RPCS[method].parks:
+            return self._park(method, request)
         timeout_s = self.options.timeout_s
         return self._attempt(method, lambda t: t.call(method, request, timeout_s, streamed))
 
@@ -117,26 +119,30 @@ class Link:
         self._attempt(method, run)
 
     def close(self) -> None:
+        for owner in [ref() for ref in self.before_close.keyrefs()]:
+            if owner is not None:
+                self.before_close[owner](owner)
         with self._lock:
             transport, self._transport, self._closed = self._transport, None, True
         if transport is not None:
             transport.close()
 
-    def _wait(self, request: WaitRequest) -> Any:
+    def _park(self, method: str, request: Message) -> Any:
         """A wait has a timeout of its own, which runs on when the wait is sent again."""
-        deadline = time.monotonic() + request.timeout_seconds
+        timed = request if isinstance(request, WaitRequest) else WaitRequest()
+        deadline = time.monotonic() + timed.timeout_seconds
 
         def send(transport: Transport) -> Any:
             while True:
                 try:
-                    return transport.call("Wait", request, None, ())
+                    return transport.call(method, request, None, ())
                 except Displaced:
                     continue
                 finally:
-                    if request.HasField("timeout_seconds"):
-                        request.timeout_seconds = max(0.0, round(deadline - time.monotonic(), 3))
+                    if timed.HasField("timeout_seconds"):
+                        timed.timeout_seconds = max(0.0, round(deadline - time.monotonic(), 3))
 
-        return self._attempt("Wait", send)
+        return self._attempt(method, send)
 
     def _attempt(self, method: str, action: Callable[[Transport], T]) -> T:
         """After a lost connection, tries once more, unless that could make a change twice."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import Message
 
 from tensord._common.chunks import pieces
@@ -28,6 +29,7 @@ from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, Item
 
 _MAX_IDLE_CONNECTIONS = 8
+_PARKING = {name for name, rpc in RPCS.items() if rpc.parks}
 
 log = logging.getLogger("tensord")
 
@@ -73,10 +75,10 @@ class LocalTransport:
                 copies: list[tuple[Array, Array]] = []
                 for slot, payload in zip(reply.reservation.slots, streamed, strict=True):
                     if slot.HasField("region"):
-                        copies += self._copies(session.regions[slot.region], slot.offset, payload)
+                        copies += self._copies(session.regions[slot.region], slot, payload)
                     elif slot.HasField("card"):
                         on_gpus.append((slot, payload))
-                    else:
+                    elif not slot.skip:
                         connection.send_bytes(payload.parts)
                 copy_all(copies)
                 if on_gpus:
@@ -146,15 +148,18 @@ class LocalTransport:
         try:
             return session.arrays(items, access)
         except OSError as error:
-            self._refused(error, can_copy=access != "write")
+            self._refused(error, can_copy=access not in ("write", "fill"))
         return [session.copy(item) for item in items]
 
     def _copies(
-        self, region: Region, offset: int, payload: Payload
+        self, region: Region, slot: pb.Slot, payload: Payload
     ) -> Iterable[tuple[Array, Array]]:
         """Those that are still to be made, to put the payload there."""
         if not (nbytes := payload.nbytes):
             return ()
+        offset = slot.offset
+        if slot.strides:
+            return self._box_copies(region, offset, slot.strides[:], payload.parts[0])
         try:
             mapping = region.shared(offset, offset + nbytes, "write")
             part, start = payload.parts[0], offset + mapping.shift
@@ -171,6 +176,23 @@ class LocalTransport:
         for piece in (piece for part in payload.parts for piece in pieces(part)):
             region.write(offset, piece)
             offset += len(piece)
+        return ()
+
+    def _box_copies(
+        self, region: Region, offset: int, strides: list[int], box: Array
+    ) -> Iterable[tuple[Array, Array]]:
+        dtype = box.dtype.newbyteorder("=")
+        last = offset + sum((dim - 1) * step for dim, step in zip(box.shape, strides, strict=True))
+        try:
+            mapping = region.shared(offset, last + box.itemsize, "write")
+            return [
+                (np.ndarray(box.shape, dtype, mapping.buffer, offset + mapping.shift, strides), box)
+            ]
+        except OSError as error:
+            self._refused(error, can_copy=True)
+        for row in np.ndindex(box.shape[:-1]):
+            at = offset + sum(map(int.__mul__, row, strides))
+            region.write(at, np.ascontiguousarray(box[row], dtype).view(np.uint8))
         return ()
 
     def _refused(self, error: OSError, *, can_copy: bool) -> None:
@@ -224,7 +246,7 @@ class LocalTransport:
         connection = self._connection(session, timeout_s)
         sent = False
         try:
-            if method == "Wait":
+            if method in _PARKING:
                 self._waiting.add(connection)
                 if self._session is None:
                     connection.interrupt()

@@ -33,6 +33,7 @@ from tensord.credentials import Tls, read_pem
 from tensord.errors import REASON_METADATA, InvalidArgument, TensordError, Unavailable, from_reason
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1.tensor_service_pb2 import Download, Item
+from tensord.v1.version_service_pb2 import RenewLeaseRequest
 
 # gRPC reads this as it loads. Without it, a channel made in a forked child can hang.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "1")
@@ -43,6 +44,7 @@ T = TypeVar("T")
 
 _MAX_BLOCKED_S = 600.0  # The direct lane gets more tries: the server may only have been busy.
 _HEAP_BYTES = 16 << 20
+_FORK_S = 120.0  # A fork may wait a minute for other calls, and then take its own time.
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # A new channel must not inherit an old one's back-off.
@@ -100,11 +102,15 @@ class GrpcTransport:
                 return upload(None) if small else self._directly(upload)
             stub: Any = self._channel.unary_unary(rpc.path, None, rpc.response.FromString)
             with _open_call(stub.future(serialize(request), timeout_s, self._metadata)) as future:
-                if method == "Wait":
+                if rpc.parks:
                     done = threading.Event()
-                    passage.give_way(future.cancel)
+                    passage.give_way(done.set)
                     future.add_done_callback(lambda _: done.set())
                     done.wait()  # `result` would wake ten times a second.
+                    if isinstance(request, RenewLeaseRequest) and not future.done():
+                        renewal = serialize(_across_a_fork(request))
+                        stub(renewal, _FORK_S, self._metadata)
+                    future.cancel()
                 try:
                     return future.result()
                 except grpc.FutureCancelledError:
@@ -210,6 +216,12 @@ class GrpcTransport:
             # Reading to the end also waits for the server to drop its pins.
             chunks.pour(stream, Download.FromString, buffers, nbytes)
         return first, items
+
+
+def _across_a_fork(holding: RenewLeaseRequest) -> RenewLeaseRequest:
+    """What keeps a lease until the call that holds it is made again, with a higher serial."""
+    holding.serial += 2
+    return RenewLeaseRequest(lease=holding.lease, seconds=_FORK_S, serial=holding.serial - 1)
 
 
 @cache

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensord/v1/admin_service.proto\x12\ntensord.v1\"\x0f\n\rPlacesRequest\"8\n\x0ePlacesResponse\x12&\n\x06places\x18\x01 \x03(\x0b\x32\x16.tensord.v1.PlaceStats\"\x1d\n\x0cPlaceRequest\x12\r\n\x05place\x18\x01 \x01(\t\"\xe3\x02\n\nPlaceStats\x12\r\n\x05place\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x17\n\x0f\x61llocated_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x04 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x05 \x01(\x04\x12\x18\n\x10releasable_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x66ragmented_bytes\x18\x07 \x01(\x04\x12\x1c\n\x14peak_allocated_bytes\x18\x08 \x01(\x04\x12\x1b\n\x13peak_reserved_bytes\x18\t \x01(\x04\x12\x12\n\npage_bytes\x18\n \x01(\x04\x12\x0e\n\x06\x62locks\x18\x0b \x01(\x04\x12\x13\n\x0bmoved_bytes\x18\x0c \x01(\x04\x12\x14\n\x0c\x63opied_bytes\x18\r \x01(\x04\x12\x15\n\rspilled_bytes\x18\x0e \x01(\x04\x12\x12\n\nheap_bytes\x18\x0f \x01(\x04\"0\n\x0bPinsRequest\x12\r\n\x05place\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\x04\"J\n\x0cPinsResponse\x12!\n\x04pins\x18\x01 \x03(\x0b\x32\x13.tensord.v1.PinInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\x04\"|\n\x07PinInfo\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06nbytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07mutable\x18\x06 \x01(\x08\x12\x0f\n\x07\x64\x65leted\x18\x07 \x01(\x08\"i\n\x07PageMap\x12%\n\x05stats\x18\x01 \x01(\x0b\x32\x16.tensord.v1.PlaceStats\x12\r\n\x05pages\x18\x02 \x03(\x04\x12\x12\n\nlive_bytes\x18\x03 \x03(\r\x12\x14\n\x0cpinned_bytes\x18\x04 \x03(\r\")\n\x0fReleaseResponse\x12\x16\n\x0ereleased_bytes\x18\x01 \x01(\x04\"E\n\x0e\x43ompactRequest\x12\r\n\x05place\x18\x01 \x01(\t\x12\x16\n\tmax_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x0c\n\n_max_bytes\"T\n\x0f\x43ompactResponse\x12\x13\n\x0bmoved_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereleased_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x03 \x01(\x04\"\x11\n\x0fSnapshotRequest\"a\n\x10SnapshotResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07tensors\x18\x02 \x01(\x04\x12\x15\n\rwritten_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\x32\xc8\x03\n\x0c\x41\x64minService\x12?\n\x06Places\x12\x19.tensord.v1.PlacesRequest\x1a\x1a.tensord.v1.PlacesResponse\x12\x39\n\x05Stats\x12\x18.tensord.v1.PlaceRequest\x1a\x16.tensord.v1.PlaceStats\x12\x39\n\x04Pins\x12\x17.tensord.v1.PinsRequest\x1a\x18.tensord.v1.PinsResponse\x12\x34\n\x03Map\x12\x18.tensord.v1.PlaceRequest\x1a\x13.tensord.v1.PageMap\x12@\n\x07Release\x12\x18.tensord.v1.PlaceRequest\x1a\x1b.tensord.v1.ReleaseResponse\x12\x42\n\x07\x43ompact\x12\x1a.tensord.v1.CompactRequest\x1a\x1b.tensord.v1.CompactResponse\x12\x45\n\x08Snapshot\x12\x1b.tensord.v1.SnapshotRequest\x1a\x1c.tensord.v1.SnapshotResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensord/v1/admin_service.proto\x12\ntensord.v1\"\x0f\n\rPlacesRequest\"8\n\x0ePlacesResponse\x12&\n\x06places\x18\x01 \x03(\x0b\x32\x16.tensord.v1.PlaceStats\"\x1d\n\x0cPlaceRequest\x12\r\n\x05place\x18\x01 \x01(\t\"\x8f\x03\n\nPlaceStats\x12\r\n\x05place\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x17\n\x0f\x61llocated_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x04 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x05 \x01(\x04\x12\x18\n\x10releasable_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x66ragmented_bytes\x18\x07 \x01(\x04\x12\x1c\n\x14peak_allocated_bytes\x18\x08 \x01(\x04\x12\x1b\n\x13peak_reserved_bytes\x18\t \x01(\x04\x12\x12\n\npage_bytes\x18\n \x01(\x04\x12\x0e\n\x06\x62locks\x18\x0b \x01(\x04\x12\x13\n\x0bmoved_bytes\x18\x0c \x01(\x04\x12\x14\n\x0c\x63opied_bytes\x18\r \x01(\x04\x12\x15\n\rspilled_bytes\x18\x0e \x01(\x04\x12\x12\n\nheap_bytes\x18\x0f \x01(\x04\x12\x15\n\rhistory_bytes\x18\x10 \x01(\x04\x12\x13\n\x0b\x64raft_bytes\x18\x11 \x01(\x04\"0\n\x0bPinsRequest\x12\r\n\x05place\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\x04\"J\n\x0cPinsResponse\x12!\n\x04pins\x18\x01 \x03(\x0b\x32\x13.tensord.v1.PinInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\x04\"|\n\x07PinInfo\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06nbytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07mutable\x18\x06 \x01(\x08\x12\x0f\n\x07\x64\x65leted\x18\x07 \x01(\x08\"i\n\x07PageMap\x12%\n\x05stats\x18\x01 \x01(\x0b\x32\x16.tensord.v1.PlaceStats\x12\r\n\x05pages\x18\x02 \x03(\x04\x12\x12\n\nlive_bytes\x18\x03 \x03(\r\x12\x14\n\x0cpinned_bytes\x18\x04 \x03(\r\")\n\x0fReleaseResponse\x12\x16\n\x0ereleased_bytes\x18\x01 \x01(\x04\"E\n\x0e\x43ompactRequest\x12\r\n\x05place\x18\x01 \x01(\t\x12\x16\n\tmax_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x0c\n\n_max_bytes\"T\n\x0f\x43ompactResponse\x12\x13\n\x0bmoved_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereleased_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x03 \x01(\x04\"\x11\n\x0fSnapshotRequest\"a\n\x10SnapshotResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0f\n\x07tensors\x18\x02 \x01(\x04\x12\x15\n\rwritten_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\x32\xc8\x03\n\x0c\x41\x64minService\x12?\n\x06Places\x12\x19.tensord.v1.PlacesRequest\x1a\x1a.tensord.v1.PlacesResponse\x12\x39\n\x05Stats\x12\x18.tensord.v1.PlaceRequest\x1a\x16.tensord.v1.PlaceStats\x12\x39\n\x04Pins\x12\x17.tensord.v1.PinsRequest\x1a\x18.tensord.v1.PinsResponse\x12\x34\n\x03Map\x12\x18.tensord.v1.PlaceRequest\x1a\x13.tensord.v1.PageMap\x12@\n\x07Release\x12\x18.tensord.v1.PlaceRequest\x1a\x1b.tensord.v1.ReleaseResponse\x12\x42\n\x07\x43ompact\x12\x1a.tensord.v1.CompactRequest\x1a\x1b.tensord.v1.CompactResponse\x12\x45\n\x08Snapshot\x12\x1b.tensord.v1.SnapshotRequest\x1a\x1c.tensord.v1.SnapshotResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,25 +28,25 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PLACEREQUEST']._serialized_start=121
   _globals['_PLACEREQUEST']._serialized_end=150
   _globals['_PLACESTATS']._serialized_start=153
-  _globals['_PLACESTATS']._serialized_end=508
-  _globals['_PINSREQUEST']._serialized_start=510
-  _globals['_PINSREQUEST']._serialized_end=558
-  _globals['_PINSRESPONSE']._serialized_start=560
-  _globals['_PINSRESPONSE']._serialized_end=634
-  _globals['_PININFO']._serialized_start=636
-  _globals['_PININFO']._serialized_end=760
-  _globals['_PAGEMAP']._serialized_start=762
-  _globals['_PAGEMAP']._serialized_end=867
-  _globals['_RELEASERESPONSE']._serialized_start=869
-  _globals['_RELEASERESPONSE']._serialized_end=910
-  _globals['_COMPACTREQUEST']._serialized_start=912
-  _globals['_COMPACTREQUEST']._serialized_end=981
-  _globals['_COMPACTRESPONSE']._serialized_start=983
-  _globals['_COMPACTRESPONSE']._serialized_end=1067
-  _globals['_SNAPSHOTREQUEST']._serialized_start=1069
-  _globals['_SNAPSHOTREQUEST']._serialized_end=1086
-  _globals['_SNAPSHOTRESPONSE']._serialized_start=1088
-  _globals['_SNAPSHOTRESPONSE']._serialized_end=1185
-  _globals['_ADMINSERVICE']._serialized_start=1188
-  _globals['_ADMINSERVICE']._serialized_end=1644
+  _globals['_PLACESTATS']._serialized_end=552
+  _globals['_PINSREQUEST']._serialized_start=554
+  _globals['_PINSREQUEST']._serialized_end=602
+  _globals['_PINSRESPONSE']._serialized_start=604
+  _globals['_PINSRESPONSE']._serialized_end=678
+  _globals['_PININFO']._serialized_start=680
+  _globals['_PININFO']._serialized_end=804
+  _globals['_PAGEMAP']._serialized_start=806
+  _globals['_PAGEMAP']._serialized_end=911
+  _globals['_RELEASERESPONSE']._serialized_start=913
+  _globals['_RELEASERESPONSE']._serialized_end=954
+  _globals['_COMPACTREQUEST']._serialized_start=956
+  _globals['_COMPACTREQUEST']._serialized_end=1025
+  _globals['_COMPACTRESPONSE']._serialized_start=1027
+  _globals['_COMPACTRESPONSE']._serialized_end=1111
+  _globals['_SNAPSHOTREQUEST']._serialized_start=1113
+  _globals['_SNAPSHOTREQUEST']._serialized_end=1130
+  _globals['_SNAPSHOTRESPONSE']._serialized_start=1132
+  _globals['_SNAPSHOTRESPONSE']._serialized_end=1229
+  _globals['_ADMINSERVICE']._serialized_start=1232
+  _globals['_ADMINSERVICE']._serialized_end=1688
 # @@protoc_insertion_point(module_scope)

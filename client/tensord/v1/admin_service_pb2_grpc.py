@@ -75,7 +75,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Pins(self, request, context):
-        """Says who pins what, one page at a time, oldest first.
+        """Says who pins what, one page at a time, oldest first. Retained and open versions come last.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

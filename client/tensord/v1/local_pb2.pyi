@@ -105,17 +105,33 @@ class Reservation(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ...) -> None: ...
 
 class Slot(_message.Message):
-    __slots__ = ("region", "offset", "card")
+    __slots__ = ("region", "offset", "card", "strides", "skip")
     REGION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
     region: int
     offset: int
     card: int
-    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ..., card: _Optional[int] = ...) -> None: ...
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    skip: bool
+    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ..., card: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., skip: bool = ...) -> None: ...
 
 class MutableDataRequest(_message.Message):
     __slots__ = ("name",)
     NAME_FIELD_NUMBER: _ClassVar[int]
     name: str
     def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class MapDraftRequest(_message.Message):
+    __slots__ = ("lease", "key", "dtype", "shape")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    lease: bytes
+    key: str
+    dtype: _tensor_pb2.DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lease: _Optional[bytes] = ..., key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -283,7 +283,7 @@ class RenameRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., new_name: _Optional[str] = ..., replace: bool = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("prefix", "members", "place", "merge", "attrs", "ttl_seconds", "if_revision", "replicas")
+    __slots__ = ("prefix", "members", "place", "merge", "attrs", "ttl_seconds", "if_revision", "replicas", "keep")
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -299,6 +299,7 @@ class PublishRequest(_message.Message):
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IF_REVISION_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     members: _containers.RepeatedCompositeFieldContainer[Member]
     place: str
@@ -307,7 +308,8 @@ class PublishRequest(_message.Message):
     ttl_seconds: float
     if_revision: int
     replicas: int
-    def __init__(self, prefix: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., place: _Optional[str] = ..., merge: bool = ..., attrs: _Optional[_Mapping[str, str]] = ..., ttl_seconds: _Optional[float] = ..., if_revision: _Optional[int] = ..., replicas: _Optional[int] = ...) -> None: ...
+    keep: int
+    def __init__(self, prefix: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., place: _Optional[str] = ..., merge: bool = ..., attrs: _Optional[_Mapping[str, str]] = ..., ttl_seconds: _Optional[float] = ..., if_revision: _Optional[int] = ..., replicas: _Optional[int] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("key", "value", "same_as", "lod")
@@ -336,7 +338,7 @@ class PublishResponse(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class FetchAllRequest(_message.Message):
-    __slots__ = ("prefix", "known", "known_instance", "known_tags")
+    __slots__ = ("prefix", "known", "known_instance", "known_tags", "revision")
     class KnownEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -355,11 +357,13 @@ class FetchAllRequest(_message.Message):
     KNOWN_FIELD_NUMBER: _ClassVar[int]
     KNOWN_INSTANCE_FIELD_NUMBER: _ClassVar[int]
     KNOWN_TAGS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     known: _containers.ScalarMap[str, int]
     known_instance: str
     known_tags: _containers.ScalarMap[str, bytes]
-    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    revision: int
+    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
     __slots__ = ("name", "after", "timeout_seconds")

@@ -3,6 +3,7 @@
 from tensord_server.catalog.catalog import Catalog, Transaction
 from tensord_server.catalog.changes import Change, Contents
 from tensord_server.catalog.entries import Attrs, Binding, Entry, SetRecord, Status, check_revision
+from tensord_server.catalog.frozen import Frozen, Retained
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.catalog.rewrites import Merge
 from tensord_server.catalog.versions import Version
@@ -14,9 +15,11 @@ __all__ = [
     "Change",
     "Contents",
     "Entry",
+    "Frozen",
     "Leaf",
     "Merge",
     "Names",
+    "Retained",
     "SetRecord",
     "Status",
     "Transaction",

@@ -1,7 +1,8 @@
 """The catalog's commits. Each takes one revision, and yields one change record.
 
 Whatever takes time in proportion to a set is done before the lock is taken, or after: building its
-leaves, taking references on its holders, and letting go of those that it replaces.
+leaves, taking references on its holders, and letting go of those that it replaces. The exception
+is freezing a version, which takes its references at one moment: some 5 ms for 100,000 members.
 """
 
 import math
@@ -11,8 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from tensord.errors import NotFound
 from tensord_server.catalog.changes import Change, Contents, Follower
 from tensord_server.catalog.entries import Entry, SetRecord, Status
+from tensord_server.catalog.frozen import Freezer, Frozen
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.catalog.lookups import Lookups
 from tensord_server.catalog.names import common_parent, heap_bytes, parent, span
@@ -20,6 +23,8 @@ from tensord_server.catalog.rewrites import Expiry, Merge
 from tensord_server.catalog.versions import Version
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Pool
+
+_REVISIONS_NAMED = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +42,7 @@ class Catalog(Lookups):
         self._name_bytes = self._lent_bytes = 0  # Of the heap: for names, and with the sets.
         self._followers: tuple[Follower, ...] = ()
         self._readers: list[_Reader] = []
+        self._freezer = Freezer(pool.ledger)
 
     def transaction(self, adding: Version | None = None) -> "Transaction":
         """No other change comes between the lookups and the commit in its block, so keep it short.
@@ -66,6 +72,34 @@ class Catalog(Lookups):
                 unread = [change for change in reader.kept if not self._keep(change)]
             self._free([leaf for change in unread for leaf in change.removed])
 
+    def freeze(self, prefix: str, revision: int | None = None) -> Frozen:
+        """The newest version under a prefix, or the one at that revision. `thaw` it after use."""
+        with self._lock:
+            for version in self._freezer.of(prefix):
+                if version.revision == revision:
+                    return self._freezer.use(version)
+            newest = self.newest(prefix)
+            if revision not in (None, newest.revision):
+                known = [newest.revision, *(version.revision for version in self.older(prefix))]
+                more = len(known) > _REVISIONS_NAMED
+                raise NotFound(
+                    f"{prefix!r} has no version at revision {revision}; this server has "
+                    f"{', '.join(map(str, known[:_REVISIONS_NAMED]))}{' and more' * more}. "
+                    "Publish with keep=N to retain more"
+                )
+            return self._freezer.use(self._freezer.newest(prefix, *newest))
+
+    def reuse(self, version: Frozen) -> Frozen:
+        """Adds a user to a version that has one."""
+        with self._lock:
+            assert version.users
+            return self._freezer.use(version)
+
+    def thaw(self, version: Frozen) -> None:
+        with self._lock:
+            leaves = self._freezer.leave(version)
+        self._freezer.thaw(leaves)
+
     def announce(self, shared: dict[str, int]) -> None:
         """Sets `shared`. Followers hear of the prefixes that this concerns."""
         with self._lock:
@@ -84,8 +118,10 @@ class Catalog(Lookups):
             self._table.replace("", None, contents.names.leaves)
             self._prefixes.removals.update(contents.removals)
             for prefix, record in contents.sets.items():
-                self._prefixes.put(prefix, record, record.revision)
+                older = [Frozen(prefix, *version) for version in contents.history.get(prefix, ())]
+                self._prefixes.put(prefix, record, record.revision, older)
             self._name_bytes = contents.names.heap_bytes
+            self._turn_over(Change(self.revision))
             self._lent_bytes = self._name_bytes + self._prefixes.heap_bytes
             self._heap.allocator.lend(self._lent_bytes, force=True)
             self._tell(Change(self.revision, prefixes=[""], expires=self.next_expiry()))
@@ -109,6 +145,25 @@ class Catalog(Lookups):
         with self.transaction() as transaction:
             transaction.expire(expiry)
 
+    def _turn_over(self, change: Change) -> list[Leaf]:
+        """Takes up the versions that history has gained. Returns what to thaw of those it lost."""
+        gained: list[Leaf] = []
+        lost: list[Leaf] = []
+        thawed: list[Leaf] = []
+        for version, sign in self._prefixes.turnover.items():
+            if sign:
+                version.is_retained = sign > 0
+                self._older_names += sign * len(version.names)
+                self._name_bytes += sign * version.names.heap_bytes
+                (gained if sign > 0 else lost).extend(version.names.leaves)
+            if sign > 0:
+                self._freezer.use(version)
+            elif sign:
+                thawed += self._freezer.leave(version)
+        self._prefixes.turnover.clear()
+        change.retained, change.forgotten = gained, lost
+        return thawed
+
     def _tell(self, change: Change) -> None:
         for follower in self._followers:
             follower(change)
@@ -131,12 +186,13 @@ class Catalog(Lookups):
 class Transaction:
     """Each method is one commit, which checks first, and so happens whole or not at all."""
 
-    __slots__ = ("_adding", "_catalog", "_unread")
+    __slots__ = ("_adding", "_catalog", "_thawed", "_unread")
 
     def __init__(self, catalog: Catalog, adding: Version | None) -> None:
         self._catalog = catalog
         self._adding = adding
         self._unread: list[Leaf] = []  # What it has removed, and no reader needs.
+        self._thawed: list[Leaf] = []
 
     def __enter__(self) -> "Transaction":
         if self._adding is not None:
@@ -148,6 +204,8 @@ class Transaction:
         self._catalog._lock.release()
         if self._unread:
             self._catalog._free(self._unread)
+        if self._thawed:
+            self._catalog._freezer.thaw(self._thawed)
         if self._adding is not None:
             self._catalog._ledger.release(self._adding.members.holders())
 
@@ -173,6 +231,21 @@ class Transaction:
         if leaf := self._catalog._table.leaf_with(name, holder):
             leaf.latest = revision
         self._end(Change(revision, (name,), written=holder))
+
+    def detach(self, holder: Holder, copy: Holder) -> None:
+        """Gives the frozen versions a copy in place of a holder. The caller has both alone."""
+        gained, lost = self._catalog._freezer.substitute(holder, copy)
+        if gained or holder.mappings:
+            revision = self._begin(0, 0)
+            self._end(Change(revision, retained=gained, forgotten=lost))
+        # A mapped holder has no one value at its revision.
+        copy.revision = revision if holder.mappings else holder.revision
+
+    def forget(self, version: Frozen) -> None:
+        """Takes a version out of its set's history."""
+        others = [one for one in self._catalog.older(version.prefix) if one is not version]
+        self._catalog._prefixes.set_older(version.prefix, others)
+        self._end(Change(self._begin(0, 0)))
 
     def replace(self, version: Version) -> int:
         """Puts the version in place of all that lies under its prefix."""
@@ -200,12 +273,15 @@ class Transaction:
         outcome = merge.over(present := catalog.under(prefix))
         gone, is_new = Names(outcome.removed), as_set and catalog.record(prefix) is None
         growth = added.heap_bytes - gone.heap_bytes
-        revision = self._begin(len(added) - len(gone) + is_new, growth, prefix if is_new else "")
+        keep, older, more = self._succession(version, present) if as_set else (1, [], 0)
+        count = len(added) - len(gone) + is_new + more
+        revision = self._begin(count, growth, prefix if is_new else "")
         self._take_up(version, outcome.gaining, revision)
         catalog._table.replace(outcome.low, outcome.high, outcome.leaves)
         if as_set:  # Other members keep the record for as long as they last.
             expires = version.binding.expires if len(present) == len(gone) else None
-            catalog._prefixes.put(prefix, SetRecord(version.attrs, expires, revision), revision)
+            record = SetRecord(version.attrs, expires, revision, keep=keep)
+            catalog._prefixes.put(prefix, record, revision, older)
         for holder in added.aliased() if source else ():
             self._mark_aliased(holder, [source])
         names, expires = [source] if source else (), version.binding.expires
@@ -266,7 +342,8 @@ class Transaction:
         added, under = version.members if version else Names(), catalog.under(prefix)
         gone = Names([*under.leaves, *([Leaf.single(prefix, itself)] if itself else ())])
         is_new = version is not None and catalog.record(prefix) is None
-        count = len(added) + is_new - len(gone) - len(prefixes.sets_under(prefix))
+        keep, older, more = self._succession(version, under) if version else (1, [], 0)
+        count = len(added) + is_new + more - len(gone) - len(prefixes.sets_under(prefix))
         growth = added.heap_bytes - under.heap_bytes - (heap_bytes(prefix) if itself else 0)
         revision = self._begin(count, growth, prefix if is_new else "")
         if version is not None:
@@ -277,12 +354,27 @@ class Transaction:
         prefixes.clear(prefix)
         expires = version.binding.expires if version else None
         if version is not None:
-            record = SetRecord(version.attrs, expires, shared_at or revision, version.id)
-            prefixes.put(prefix, record, revision)
+            record = SetRecord(version.attrs, expires, shared_at or revision, version.id, keep)
+            prefixes.put(prefix, record, revision, older)
         if not added:
             prefixes.note_removal([parent(prefix)], revision, of_names=bool(gone))
         self._end(Change(revision, (), [prefix], added.leaves, gone.leaves, expires=expires))
         return revision
+
+    def _succession(self, version: Version, present: Names) -> tuple[int, list[Frozen], int]:
+        """The set's `keep` and older versions once this is its newest, and the names that adds.
+
+        A set that becomes a cluster set starts its history anew.
+        """
+        catalog, prefix = self._catalog, version.prefix
+        record, before = catalog.record(prefix), catalog.older(prefix)
+        keep, older = version.keep or (record.keep if record else 1), []
+        if keep > 1 and record and bool(record.version) == bool(version.id):
+            revision = catalog.set_revision(prefix, present)
+            last = catalog._freezer.newest(prefix, revision, present, record.attrs)
+            older = [last, *before[: keep - 2]]
+        gained, lost = older[:1], before[max(0, len(older) - 1) :]
+        return keep, older, sum(len(v.names) for v in gained) - sum(len(v.names) for v in lost)
 
     def _remove(self, name: str, revision: int) -> None:
         self._catalog._table.remove(name)
@@ -326,6 +418,8 @@ class Transaction:
 
     def _end(self, change: Change) -> None:
         catalog = self._catalog
+        if catalog._prefixes.turnover:
+            self._thawed += catalog._turn_over(change)
         if growth := catalog._name_bytes + catalog._prefixes.heap_bytes - catalog._lent_bytes:
             catalog._lent_bytes += growth
             catalog._heap.allocator.lend(growth, force=True)

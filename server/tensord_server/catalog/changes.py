@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensord_server.catalog.entries import SetRecord
+from tensord_server.catalog.frozen import Retained
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.catalog.names import overlap
 from tensord_server.memory.holders import Holder
@@ -20,6 +21,8 @@ class Change:
     removed: Sequence[Leaf] = ()
     written: Holder | None = None  # Its bytes or its place have changed.
     expires: float | None = None  # The deadline of what it binds.
+    retained: Sequence[Leaf] = ()  # What the sets' older versions have gained...
+    forgotten: Sequence[Leaf] = ()  # ...and lost.
 
     def concerns(self, prefix: str) -> bool:
         return any(overlap(prefix, other) for other in (*self.names, *self.prefixes))
@@ -36,3 +39,9 @@ class Contents:
     names: Names = field(default_factory=Names)
     sets: dict[str, SetRecord] = field(default_factory=dict)
     removals: dict[str, int] = field(default_factory=dict)  # See `Prefixes.removals`.
+    history: dict[str, list[Retained]] = field(default_factory=dict)  # By prefix, newest first.
+
+    def leaves(self) -> list[Leaf]:
+        """Those of the names, and of the older versions."""
+        older = (version.names for versions in self.history.values() for version in versions)
+        return [leaf for names in (self.names, *older) for leaf in names.leaves]

@@ -80,6 +80,7 @@ class SetRecord(NamedTuple):
     expires: float | None = None
     revision: int = 0  # Of the last publish.
     version: str = ""  # For this server's replica of a cluster set.
+    keep: int = 1  # How many versions to retain, the newest included.
 
 
 class Status(NamedTuple):

@@ -201,6 +201,11 @@ class Names:
         """One for each name that has memory."""
         return (holder for leaf in self.leaves for holder in leaf.holders if holder is not None)
 
+    def distinct_holders(self) -> Iterator[Holder]:
+        aliased = self.aliased()
+        yield from aliased
+        yield from (holder for holder in self.holders() if holder not in aliased)
+
     def get(self, name: str) -> Entry | None:
         index = bisect.bisect_right(self.leaves, name, key=attrgetter("first")) - 1
         at = self.leaves[index].find(name) if index >= 0 else None

@@ -6,6 +6,7 @@ import time
 from tensord.errors import Conflict, NotFound, OutOfMemory
 from tensord_server.catalog.changes import Contents
 from tensord_server.catalog.entries import Entry, SetRecord, Status
+from tensord_server.catalog.frozen import Frozen, Retained
 from tensord_server.catalog.leaves import Names
 from tensord_server.catalog.names import check_name, parent, prefixes, span
 from tensord_server.catalog.prefixes import Prefixes
@@ -24,6 +25,7 @@ class Lookups:
         self._lock = threading.RLock()
         self._table = Table()
         self._prefixes = Prefixes(self._table)
+        self._older_names = 0  # In all older versions.
 
     def __len__(self) -> int:
         return self._table.count
@@ -69,6 +71,27 @@ class Lookups:
     def record(self, prefix: str) -> SetRecord | None:
         with self._lock:
             return self._prefixes.record(prefix)
+
+    def older(self, prefix: str | None = None) -> list[Frozen]:
+        """The older versions of a set, or of all in the order of their prefixes. Newest first."""
+        with self._lock:
+            older = self._prefixes.older
+            wanted = sorted(older) if prefix is None else [prefix]
+            return [version for one in wanted for version in older.get(one, ())]
+
+    def history(self) -> list[tuple[str, Retained]]:
+        """`older` for all sets, as they are now."""
+        with self._lock:
+            return [(version.prefix, version.now()) for version in self.older()]
+
+    def newest(self, prefix: str) -> Retained:
+        """All that lies under a prefix now."""
+        with self._lock:
+            record, names = self.record(prefix), self.under(prefix)
+            if not (revision := self.set_revision(prefix, names)):
+                hint = "fetch() reads that tensor" if prefix in self else "check its spelling"
+                raise NotFound(f"nothing lies under the prefix {prefix!r}; {hint}")
+            return Retained(revision, names, record.attrs if record else {})
 
     def name_revision(self, name: str) -> int:
         entry = self.find(name)
@@ -119,11 +142,12 @@ class Lookups:
             self.check_unshared(parent(check_name(name)), removal=name in self)
 
     def check_room(self, added: int) -> None:
-        held = self._table.count + len(self._prefixes.sets)
+        held = self._table.count + len(self._prefixes.sets) + self._older_names
         if added > 0 and held + added > self.max_tensors:
+            older = f", {self._older_names} in older versions" if self._older_names else ""
             raise OutOfMemory(
-                f"the store holds {held} tensors and sets, and its limit is {self.max_tensors}; "
-                "delete some or raise --max-tensors"
+                f"the store holds {held} tensors and sets{older}, and its limit is "
+                f"{self.max_tensors}; delete some or raise --max-tensors"
             )
 
     def contents(self) -> Contents:
@@ -131,4 +155,6 @@ class Lookups:
         with self._lock:
             sets = dict(dict.items(self._prefixes.sets))  # In any order, which is far faster.
             removals = dict(dict.items(self._prefixes.removals))
-            return Contents(self.revision, Names(self._table.leaves.copy()), sets, removals)
+            history = {p: list(map(Frozen.now, old)) for p, old in self._prefixes.older.items()}
+            names = Names(self._table.leaves.copy())
+            return Contents(self.revision, names, sets, removals, history)

@@ -1,11 +1,13 @@
 """What the catalog keeps for prefixes: the records of sets, and revisions that no name carries."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from sortedcontainers import SortedDict, SortedList
 
 from tensord_server.catalog.entries import SetRecord
+from tensord_server.catalog.frozen import Frozen
 from tensord_server.catalog.names import heap_bytes, parent, prefixes, span
 from tensord_server.catalog.table import Table
 
@@ -16,6 +18,9 @@ class Prefixes:
         # For a prefix that covers something, the revision of the last removal or publish under it.
         self.removals = SortedDict()
         self.heap_bytes = 0  # What the sets' prefixes count against the capacity.
+        self.older: dict[str, Sequence[Frozen]] = {}  # By prefix, newest first.
+        # 1 for each older version that has come since the last commit ended, and -1 if it has gone.
+        self.turnover: Counter[Frozen] = Counter()
         self._table = table
         self._deadlines = SortedList()  # (time, prefix)
 
@@ -39,18 +44,29 @@ class Prefixes:
     def due(self, now: float) -> list[str]:
         return [prefix for _, prefix in self._deadlines.irange(maximum=(now,))]
 
-    def put(self, prefix: str, record: SetRecord, revision: int) -> None:
+    def put(
+        self, prefix: str, record: SetRecord, revision: int, older: Sequence[Frozen] = ()
+    ) -> None:
         """The prefixes above a set count its publication at this server's `revision`."""
         self.drop(prefix)
         self.sets[prefix] = record
+        self.set_older(prefix, older)
         self.heap_bytes += heap_bytes(prefix)
         if record.expires is not None:
             self._deadlines.add((record.expires, prefix))
         for above in prefixes(parent(prefix)):
             self.removals[above] = max(revision, self.removals.get(above, 0))
 
+    def set_older(self, prefix: str, older: Sequence[Frozen]) -> None:
+        if older or prefix in self.older:
+            self.turnover.subtract(self.older.pop(prefix, ()))
+            self.turnover.update(older)
+            if older:
+                self.older[prefix] = older
+
     def drop(self, prefix: str) -> None:
         if (record := self.sets.pop(prefix, None)) is not None:
+            self.set_older(prefix, ())
             self.heap_bytes -= heap_bytes(prefix)
             if record.expires is not None:
                 self._deadlines.remove((record.expires, prefix))

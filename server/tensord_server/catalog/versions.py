@@ -19,6 +19,7 @@ class Version:
     attrs: Mapping[str, str]
     binding: Binding
     id: str = ""  # A cluster set's is random, and the same on every server.
+    keep: int | None = None  # See `SetRecord.keep`. None: as before.
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each with its key, in their order."""

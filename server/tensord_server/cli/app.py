@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tensord import TensordError
-from tensord_server.cli import cluster, names, places, serve, snapshot, top, transfer
+from tensord_server.cli import cluster, names, places, serve, snapshot, top, transfer, versions
 from tensord_server.cli.client import client_command
 from tensord_server.cli.output import complain
 
@@ -18,7 +18,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 app.command()(serve.serve)
 for _command in (
     *(names.ls, names.stat, names.rm),
-    *(transfer.load, transfer.save),
+    *(transfer.load, transfer.save, versions.history, versions.rollback),
     *(places.stats, places.pins, places.map_, places.release, places.compact),
     *(top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica),
 ):

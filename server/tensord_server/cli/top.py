@@ -3,26 +3,30 @@
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from tensord import (
     ClusterInfo,
+    DraftInfo,
     InvalidArgument,
     PageMap,
     PlaceStats,
     Store,
     TensordError,
     Unavailable,
+    VersionInfo,
 )
 from tensord._common.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.cluster import cluster_lines
 from tensord_server.cli.output import columns, counted, printable
+from tensord_server.cli.versions import draft_lines, retained_lines
 from tensord_server.defaults import NO_CLUSTER
 from tensord_server.pin_summary import Reader, by_reader
 
@@ -42,6 +46,8 @@ class _Frame:
     places: list[PlaceStats]
     maps: dict[str, PageMap]
     readers: list[Reader]
+    drafts: list[DraftInfo]
+    retained: list[VersionInfo]
     cluster: ClusterInfo | None
     cluster_trouble: str
 
@@ -64,6 +70,8 @@ def top(
             data: dict[str, object] = {
                 "places": [asdict(stats) for stats in frame.places],
                 "readers": [vars(r) | {"largest": r.largest[0].name} for r in frame.readers],
+                "drafts": list(map(asdict, frame.drafts)),
+                "retained": list(map(asdict, frame.retained)),
             }
             client.report(data | ({"cluster": asdict(frame.cluster)} if frame.cluster else {}), [])
         elif sys.stdout.isatty() and not console.is_dumb_terminal:
@@ -104,9 +112,14 @@ def _look(store: Store, *, with_maps: bool) -> _Frame:
     readers = [r for stats in places for r in by_reader(stats.place, store.pins(stats.place))]
     readers.sort(key=lambda reader: -reader.nbytes)
     try:
-        return _Frame(places, maps, readers, store.cluster(), "")
+        versions = store.drafts(), store.retained()
+    except (Unavailable, InvalidArgument):  # The first release has neither.
+        versions = [], []
+    frame = partial(_Frame, places, maps, readers, *versions)
+    try:
+        return frame(store.cluster(), "")
     except Unavailable as error:
-        return _Frame(places, maps, readers, None, "" if NO_CLUSTER in str(error) else str(error))
+        return frame(None, "" if NO_CLUSTER in str(error) else str(error))
 
 
 def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
@@ -114,12 +127,15 @@ def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
 
     from tensord_server.cli.memory_map import draw_map
 
-    cluster = list(cluster_lines(frame.cluster)) if frame.cluster else []
-    if len(cluster) > (most := max(3, height / 3)):
-        cluster[int(most) - 1 :] = ["and more; see tensord cluster"]
+    cluster: Iterable[str] = cluster_lines(frame.cluster) if frame.cluster else ()
     if frame.cluster_trouble:
-        cluster = [f"cluster: {printable(frame.cluster_trouble)}"]
-    rows = int(min(_MAP_ROWS, (height - 4 - len(cluster)) / len(frame.places) - _LINES_A_PLACE))
+        cluster = [f"cluster: {frame.cluster_trouble}"]
+    tables = [
+        *_table(cluster, height / 3, "tensord cluster"),
+        *_table(draft_lines(frame.drafts), height / 6, "--json"),
+        *_table(retained_lines(frame.retained), height / 6, "--json"),
+    ]
+    rows = int(min(_MAP_ROWS, (height - 3 - len(tables)) / len(frame.places) - _LINES_A_PLACE))
     text = Text()
     for stats in frame.places:
         pages = frame.maps.get(stats.place) or PageMap(stats, (), (), ())
@@ -129,10 +145,17 @@ def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
             f"{format_size(stats.copied_bytes)} copied, "
             f"{format_size(stats.spilled_bytes)} spilled\n\n"
         )
-    if cluster:
-        text.append("\n".join(cluster) + "\n\n")
+    text.append("".join(f"{line}\n" for line in tables))
     room = int(max(1, min(len(frame.readers), height - text.plain.count("\n") - 2)))
     return text.append("\n".join(_reader_lines(frame.readers, room)))
+
+
+def _table(given: Iterable[str], room: float, rest: str) -> list[str]:
+    """The lines that fit, and an empty one after them. `rest` shows the others."""
+    lines = list(map(printable, given))
+    if len(lines) > (most := max(3, room)):
+        lines[int(most) - 1 :] = [f"and more; see {rest}"]
+    return [*lines, ""] if lines else []
 
 
 def _reader_lines(readers: list[Reader], room: int) -> Iterator[str]:

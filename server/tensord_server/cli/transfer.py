@@ -1,14 +1,14 @@
 """`load` and `save`: between files and the store. A file's extension decides its format."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from typer import Argument, Option
 
-from tensord import InvalidArgument, NotFound, Store
+from tensord import InvalidArgument, NotFound, Store, TensorInfo
 from tensord._common.dtypes import Array
 from tensord._common.places import parse_place
 from tensord._common.sizes import format_size, parse_size
@@ -46,6 +46,10 @@ def load(
         int | None,
         Option(envvar="TENSORD_REPLICAS", metavar="N", help="Make it a cluster set, on N servers."),
     ] = None,
+    keep: Annotated[
+        int | None,
+        Option(envvar="TENSORD_KEEP", metavar="N", help="Retain the set's newest N versions."),
+    ] = None,
 ) -> None:
     """Store a file's tensors at one revision, in place of what the prefix had."""
     if not source:
@@ -62,12 +66,12 @@ def load(
                 keys = (info.name[len(prefix.removesuffix("/")) + 1 :] for info in present)
                 dropped = sum(key != "" and key not in found.tensors for key in keys)
                 revision = store.publish(
-                    prefix, found.tensors, place, attrs=found.attrs, replicas=replicas
+                    prefix, found.tensors, place, attrs=found.attrs, replicas=replicas, keep=keep
                 )
                 count, nbytes = len(found.tensors), found.nbytes
-            elif replicas is not None:
+            elif replicas is not None or keep is not None:
                 raise InvalidArgument(
-                    f"{source} is one tensor, and only a set has replicas; "
+                    f"{source} is one tensor, and only a set has replicas and versions; "
                     "load a .safetensors or .npz file, or a folder"
                 )
             else:
@@ -113,6 +117,10 @@ def save(
         str,
         Option(envvar="TENSORD_SHARD_BYTES", metavar="SIZE", help="The size of a folder's shards."),
     ] = "5GB",
+    revision: Annotated[
+        int | None,
+        Option(envvar="TENSORD_REVISION", help="A retained version of a set; see `history`."),
+    ] = None,
 ) -> None:
     """Write tensors from one revision to a file, which is replaced only once it is whole."""
     path, limit = Path(target), parse_size(shard_bytes)
@@ -125,9 +133,12 @@ def save(
             "or in / for a sharded checkpoint"
         )
     single = not folder and extension in _TENSOR_WRITERS
+    if single and revision is not None:
+        raise InvalidArgument("--revision is for a set; save it to a .safetensors or .npz file")
     with client.connect() as store, replacing(path, folder=folder) as draft:
         with progress(f"fetching {prefix}"):
-            contents, omitted = (_fetch_one if single else _fetch_set)(store, prefix)
+            found = _fetch_one(store, prefix) if single else _fetch_set(store, prefix, revision)
+        contents, omitted = found
         if folder:
             checkpoints.write(draft, contents, limit)
         elif single:
@@ -146,28 +157,37 @@ def save(
 def _fetch_one(store: Store, name: str) -> tuple[Contents, list[str]]:
     """A tensor, keyed by its last segment, and what of it no file holds."""
     info = find(store, name, "save them to a .safetensors or .npz file").info
-    arrays = _typed(store, {name: store.fetch(name)})
+    arrays = _typed({name: store.fetch(name)}, lambda _: info)
     contents = Contents({name.rpartition("/")[2]: arrays[name]})
     return contents, [] if info.lod == [] else [f"the LoD of {name!r}"]
 
 
-def _fetch_set(store: Store, prefix: str) -> tuple[Contents, list[str]]:
+def _fetch_set(store: Store, prefix: str, revision: int | None) -> tuple[Contents, list[str]]:
     """The tensors under a prefix, or else the one of that name, and what of them no file holds."""
+
+    def info(key: str) -> TensorInfo:
+        if revision is None:
+            return store[f"{found.prefix}/{key}"].info
+        with store.open(prefix, revision=revision) as version:
+            return version.info(key)
+
     try:
-        found = store.fetch_all(prefix)
+        found = store.fetch_all(prefix, revision=revision)
     except NotFound:
+        if revision is not None:
+            raise
         return _fetch_one(store, prefix.removesuffix("/"))
     omitted = [f"the LoD of {counted(len(found.lod), 'tensor')}"] if found.lod else []
     if prefix in store:
         omitted.append(f"the tensor {prefix!r} itself, only those under it")
-    return Contents(_typed(store, found, f"{found.prefix}/"), found.attrs), omitted
+    return Contents(_typed(found, info), found.attrs), omitted
 
 
-def _typed(store: Store, arrays: Mapping[str, Array], stem: str = "") -> dict[str, Array]:
+def _typed(arrays: Mapping[str, Array], info: Callable[[str], TensorInfo]) -> dict[str, Array]:
     """An empty array of objects cannot show that it is of bytes, so it gets that dtype."""
     return {
         key: np.empty(array.shape, "S1")
-        if array.dtype == object and not array.size and store[stem + key].dtype == "bytes"
+        if array.dtype == object and not array.size and info(key).dtype == "bytes"
         else array
         for key, array in arrays.items()
     }

@@ -18,7 +18,7 @@ from tensord._common.parallel import run_all
 from tensord.errors import Conflict, InvalidArgument, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
 from tensord.v1.cluster_service_pb2 import VersionRequest
-from tensord_server.catalog import check_revision
+from tensord_server.catalog import Attrs, check_revision
 from tensord_server.catalog.names import overlap
 from tensord_server.cluster.digests import seal
 from tensord_server.cluster.etcd import Etcd, Put, Refused
@@ -29,6 +29,7 @@ from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import Replica, Replicas
 from tensord_server.cluster.view import CLOCK, Record, View, draft_key, set_key, state_key, to_json
+from tensord_server.memory.place import Place
 from tensord_server.store.drafts import Draft, check_attrs
 from tensord_server.store.members import Members
 from tensord_server.store.resolver import PublishOptions
@@ -59,13 +60,14 @@ class Publisher:
         self._peers = peers
         self._reconciler = reconciler
 
-    def publish(self, members: Members, receiver: Receiver, request: PublishOptions) -> int:
-        prefix, replicas = members.prefix, request.replicas or 0
+    def plan(self, prefix: str, request: PublishOptions) -> tuple[View, Place]:
+        """Refuses a publish that is bound to fail, and says where its tensors go here."""
+        replicas = request.replicas or 0
         if not 1 <= replicas <= MAX_REPLICAS:
             raise InvalidArgument(f"replicas must be 1 to {MAX_REPLICAS}, not {replicas}")
         if request.merge:
             raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")
-        attrs = check_attrs(request.attrs)
+        check_attrs(request.attrs)
         view = self._mirror.refresh()
         self._check(view, prefix, request)
         if replicas > len(view.servers):
@@ -74,26 +76,35 @@ class Publisher:
                 f"{len(view.servers)}, so nothing was published; start more, or ask for fewer"
             )
         pool = self._store.pool
-        self._replicas.check_room(prefix, len(members))
         present = view.sets[prefix].place if prefix in view.sets else ""
-        place = pool.place(request.place or (present if present in pool.places else ""))
+        return view, pool.place(request.place or (present if present in pool.places else ""))
+
+    def publish(self, members: Members, receiver: Receiver, request: PublishOptions) -> int:
+        prefix, pool = members.prefix, self._store.pool
+        view, place = self.plan(prefix, request)
+        self._replicas.check_room(prefix, len(members))
+        last = view.sets.get(prefix)
         record = Record(
             prefix,
             view.new_version(),
             self._membership.address,
-            replicas,
-            place.name if request.place or not present else present,
+            request.replicas or 0,
+            place.name if request.place or not last else last.place,
             len(members),
             members.nbytes,
+            keep=request.keep or (last.keep if last else 1),
         )
         with self._drafting(record):
-            with Draft(pool, members, attrs) as draft:
+            with Draft(pool, members, Attrs(request.attrs)) as draft:
                 draft.put([place.name] * len(members.values), receiver)
-                seal(tensors := members.on(draft.holders))
+                with draft.reading():
+                    seal(tensors := members.on(draft.holders))
                 digests = {key: tensor.holder.digest for key, tensor in tensors.items()}
                 with self._replicas.unchanged(prefix, place.name, digests) as kept:
                     draft.holders = [kept.get(key, x.holder) for key, x in tensors.items()]
-                    replica = Replica(draft.finish(id=record.version), is_own=True)
+                    replica = Replica(
+                        draft.finish(id=record.version, keep=record.keep), is_own=True
+                    )
                     record = replace(record, digest=replica.digest)
                     self._stage(replica, record)
             return self._commit(record, request)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 from tensord._common.dtypes import Array
 from tensord._common.places import DEFAULT_PLACE
@@ -29,7 +30,7 @@ from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Pool
-from tensord_server.memory.transfer import inlets
+from tensord_server.memory.transfer import Target, inlets
 from tensord_server.rpc import decode
 from tensord_server.store.drafts import Draft, check_attrs
 from tensord_server.tensors.incoming import Incoming
@@ -146,13 +147,15 @@ class Pulls:
             reused = {number: kept[key] for number, key in enumerate(keys) if key in kept}
             lacking = {k: v for k, v in zip(keys, members.values, strict=True) if k not in kept}
             nbytes = sum(value.nbytes for value in lacking.values())
-            if place.allocator.allocated_bytes + nbytes > place.sure_bytes:
+            # History would go with the replaced version, so it is spilled instead, if it can be.
+            can_spill = record.keep > 1 and place.evict is not None
+            if place.allocator.allocated_bytes + nbytes > place.sure_bytes and not can_spill:
                 self._replicas.drop_replaced(prefix, orphan_too=True)
             place.warm_up(nbytes)
             with Draft(self._pool, members, attrs) as draft:
                 fill = partial(self._fill, record, sources, lacking, digests)
                 draft.put([place.name] * len(lacking), fill, reused)
-                version = Replica(draft.finish(id=record.version))
+                version = Replica(draft.finish(id=record.version, keep=record.keep))
                 if record.digest not in ("", version.digest):
                     sources.failures = failed_before  # The others were held to wrong digests.
                     sources.failures[described_by] = self._mismatch(record, described_by, "the set")
@@ -171,9 +174,10 @@ class Pulls:
         sources: Sources,
         values: dict[str, Incoming],
         digests: dict[str, bytes],
-        holders: Sequence[Holder],
+        targets: Sequence[Target],
     ) -> None:
         """Downloads the values, each by its key, and checks them."""
+        holders = cast(Sequence[Holder], targets)
         request = pb.PullRequest(version=record.version, keys=values)
 
         def land(items: Sequence[Item]) -> Iterable[Array]:

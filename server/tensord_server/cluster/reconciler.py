@@ -19,6 +19,7 @@ from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.view import DECLINED, HELD, draft_key, server_key, set_key, state_key
 
 _DECLINED_LEASES = 2
+_REPORT_WAIT_S = 1.0  # A server that has just pulled a set may not have told etcd yet.
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ class Reconciler:
 
     def drop_replica(self, prefix: str) -> None:
         """Gives up a copy that the set can spare. Of two servers that race, one may be refused."""
-        address = self._membership.address
+        address, deadline = self._membership.address, time.monotonic() + _REPORT_WAIT_S
         with self._reporting:
             while True:
                 view = self._mirror.refresh()
@@ -98,6 +99,9 @@ class Reconciler:
                     raise NotFound(f"this server has no copy of the newest {prefix!r}")
                 others = [other for other in view.replicas(record.version) if other != address]
                 if len(others) < record.replicas:
+                    if (left_s := deadline - time.monotonic()) > 0:
+                        self._mirror.wait_for_change(view, left_s)
+                        continue
                     raise Conflict(
                         f"{prefix!r} must have {record.replicas} replicas, and has {len(others)} "
                         "besides this one; read it on another server first, or delete it"

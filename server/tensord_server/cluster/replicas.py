@@ -27,7 +27,7 @@ from tensord_server.cluster.digests import (
 )
 from tensord_server.cluster.manifests import distinct, manifest_of
 from tensord_server.cluster.view import View
-from tensord_server.memory.holders import Claim, Holder
+from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.store import Store
@@ -258,9 +258,7 @@ class Replicas:
     @contextmanager
     def _claimed(self, tensors: Mapping[str, Tensor], *, is_use: bool = False) -> Iterator[None]:
         with Scope(self._store.pool) as scope:
-            scope.claim = claim = Claim({x.holder for x in tensors.values()}, is_use=is_use)
-            if not self._ledger.claim(claim):
-                self._ledger.wait(claim)
+            scope.share({tensor.holder for tensor in tensors.values()}, is_use=is_use)
             yield
 
     def _damaged_among(self, tensors: Mapping[str, Tensor]) -> list[str]:

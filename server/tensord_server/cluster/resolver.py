@@ -60,6 +60,17 @@ class ClusterResolver(Resolver):
             {s for s in touching if len(s) <= len(prefix) and not own_name_under(s)}
         )
 
+    def place_for(self, prefix: str, options: PublishOptions) -> str:
+        return self._publisher.plan(prefix, options)[1].name
+
+    def options_of(self, prefix: str) -> PublishOptions | None:
+        if not self._catalog.version_at(prefix):
+            return None
+        if (record := self._mirror.refresh().sets.get(prefix)) is None:
+            return None
+        ttl_s = max(1.0, record.expires - time.time()) if record.expires else None
+        return PublishOptions("", False, {}, ttl_s, None, record.replicas)
+
     def publish(self, members: Members, receiver: Receiver, options: PublishOptions) -> int:
         return self._publisher.publish(members, receiver, options)
 

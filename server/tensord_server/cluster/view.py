@@ -45,7 +45,8 @@ class Record:
     nbytes: int
     revision: int = 0
     lease: int = 0  # Of its time to live.
-    # The first release writes neither of these.
+    # The first release writes none of these.
+    keep: int = 1
     digest: str = ""
     expires: float = 0.0  # In Unix seconds, if it has a lease. A restart of etcd renews all leases.
 

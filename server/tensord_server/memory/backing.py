@@ -1,5 +1,6 @@
 """A place's raw memory. What differs between places is a method here, and not a branch above."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensord._common.chunks import pieces, spread
-from tensord._common.dtypes import Array, DType, Shape
-
-View = tuple[Shape, Shape, int]  # A shape, its strides, and the offset of its first element.
+from tensord._common.dtypes import Array, DType
+from tensord_server.memory.views import STAGE_BYTES, View, is_packed, slabs
 
 # Capacity limits committed pages, not addresses. With this many addresses to spare, a large request
 # need not wait for a large gap: free pages are decommitted where they lie and committed elsewhere.
@@ -94,3 +94,19 @@ class Backing(ABC):
     def elements(self, offset: int, nbytes: int, view: View, dtype: DType) -> Iterator[Array]:
         """Host arrays whose row-major bytes are a view's, each valid until the next."""
         yield self.array(offset, nbytes, view, dtype, bits=True)
+
+    def element_inlets(self, offset: int, nbytes: int, view: View, dtype: DType) -> Iterator[Array]:
+        """As `inlets`, for the row-major bytes of a view."""
+        buffer = np.empty(min(STAGE_BYTES, math.prod(view[0]) * dtype.itemsize), np.uint8)
+        for shape, strides, start in slabs(view, dtype.itemsize):
+            length = math.prod(shape) * dtype.itemsize
+            if is_packed(shape, strides, dtype.itemsize):
+                yield from self.inlets(offset + start, length)
+            else:
+                yield buffer[:length]
+                self.scatter(offset, nbytes, (shape, strides, start), dtype, buffer[:length])
+
+    def scatter(self, offset: int, nbytes: int, view: View, dtype: DType, data: Array) -> None:
+        """Writes a view's row-major bytes, which fit a staging buffer."""
+        target = self.array(offset, nbytes, view, dtype, bits=True)
+        np.copyto(target, data.view(dtype.numpy).reshape(target.shape))

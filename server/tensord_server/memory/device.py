@@ -18,8 +18,9 @@ from tensord._common.cuda import Gpu, missing_extra
 from tensord._common.dtypes import Array, DType, Shape, parse_dtype
 from tensord._common.sizes import format_size, format_sizes
 from tensord.errors import InvalidArgument, OutOfMemory, TensordError
-from tensord_server.memory.backing import ADDRESS_FACTOR, Backing, NeedsHost, View
-from tensord_server.memory.staging import Staging, is_packed, slabs
+from tensord_server.memory.backing import ADDRESS_FACTOR, Backing, NeedsHost
+from tensord_server.memory.staging import Staging
+from tensord_server.memory.views import View, is_packed, slabs
 
 _MAX_PIECES = 8  # Of an overlapping copy. One that would take more goes through the scratch page.
 
@@ -210,6 +211,17 @@ class DeviceBacking(Backing):
                 yield from self.outlets(offset + start, math.prod(shape) * size)
             else:
                 yield from self._gather(offset + start, shape, strides, _carrier(dtype))
+
+    def scatter(self, offset: int, nbytes: int, view: View, dtype: DType, data: Array) -> None:
+        """A kernel reads the bytes straight from the host, as `_gather` writes them."""
+        shape, strides, start = view
+        with self.staging.pair() as (buffer, _):
+            buffer[: len(data)] = data
+            self._use()
+            with self.gpu.finishing():
+                pointer = self._pointer(self.gpu.address_of(buffer.ctypes.data), len(data), buffer)
+                packed = self.cupy.ndarray(shape, _carrier(dtype), pointer)
+                self.cupy.copyto(self.at(offset + start, shape, strides, packed.dtype), packed)
 
     def at(self, offset: int, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Array:
         """A CuPy array whose first element is at the offset. Use it within `computing`."""

@@ -11,7 +11,7 @@ A block is freed when it has neither a holder nor a pin.
 import itertools
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -19,8 +19,8 @@ from tensord._common.dtypes import Array, DType
 from tensord._common.places import gpu_ordinal
 from tensord.errors import OutOfMemory
 from tensord.results import PinInfo
-from tensord_server.memory.backing import View
 from tensord_server.memory.blocks import Block
+from tensord_server.memory.views import View
 from tensord_server.untracked import untrack
 
 _ALONE = -1  # As a count of readers.
@@ -36,6 +36,7 @@ class Holder:
         "_id",
         "block",
         "digest",
+        "frozen",
         "mappings",
         "nbytes",
         "place",
@@ -54,6 +55,7 @@ class Holder:
         self.revision = 0  # Of the last write in place. The catalog sets it.
         self.digest = b""  # Set while it is in a cluster set, and so must not be written.
         self.refs = 1
+        self.frozen = 0  # Of those references, the ones that older or open versions have.
         self.readers = _ALONE
         self.mappings = 0
         block.holder = self
@@ -85,9 +87,17 @@ class Holder:
         """Whether it could be moved now. Only `Ledger.claim_to_move` makes sure."""
         return not (self.readers or self.block.pins)
 
+    @property
+    def is_history(self) -> bool:
+        """Whether only frozen versions have it, apart from the calls that are reading it."""
+        return self.frozen >= self.refs - abs(self.readers) and self.frozen > 0
+
     def view(self) -> Array:
         """The bytes, valid for as long as the caller's claim."""
         return self.block.view(self.nbytes)
+
+    def inlets(self) -> Iterator[Array]:
+        return self.block.backing.inlets(self.block.offset, self.nbytes)
 
     def array(self, view: View, dtype: DType, *, bits: bool) -> Array:
         """As `Backing.array`, and valid for as long as the caller's claim."""
@@ -176,6 +186,25 @@ class Ledger:
         for some in _slices(holders):
             with self._lock:
                 self._drop(some)
+
+    def freeze(self, holders: Iterable[Holder]) -> set[Holder]:
+        """Adds to each a reference of a frozen version. Returns those that are mapped."""
+        mapped = set()
+        for some in _slices(holders):
+            with self._lock:
+                for holder in some:
+                    holder.refs += 1
+                    holder.frozen += 1
+                    if holder.mappings:
+                        mapped.add(holder)
+        return mapped
+
+    def thaw(self, holders: Collection[Holder]) -> None:
+        """Drops such a reference to each of a few holders."""
+        with self._lock:
+            for holder in holders:
+                holder.frozen -= 1
+            self._drop(holders)
 
     def claim(self, claim: Claim) -> bool:
         """Takes references at once, and the claim if it is free. If not, `wait` for it."""

@@ -199,7 +199,7 @@ class Place:
             **usage._asdict(),
         )
 
-    def page_map(self) -> PageMap:
+    def page_map(self, stats: PlaceStats) -> PageMap:
         size = self.allocator.page_bytes
         runs, gaps = self.allocator.layout()
         pages = tuple(page for start, end in runs for page in range(start // size, end // size))
@@ -208,7 +208,7 @@ class Place:
         pinned = _bytes_by_page(((b.offset, b.offset + b.size) for b in blocks), size)
         live = tuple(size - free[page] for page in pages)
         held = tuple(min(pinned[page], most) for page, most in zip(pages, live, strict=True))
-        return PageMap(self.stats(), pages, live, held)
+        return PageMap(stats, pages, live, held)
 
     def _make_room(
         self,

@@ -166,6 +166,12 @@ class Scope:
         self.made -= done
         self.pool.ledger.unclaim((), done)
 
+    def share(self, holders: Collection[Holder], *, is_use: bool = True) -> None:
+        """Claims holders that the caller keeps alive, and waits for its turn."""
+        self.claim = claim = Claim(holders, is_use=is_use)
+        if not self.pool.ledger.claim(claim):
+            self.pool.ledger.wait(claim)
+
     def unclaim(self) -> None:
         if (claim := self.claim) is not None:
             self.claim = None

@@ -1,10 +1,10 @@
-"""Moves the least recently used holders to the disk place, and back when they are used.
+"""Moves holders to the disk place, and back when they are used.
 
+Those of older versions go first, and then the least recently used.
 Nothing is ever dropped. A spilled holder keeps its home place, and only its block is on disk.
 """
 
 from collections.abc import Collection, Mapping
-from operator import attrgetter
 
 from tensord.errors import OutOfMemory
 from tensord_server.memory.blocks import Block
@@ -27,7 +27,8 @@ class Spill:
         holders = (block.holder for block in place.allocator.blocks() if block.size)
         victims: list[Block] = []
         total = 0
-        for holder in sorted((h for h in holders if h and h.is_idle), key=attrgetter("used")):
+        idle = (holder for holder in holders if holder and holder.is_idle)
+        for holder in sorted(idle, key=lambda h: (not h.is_history, h.used)):
             if total >= wanted_bytes:
                 break
             block = holder.block

@@ -17,7 +17,9 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tensord_server.catalog import Frozen
 from tensord_server.rpc.service import Service
+from tensord_server.store import usage
 
 if TYPE_CHECKING:
     from tensord_server.cluster import Node
@@ -38,6 +40,8 @@ _PLACE_GAUGES = {
     "peak_allocated_bytes": "The most ever allocated.",
     "peak_reserved_bytes": "The most ever reserved.",
     "heap_bytes": "Heap that counts against the capacity: LoDs, attrs, long names, scratch.",
+    "history_bytes": "Bytes in blocks that only older versions of sets have.",
+    "draft_bytes": "Bytes in blocks of open drafts.",
     "blocks": "Allocated blocks.",
 }
 _PLACE_COUNTERS = {
@@ -82,10 +86,15 @@ class Metrics(Collector):
         yield info
         yield GaugeMetricFamily("tensord_tensors", "Names bound.", len(store.catalog))
         yield GaugeMetricFamily("tensord_waits", "Calls parked in Wait.", len(store.waits))
+        yield GaugeMetricFamily("tensord_drafts", "Open drafts.", len(list(store.drafts)))
+        retained, opened = store.catalog.older(), store.leases.with_subjects(Frozen)
+        yield GaugeMetricFamily("tensord_retained_versions", "Older versions.", len(retained))
+        yield GaugeMetricFamily("tensord_open_versions", "Readers' open versions.", len(opened))
         yield from self._place_metrics()
 
     def _place_metrics(self) -> Iterator[Metric]:
-        places = [place.stats() for place in self._service.store.pool.places.values()]
+        store = self._service.store
+        places = [usage.place_stats(store, place) for place in store.pool.places.values()]
         for field, text in (_PLACE_GAUGES | _PLACE_COUNTERS).items():
             kind = GaugeMetricFamily if field in _PLACE_GAUGES else CounterMetricFamily
             family = kind(f"tensord_{field}", text, labels=["place"])

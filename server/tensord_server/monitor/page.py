@@ -41,7 +41,8 @@ def render(survey: Survey, version: str, cluster: str = "") -> str:
 <header><h1>tensord</h1><span class="dim">{escape(summary)}</span>
 <a href="metrics">metrics</a></header>
 {"".join(map(_place, survey.places))}
-{cluster}<section id="largest"><h2>Largest tensors</h2>{_largest(survey)}</section>
+{cluster}{_drafts(survey)}{_history(survey)}
+<section id="largest"><h2>Largest tensors</h2>{_largest(survey)}</section>
 <section id="pins"><h2>Who pins what</h2>{_pins(survey)}</section>
 </body></html>
 """
@@ -85,6 +86,8 @@ def _place(view: PlaceView) -> str:
         "releasable": stats.releasable_bytes,
         "fragmented": stats.fragmented_bytes,
         "heap": stats.heap_bytes,
+        "history": stats.history_bytes,
+        "drafts": stats.draft_bytes,
         "peak reserved": stats.peak_reserved_bytes,
         "moved so far": stats.moved_bytes,
         "spilled so far": stats.spilled_bytes,
@@ -124,6 +127,38 @@ def _state(cell: Cell) -> str:
     if cell.pinned:
         return "pinned"
     return "live" if cell.fill >= PACKED else f"f{int(cell.fill * 3)}" if cell.fill else "cached"
+
+
+def _drafts(survey: Survey) -> str:
+    rows = [
+        (
+            _code(draft.prefix),
+            _code(draft.tag),
+            f"{draft.joined} of {draft.writers}",
+            str(draft.finished),
+            f"{draft.tensors:,}",
+            format_size(draft.nbytes),
+            str(timedelta(seconds=int(draft.age_seconds))),
+        )
+        for draft in survey.drafts[:MAX_ROWS]
+    ]
+    header = ("set", "tag", "writers", "finished", "tensors", "size", "age")
+    html = _table(header, rows, figures=range(2, 7)) + _more(len(survey.drafts) - len(rows))
+    return f'<section id="drafts"><h2>Open drafts</h2>{html}</section>' if rows else ""
+
+
+def _history(survey: Survey) -> str:
+    rows = [
+        (_code(one.prefix), str(one.revision), f"{one.tensors:,}", format_size(one.nbytes))
+        for one in survey.retained
+    ]
+    html = _table(("set", "revision", "tensors", "size"), rows, figures=[2, 3])
+    html += _more(survey.retained_count - len(rows))
+    return f'<section id="history"><h2>Retained versions</h2>{html}</section>' if rows else ""
+
+
+def _more(count: int) -> str:
+    return f"<p>And {count:,} more, which <code>tensord top</code> lists.</p>" if count else ""
 
 
 def _largest(survey: Survey) -> str:

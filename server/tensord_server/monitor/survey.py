@@ -12,12 +12,13 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensord.results import PlaceStats
+from tensord.results import DraftInfo, PlaceStats, VersionInfo
 from tensord_server.catalog import Catalog, Entry
 from tensord_server.memory.holders import Pin
 from tensord_server.memory.place import Place
 from tensord_server.memory.ranges import Range
 from tensord_server.pin_summary import Reader, by_reader
+from tensord_server.store import usage
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import Tensor
 
@@ -50,6 +51,9 @@ class Survey:
     is_partial: bool  # The search saw only some of the names this time.
     readers: list[Reader]
     reader_count: int
+    drafts: list[DraftInfo]
+    retained: list[VersionInfo]  # The first rows.
+    retained_count: int
 
 
 class Surveyor:
@@ -77,10 +81,12 @@ class Surveyor:
         places, readers = [], []
         for place in store.pool.places.values():
             pins = place.pins()
-            places.append(_view(place, pins))
+            places.append(_view(place, usage.place_stats(store, place), pins))
             # A block that one process pins twice counts once, by its oldest pin.
             once = {(pin.owner.pid, pin.owner.process, pin.block): pin for pin in reversed(pins)}
-            readers += by_reader(place.name, (pin.info() for pin in reversed(once.values())))
+            infos = [pin.info() for pin in reversed(once.values())]
+            readers += by_reader(place.name, infos + usage.version_pins(store, place))
+        history = store.catalog.history()
         is_partial = len(store.catalog) >= SCAN_NAMES
         if not is_partial:
             self._cursor = ""
@@ -92,6 +98,9 @@ class Surveyor:
             is_partial=is_partial,
             readers=heapq.nlargest(MAX_ROWS, readers, key=lambda reader: reader.nbytes),
             reader_count=len(readers),
+            drafts=[draft.info() for draft in store.drafts],
+            retained=[version.info(prefix) for prefix, version in history[:MAX_ROWS]],
+            retained_count=len(history),
         )
 
     def _find_largest(self, catalog: Catalog) -> list[tuple[str, Tensor]]:
@@ -112,8 +121,7 @@ def _largest(entries: dict[str, Entry]) -> dict[str, Entry]:
     return {name: entries[name] for name in heapq.nlargest(MAX_ROWS, sizes, key=sizes.__getitem__)}
 
 
-def _view(place: Place, pins: list[Pin]) -> PlaceView:
-    stats = place.stats()
+def _view(place: Place, stats: PlaceStats, pins: list[Pin]) -> PlaceView:
     blocks = {pin.block for pin in pins}
     pinned = [(block.offset, block.offset + block.size) for block in blocks]
     return PlaceView(stats, *map_cells(*place.allocator.layout(), pinned, stats.page_bytes))

@@ -9,32 +9,40 @@ from tensord_server.memory.heap import trim_heap
 from tensord_server.memory.pool import Scope
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
+from tensord_server.store import usage
 from tensord_server.store.store import Store
 
 _PAGE_PINS = 2000
+_FIRST_VERSION_PIN = 1 << 62  # As a page token. It is above the id of every real pin.
 
 log = logging.getLogger(__name__)
 
 
 def places(store: Store, request: pb.PlacesRequest, caller: Caller) -> pb.PlacesResponse:
-    return pb.PlacesResponse(places=[asdict(place.stats()) for place in store.pool.places.values()])
+    found = (usage.place_stats(store, place) for place in store.pool.places.values())
+    return pb.PlacesResponse(places=list(map(asdict, found)))
 
 
 def stats(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PlaceStats:
-    return pb.PlaceStats(**asdict(store.pool.place(request.place).stats()))
+    return pb.PlaceStats(**asdict(usage.place_stats(store, store.pool.place(request.place))))
 
 
 def pins(store: Store, request: pb.PinsRequest, caller: Caller) -> pb.PinsResponse:
-    found = store.pool.place(request.place).pins(request.page_token, _PAGE_PINS + 1)
+    place, after = store.pool.place(request.place), request.page_token
+    found = [(pin.id, pin.info()) for pin in place.pins(after, _PAGE_PINS + 1)]
+    if len(found) <= _PAGE_PINS:
+        numbered = enumerate(usage.version_pins(store, place), _FIRST_VERSION_PIN)
+        found += (pair for pair in numbered if pair[0] > after)
     page = found[:_PAGE_PINS]
-    response = pb.PinsResponse(next_page_token=page[-1].id if len(found) > len(page) else 0)
-    for pin in page:
-        response.pins.add(**asdict(pin.info()))
+    response = pb.PinsResponse(next_page_token=page[-1][0] if len(found) > len(page) else 0)
+    for _, pin in page:
+        response.pins.add(**asdict(pin))
     return response
 
 
 def page_map(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PageMap:
-    return pb.PageMap(**asdict(store.pool.place(request.place).page_map()))
+    place = store.pool.place(request.place)
+    return pb.PageMap(**asdict(place.page_map(usage.place_stats(store, place))))
 
 
 def release(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.ReleaseResponse:

@@ -6,7 +6,9 @@ from typing import Any, Protocol
 
 from tensord._common.rpcs import Role
 from tensord.errors import TensordError
-from tensord_server.memory.holders import Holder, Owner
+from tensord_server.memory.holders import Owner
+from tensord_server.memory.transfer import Target
+from tensord_server.store.leases import Lease
 from tensord_server.store.store import Store
 
 # gRPC counts an error's text as metadata, of which a stock client takes 8 KiB, percent-encoded.
@@ -23,8 +25,11 @@ class Caller(Protocol):
     def owner(self) -> Owner:
         """Who pins are for."""
 
-    def receive(self, holders: Sequence[Holder]) -> None:
-        """Has the caller fill the holders, and makes sure that it has no more to send."""
+    def receive(self, targets: Sequence[Target]) -> None:
+        """Has the caller fill the targets, and makes sure that it has no more to send."""
+
+    def watch(self, lease: Lease) -> bool:
+        """Has a lease last as long as the caller does, if this lane can tell."""
 
     def is_there(self) -> bool:
         """Whether the caller still waits for the reply."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensord._common import dtypes, strings
 from tensord._common.dtypes import DType, Shape
+from tensord._common.places import parse_place
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_ARGUMENTS, MAX_INFOS, MAX_OPERATIONS, MAX_SET_MEMBERS
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
@@ -16,7 +17,8 @@ from tensord_server.ops.program import Constant, Program, Result, Stored
 from tensord_server.ops.registry import operation
 from tensord_server.store.feeds import Feed
 from tensord_server.store.members import Members
-from tensord_server.tensors.geometry import check_shape
+from tensord_server.store.resolver import PublishOptions
+from tensord_server.tensors.geometry import BasicIndex, check_rank, check_shape
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.lod import check_lod
 from tensord_server.tensors.tensor import check_payload_length
@@ -85,6 +87,18 @@ def feed(request: tensor_service_pb2.FeedRequest) -> Feed:
     return Feed(request.name, given, lod, check_layout(request.layout))
 
 
+def publish_options(request: tensor_service_pb2.PublishRequest) -> PublishOptions:
+    return PublishOptions(
+        replicas=optional(request, "replicas"),
+        place=request.place and parse_place(request.place),
+        merge=request.merge,
+        attrs=dict(request.attrs),
+        ttl_s=optional(request, "ttl_seconds"),
+        if_revision=optional(request, "if_revision"),
+        keep=optional(request, "keep"),
+    )
+
+
 def members(prefix: str, request: tensor_service_pb2.PublishRequest) -> Members:
     if len(request.members) > MAX_SET_MEMBERS:
         raise InvalidArgument(
@@ -143,6 +157,15 @@ def program(message: expression_pb2.Expression, *, streamed: bool = False) -> Pr
     ]
     results = reader.read(message.results, len(steps))
     return Program(steps, arrays, results or ([Result(len(steps) - 1)] if steps else []))
+
+
+def basic_index(arguments: Sequence[expression_pb2.Argument]) -> list[BasicIndex]:
+    check_rank(len(arguments) // 2)  # It may name every axis, and add as many.
+    items: list[BasicIndex] = _Arguments(expression_pb2.Expression()).read(arguments, 0)
+    for item in items:
+        if not (type(item) in (int, slice) or item is None or item is Ellipsis):
+            raise InvalidArgument("a part's index may have only integers, slices, None and ...")
+    return items
 
 
 class _Arguments:

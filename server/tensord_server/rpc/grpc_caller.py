@@ -9,13 +9,14 @@ import grpc
 
 from tensord._common import chunks, direct
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
-from tensord_server.memory.holders import Holder, Owner
-from tensord_server.memory.transfer import inlets
+from tensord_server.memory.holders import Owner
+from tensord_server.memory.transfer import Target, inlets
 from tensord_server.rpc import encode
 from tensord_server.rpc.access import bearer
 from tensord_server.rpc.calls import failure
 from tensord_server.rpc.direct_lane import DirectLane, Ticket
 from tensord_server.rpc.service import Service
+from tensord_server.store.leases import Lease
 from tensord_server.store.reads import Reading, Readings
 
 
@@ -41,12 +42,15 @@ class GrpcCaller:
     def is_there(self) -> bool:
         return self._context.is_active()
 
-    def receive(self, holders: Sequence[Holder]) -> None:
+    def watch(self, lease: Lease) -> bool:
+        return False
+
+    def receive(self, targets: Sequence[Target]) -> None:
         if self.rest is None:
-            if holders:
+            if targets:
                 raise InvalidArgument("`streamed_bytes` needs the streaming form of this call")
         elif not self._asks_direct:
-            chunks.pour(*self.rest, inlets(holders), sum(h.nbytes for h in holders))
+            chunks.pour(*self.rest, inlets(targets), sum(target.nbytes for target in targets))
         elif self._direct is None:
             self._announce(direct.NO_TICKET)
             raise Unavailable("this server has no direct lane; send chunks")
@@ -55,7 +59,7 @@ class GrpcCaller:
             with self._direct.ticket() as ticket:
                 self._offer(ticket)
                 with ticket.transfer(self.is_there) as connection:
-                    for buffer in inlets(holders):
+                    for buffer in inlets(targets):
                         connection.receive_bytes(buffer)
 
     def deliver(self, readings: Readings) -> Iterator[bytes]:

@@ -26,11 +26,12 @@ from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
 from tensord_server.rpc.parsing import parse
 from tensord_server.rpc.reflection import enable_reflection
 from tensord_server.rpc.service import Service
+from tensord_server.store.leases import MAX_PARKED
 from tensord_server.store.waits import MAX_WAITS
 
 MAX_STREAMS = 512
 # Every open call holds a thread. Waits and streams can stay open, so there are threads beyond them.
-_THREADS = MAX_WAITS + MAX_STREAMS + 128
+_THREADS = MAX_WAITS + MAX_PARKED + MAX_STREAMS + 128
 _STOP_GRACE_S = 2.0
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # Or a second server on the port would get half of the connections.

@@ -17,8 +17,10 @@ from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, Item
 from tensord_server.acceptor import Acceptor
 from tensord_server.memory.allocator import Allocator
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder, Owner, Pin
-from tensord_server.memory.transfer import inlets
+from tensord_server.memory.transfer import Section, Target, inlets
+from tensord_server.memory.views import is_packed
 from tensord_server.periodic import Periodic
 from tensord_server.rpc import encode
 from tensord_server.rpc.calls import failure
@@ -27,6 +29,7 @@ from tensord_server.rpc.parsing import parse
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
 from tensord_server.rpc.unix_listener import UnixListener
+from tensord_server.store.leases import Lease
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.revision_table import RevisionTable
 
@@ -157,28 +160,26 @@ class _Conversation:
             return _send_error(self._connection, name, error)
         return self._connection.send(pb.LocalReply(body=body).SerializeToString())
 
-    def receive(self, holders: Sequence[Holder]) -> None:
-        if not holders:
+    def watch(self, lease: Lease) -> bool:
+        self._shell.sessions.watch(self._session, lease)
+        return True
+
+    def receive(self, targets: Sequence[Target]) -> None:
+        if not targets:
             return
         parts = []  # Messages end to end are one, and protobuf holds the GIL for a long one.
-        unmapped, on_gpus = [], {}
-        regions = self._shell.regions
-        for start in range(0, len(holders), _SLOTS_AT_ONCE):
+        unmapped: list[Target] = []
+        on_gpus: dict[Block, int] = {}
+        for start in range(0, len(targets), _SLOTS_AT_ONCE):
             reply = pb.LocalReply()
             add_slot = reply.reservation.slots.add
-            for holder in holders[start : start + _SLOTS_AT_ONCE]:
-                slot = add_slot()  # Setting fields is faster than passing them as keywords.
-                slot.offset = holder.block.offset
-                if (region := regions.get(holder.block.allocator)) is not None:
-                    slot.region = region
-                if holder.place in self._gpus and holder.nbytes:
-                    on_gpus[holder.block] = slot.card = self._gpus[holder.place]
-                elif region is None:
-                    unmapped.append(holder)
+            for target in targets[start : start + _SLOTS_AT_ONCE]:
+                if not self._locate(target, add_slot(), on_gpus):
+                    unmapped.append(target)
             parts.append(reply.SerializeToString())
         if on_gpus:
             self._shell.gpus.settle(set(on_gpus.values()))
-            self._session.reserved.update(on_gpus)
+            self._session.reserved[self] = on_gpus
         try:
             self._connection.send(b"".join(parts))
             for buffer in inlets(unmapped):
@@ -186,10 +187,32 @@ class _Conversation:
             if self._connection.receive():
                 raise InvalidArgument("an upload must end with an empty frame")
         except (OSError, TensordError) as error:
-            self._shell.sessions.keep_reserved(self._session, holders)
+            self._shell.sessions.keep_reserved(self._session, targets)
             raise _Broken from error
         finally:
-            self._session.reserved.difference_update(on_gpus)
+            self._session.reserved.pop(self, None)
+
+    def _locate(self, target: Target, slot: pb.Slot, on_gpus: dict[Block, int]) -> bool:
+        """Says where the client is to copy a payload. False if it must send the bytes."""
+        is_strided = False
+        if isinstance(target, Holder):
+            block = target.block
+            slot.offset = block.offset  # Setting fields is faster than passing them as keywords.
+        elif isinstance(target, Section):
+            block, (shape, strides, start) = target.holder.block, target.view
+            slot.offset = block.offset + start
+            if is_strided := not is_packed(shape, strides, target.dtype.itemsize):
+                slot.strides.extend(strides)
+        else:
+            slot.skip = True
+            return True
+        if (region := self._shell.regions.get(block.allocator)) is not None:
+            slot.region = region
+        elif block.allocator.place in self._gpus and target.nbytes and not is_strided:
+            on_gpus[block] = slot.card = self._gpus[block.allocator.place]
+        else:
+            return False
+        return True
 
     def is_there(self) -> bool:
         poll = select.poll()

@@ -8,11 +8,11 @@ from importlib.metadata import version
 from typing import Any
 
 from tensord._common.addresses import host_id
-from tensord._common.rpcs import RPCS, Role, Rpc
+from tensord._common.rpcs import METHODS, RPCS, Role, Rpc
 from tensord.errors import InvalidArgument, PermissionDenied, TensordError
 from tensord.results import SnapshotResult
 from tensord.v1 import admin_service_pb2, tensor_service_pb2
-from tensord_server.rpc import admin_handlers, tensor_handlers
+from tensord_server.rpc import admin_handlers, tensor_handlers, version_handlers
 from tensord_server.rpc.access import Access
 from tensord_server.rpc.calls import Caller, Handler
 from tensord_server.store.resolver import outside_cluster
@@ -20,6 +20,8 @@ from tensord_server.store.store import Store
 
 # Told of each call: its method, its lane, its handler's seconds, and the reason if it failed.
 Observer = Callable[[str, str, float, str], None]
+
+_MODULES = tensor_handlers, version_handlers, admin_handlers
 
 
 class Service:
@@ -47,11 +49,12 @@ class Service:
         }
         for name in RPCS.keys() - self._handlers.keys():
             function = re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
-            if "ClusterService" in RPCS[name].path:
+            if name in METHODS and METHODS[name].containing_service.name == "ClusterService":
                 self._handlers[name] = getattr(cluster, function) if cluster else _refuse
             else:
-                module = admin_handlers if "AdminService" in RPCS[name].path else tensor_handlers
-                self._handlers[name] = getattr(module, function)
+                (self._handlers[name],) = (
+                    vars(m)[function] for m in _MODULES if function in vars(m)
+                )
 
     def method(self, name: str) -> Rpc:
         if name not in RPCS:

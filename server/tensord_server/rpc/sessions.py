@@ -1,4 +1,4 @@
-"""Local clients' pins. A session has no timer: it lasts until its last connection closes."""
+"""Local clients' pins and leases. A session has no timer: it lasts while it has a connection."""
 
 import secrets
 import threading
@@ -9,14 +9,14 @@ from tensord._common.rpcs import Role
 from tensord.errors import Unavailable
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder, Owner, Pin
+from tensord_server.memory.transfer import Section, Target
+from tensord_server.store.leases import GONE, Lease
 from tensord_server.store.store import Store
 
 _ABANDONED_CALLS = 4096  # How many are remembered, in case they have yet to make their pins.
 
 
 class Session:
-    __slots__ = ("abandoned", "connections", "dropping", "id", "owner", "pins", "reserved", "role")
-
     def __init__(self, owner: Owner, role: Role) -> None:
         self.id = secrets.token_bytes(16)
         self.owner = owner
@@ -25,7 +25,9 @@ class Session:
         self.dropping = threading.Lock()
         self.pins: dict[int, Pin] = {}  # By the client's number.
         self.abandoned: deque[int] = deque(maxlen=_ABANDONED_CALLS)
-        self.reserved: set[Block] = set()  # On GPUs, while the client fills them.
+        # For each call, the blocks on GPUs that the client is filling.
+        self.reserved: dict[object, Collection[Block]] = {}
+        self.leases: list[Lease] = []
 
 
 class Sessions:
@@ -59,7 +61,14 @@ class Sessions:
             if session.connections or self._frozen:
                 return
             del self._sessions[session.id]
+        for lease in session.leases:
+            self._store.leases.revoke(lease, GONE)
         self._store.unpin(list(session.pins.values()))
+
+    def watch(self, session: Session, lease: Lease) -> None:
+        self._store.leases.watch(lease)
+        with self._lock:
+            session.leases = [*(one for one in session.leases if not one.ended.is_set()), lease]
 
     def keep(self, session: Session, call: int, pins: Collection[Pin]) -> None:
         """Takes over the pins of a reply that is about to be sent."""
@@ -85,20 +94,23 @@ class Sessions:
     def blocks(self, session: Session) -> list[Block]:
         """Those that the session has pinned or reserved."""
         with self._lock:
-            return [*(pin.block for pin in session.pins.values()), *session.reserved.copy()]
+            reserved = (block for some in list(session.reserved.values()) for block in some)
+            return [*(pin.block for pin in session.pins.values()), *reserved]
 
     def freeze(self) -> None:
         """From now on a closed connection is the server's doing, and its client still reads."""
         with self._lock:
             self._frozen = True
 
-    def keep_reserved(self, session: Session, reserved: Iterable[Holder]) -> None:
+    def keep_reserved(self, session: Session, reserved: Iterable[Target]) -> None:
         """An upload has broken off. If that is the server's doing, its client may still be copying.
 
         So those blocks are pinned for good, and no call that is still running can be given them.
         """
         if self._frozen:
-            self._store.pool.ledger.pin_all(((holder, "") for holder in reserved), session.owner)
+            holders = (x.holder if isinstance(x, Section) else x for x in reserved)
+            labelled = ((holder, "") for holder in holders if isinstance(holder, Holder))
+            self._store.pool.ledger.pin_all(labelled, session.owner)
 
     def _enter(self, session: Session) -> Session:
         session.connections += 1

@@ -15,7 +15,6 @@ from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
 from tensord_server.store import edits, feeds, reads, set_reads, sets, writes
 from tensord_server.store.reads import Readings
-from tensord_server.store.resolver import PublishOptions
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
 from tensord_server.tensors.tensor import DEFAULT_LAYOUT, Blank
@@ -162,21 +161,14 @@ def rename(store: Store, request: pb.RenameRequest, caller: Caller) -> TensorInf
 
 def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.PublishResponse:
     members = decode.members(check_prefix(request.prefix), request)
-    options = PublishOptions(
-        replicas=optional(request, "replicas"),
-        place=request.place,
-        merge=request.merge,
-        attrs=dict(request.attrs),
-        ttl_s=optional(request, "ttl_seconds"),
-        if_revision=optional(request, "if_revision"),
-    )
+    options = decode.publish_options(request)
     return pb.PublishResponse(revision=sets.publish(store, members, caller.receive, options))
 
 
 def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Readings:
     known = request.known if request.known_instance in ("", store.instance) else {}
-    tags = request.known_tags
-    return set_reads.fetch_all(store, caller.owner, request.prefix, known, tags, caller.is_there)
+    wanted = request.prefix, optional(request, "revision"), known, request.known_tags
+    return set_reads.fetch_all(store, caller.owner, *wanted, caller.is_there)
 
 
 def wait(store: Store, request: pb.WaitRequest, caller: Caller) -> pb.WaitResponse:

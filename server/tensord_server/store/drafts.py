@@ -1,11 +1,13 @@
 """The one way in which a set is stored, whether a client publishes it or a server pulls it.
 
-Begin a draft, put the members' bytes, finish it to get a version, and commit that.
+Begin a draft, put the members' bytes, finish it to get a version, and commit that. A draft that
+clients fill over many calls (see `open_drafts`) comes here last, with its bytes in place.
 """
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from typing_extensions import Self
 
@@ -43,6 +45,10 @@ class Draft:
     ) -> None:
         """Receives the values that are not `reused`, each on the place that has its position."""
         values, pool = self._members.values, self._pool
+        if self._members.holders is not None:
+            self._attrs.charge(pool)
+            self.holders = self._members.holders
+            return
         if reused:
             values = [value for number, value in enumerate(values) if number not in reused]
         totals: Counter[str] = Counter()
@@ -65,12 +71,21 @@ class Draft:
             new, numbers = iter(self.holders), range(len(self._members.values))
             self.holders = [reused.get(number) or next(new) for number in numbers]
 
-    def finish(self, expires: float | None = None, id: str = "") -> Version:
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """In its block the holders stay where they are."""
+        with Scope(self._pool) as scope:
+            scope.share(set(self.holders) - self._scope.made)
+            yield
+
+    def finish(
+        self, expires: float | None = None, id: str = "", keep: int | None = None
+    ) -> Version:
         """From here on the holders are ordinary ones, which may be read and moved."""
         self._pool.ledger.retain(self.holders)
         self._kept = self.holders
         self._scope.trim(())
-        return self._members.version(self.holders, self._attrs, Binding(expires), id)
+        return self._members.version(self.holders, self._attrs, Binding(expires), id, keep)
 
 
 def check_attrs(attrs: Mapping[str, str]) -> Attrs:

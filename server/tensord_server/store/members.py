@@ -24,6 +24,8 @@ class Members:
     numbers: list[int] = field(default_factory=list)  # For each name, its position in `values`.
     values: list[Incoming] = field(default_factory=list)  # Each will have a holder.
     lods: dict[int, Lod] = field(default_factory=dict)  # By the name's position.
+    # For each value, if the bytes are here already. Whoever made this keeps them alive.
+    holders: list[Holder] | None = None
     _order: Sequence[int] = ()
 
     def __post_init__(self) -> None:
@@ -65,7 +67,12 @@ class Members:
         return {key: on_holder(value.dtype, value.shape, holder) for key, value, holder in parts}
 
     def version(
-        self, holders: Sequence[Holder], attrs: Mapping[str, str], binding: Binding, id: str = ""
+        self,
+        holders: Sequence[Holder],
+        attrs: Mapping[str, str],
+        binding: Binding,
+        id: str = "",
+        keep: int | None = None,
     ) -> Version:
         """With a holder for each value."""
         tied, seen = set(), 0
@@ -73,9 +80,8 @@ class Members:
             if number < seen:
                 tied.add(holders[number])
             seen = max(seen, number + 1)
-        return Version(
-            self.prefix, Names.of(self._rows(holders, binding), tied), attrs, binding, id
-        )
+        members = Names.of(self._rows(holders, binding), tied)
+        return Version(self.prefix, members, attrs, binding, id, keep)
 
     def _rows(self, holders: Sequence[Holder], binding: Binding) -> Iterator[Row]:
         entries: dict[Hashable, Entry] = {}

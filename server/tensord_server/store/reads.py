@@ -60,6 +60,10 @@ class Readings:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.inline_budget = _INLINE_BUDGET_BYTES
         if self.pins:
             self.store.unpin(self.pins)
             self.pins = []

@@ -23,6 +23,7 @@ class PublishOptions:
     ttl_s: float | None
     if_revision: int | None
     replicas: int | None
+    keep: int | None = None
 
 
 def outside_cluster() -> Unavailable:
@@ -52,9 +53,17 @@ class Resolver:
         """None if the store's own wait will do."""
         return None
 
+    def place_for(self, prefix: str, options: PublishOptions) -> str:
+        """Where a publish with `replicas` would put its tensors, unless it is bound to fail."""
+        raise outside_cluster()
+
     def publish(self, members: Members, receiver: Receiver, options: PublishOptions) -> int:
         """A publish with `replicas`."""
         raise outside_cluster()
+
+    def options_of(self, prefix: str) -> PublishOptions | None:
+        """Those that would publish a cluster set as it is now. None for any other prefix."""
+        return None
 
     def delete(self, prefix: str, if_revision: int | None) -> int | None:
         """The number of the names deleted, or None if the prefix is no cluster set's."""

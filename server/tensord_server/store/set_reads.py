@@ -7,12 +7,13 @@ time, and only if a write in place gets in between is it read again under one cl
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
-from tensord.errors import NotFound
-from tensord_server.catalog import Entry, Names
+from tensord_server.catalog import Entry, Frozen, Names
 from tensord_server.catalog.names import check_prefix
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.pool import Scope
+from tensord_server.store import versions
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.resolver import Wanted
 from tensord_server.store.store import Store
@@ -26,22 +27,27 @@ def fetch_all(
     store: Store,
     owner: Owner,
     prefix: str,
+    revision: int | None,
     known: Mapping[str, int],
     known_tags: Mapping[str, bytes],
     is_wanted: Wanted,
 ) -> Readings:
     """`known` has the caller's revision of each key, and `known_tags` its tag."""
-    prefix = check_prefix(prefix)
-    with store.resolver.holding_under(prefix, is_wanted):
-        ways = [_SetReader.read_in_slices, _SetReader.read_whole]
-        while True:
-            readings, is_read = Readings(store, owner), False
-            try:
-                if is_read := ways.pop(0)(_SetReader(store, readings, prefix, known, known_tags)):
-                    return readings
-            finally:
-                if not is_read:
-                    readings.__exit__()
+    prefix, readings = check_prefix(prefix), Readings(store, owner)
+    reader = partial(_SetReader, store, readings, prefix, known, known_tags)
+    try:
+        if revision is not None:
+            with versions.frozen(store, prefix, revision, is_wanted) as version:
+                reader().read_frozen(version)
+            return readings
+        with store.resolver.holding_under(prefix, is_wanted):
+            if not reader().read_in_slices():
+                readings.clear()
+                reader().read_whole()
+    except BaseException:
+        readings.clear()
+        raise
+    return readings
 
 
 @dataclass(slots=True)
@@ -54,11 +60,22 @@ class _SetReader:
     aliased: frozenset[Holder] = frozenset()
     first_on: dict[Holder, int] = field(default_factory=dict)
 
-    def read_whole(self) -> bool:
+    def read_whole(self) -> None:
         with Scope(self.store.pool, overflow=True) as scope:
             entries = self.store.claim(scope, lambda: _entries(self._look()), unread=self._is_known)
             self._read(scope, entries)
-        return True
+
+    def read_frozen(self, version: Frozen) -> None:
+        def look_up(start: int) -> dict[str, Entry]:
+            part = Names(version.names.leaves[start : start + SLICE_LEAVES])
+            self.aliased |= part.aliased()
+            return _entries(part)
+
+        self.readings.revision, self.readings.attrs = version.revision, version.attrs
+        for start in range(0, len(version.names.leaves), SLICE_LEAVES):
+            with Scope(self.store.pool, overflow=True) as scope:
+                entries = self.store.claim(scope, partial(look_up, start), unread=self._is_known)
+                self._read(scope, entries)
 
     def read_in_slices(self) -> bool:
         """False if a member has been written to since the moment that is being read."""
@@ -67,27 +84,18 @@ class _SetReader:
             with catalog.transaction():
                 names, moment = self._look(), catalog.revision
             for part in names.parts(SLICE_LEAVES):
-                done = len(self.readings.items)
                 entries = _entries(part)
                 with Scope(store.pool, overflow=True) as scope:
                     store.claim(scope, entries.copy, unread=self._is_known)
                     if any(holder.revision > moment for holder in part.holders()):
                         return False
                     self._read(scope, entries)
-                if done:  # There may be very many.
-                    _untrack_all(self.readings.items[done:])
             del names
         return True
 
     def _look(self) -> Names:
-        catalog, prefix, readings = self.store.catalog, self.prefix, self.readings
-        record = catalog.record(prefix)
-        readings.attrs = record.attrs if record else {}
-        names = catalog.under(prefix)
-        readings.revision = catalog.set_revision(prefix, names)
-        if not readings.revision:
-            hint = "fetch() reads that tensor" if prefix in catalog else "check its spelling"
-            raise NotFound(f"nothing lies under the prefix {prefix!r}; {hint}")
+        readings = self.readings
+        readings.revision, names, readings.attrs = self.store.catalog.newest(self.prefix)
         self.aliased = names.aliased()
         return names
 
@@ -120,6 +128,8 @@ class _SetReader:
                     continue
             wanted.append((reading, name))
         self.readings.read(scope, wanted)
+        if done := len(items) - len(entries):  # There may be very many.
+            _untrack_all(items[done:])
 
 
 def _untrack_all(readings: list[Reading]) -> None:

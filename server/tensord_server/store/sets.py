@@ -1,14 +1,19 @@
 """The calls that bind or unbind all that lies under a prefix."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
-from tensord.errors import NotFound
+from tensord.errors import InvalidArgument, NotFound
+from tensord.limits import MAX_KEEP, MAX_TAG_BYTES, MAX_WRITERS
 from tensord_server.catalog import Attrs, Catalog, Merge, Version, check_revision
 from tensord_server.catalog.names import check_prefix
 from tensord_server.catalog.versions import check_declared
+from tensord_server.store import copies
 from tensord_server.store.drafts import Draft, check_attrs
 from tensord_server.store.expiry import check_ttl, deadline
 from tensord_server.store.members import Members
+from tensord_server.store.open_drafts import Publication, Terms, Writer
 from tensord_server.store.resolver import PublishOptions
 from tensord_server.store.store import Store
 from tensord_server.tensors.incoming import Receiver
@@ -17,17 +22,58 @@ from tensord_server.tensors.incoming import Receiver
 def publish(store: Store, members: Members, receiver: Receiver, options: PublishOptions) -> int:
     """Binds the members at one revision. It checks before it takes memory, and again at the end."""
     catalog, prefix = store.catalog, members.prefix
-    check_ttl(options.ttl_s)
+    _check_options(options)
     if options.replicas is not None:
         return store.resolver.publish(members, receiver, options)
     attrs = _check(catalog, prefix, options)
     _check_members(catalog, members, merge=options.merge)
     with Draft(store.pool, members, attrs) as draft:
-        draft.put(_places(store, members, options.place), receiver)
-        version = draft.finish(deadline(options.ttl_s))
+        is_here = members.holders is not None
+        places = _placer(store, prefix, options.place)
+        draft.put([] if is_here else list(map(places, members.first_names())), receiver)
+        version = draft.finish(deadline(options.ttl_s), keep=options.keep)
         while (revision := _commit(store, version, options)) is None:
             continue
-        return revision
+    copies.detach_history(store, prefix)
+    return revision
+
+
+def begin_draft(store: Store, terms: Terms, rank: int, timeout_s: float | None) -> Writer:
+    """Joins a draft. What would fail its commit fails now, if it can be known."""
+    prefix, options = terms.prefix, terms.options
+    if not 1 <= terms.writers <= MAX_WRITERS or rank >= terms.writers:
+        raise InvalidArgument(
+            f"writers must be 1 to {MAX_WRITERS} and rank below that, "
+            f"not writers={terms.writers} and rank={rank}"
+        )
+    if len(terms.tag.encode()) > MAX_TAG_BYTES:
+        raise InvalidArgument(
+            f"the tag {terms.tag!r:.80} is over the limit of {MAX_TAG_BYTES} bytes"
+        )
+    if timeout_s is not None and not timeout_s > 0:
+        raise InvalidArgument(f"timeout must be seconds above 0, or None, not {timeout_s}")
+    if terms.dtype is not None and terms.dtype.kind != "f":
+        raise InvalidArgument(
+            f"dtype is what floating values become, so it cannot be {terms.dtype}"
+        )
+    _check_options(options)
+    if options.replicas is None:
+        _check(store.catalog, prefix, options)
+        place = options.place
+    else:
+        place = store.resolver.place_for(prefix, options)
+    publication = Publication(
+        _placer(store, prefix, place),
+        lambda members, options: publish(store, members, lambda _: None, options),
+    )
+    terms = replace(terms, options=replace(options, attrs={}))
+    return store.drafts.join(terms, publication, rank, options.attrs, timeout_s or math.inf)
+
+
+def _check_options(options: PublishOptions) -> None:
+    check_ttl(options.ttl_s)
+    if options.keep is not None and not 1 <= options.keep <= MAX_KEEP:
+        raise InvalidArgument(f"keep must be 1 to {MAX_KEEP}, not {options.keep}")
 
 
 def _check(catalog: Catalog, prefix: str, options: PublishOptions) -> Attrs:
@@ -50,15 +96,13 @@ def _check_members(catalog: Catalog, members: Members, *, merge: bool) -> None:
             check_declared(name, declarations.get(name), members.values[number])
 
 
-def _places(store: Store, members: Members, place: str) -> list[str]:
-    """For each value, the place that is given, else its name's present one, else the default."""
-    if place:
-        return [store.pool.place(place).name] * len(members.values)
-    if list(store.pool.places) == [default := store.pool.heap.name] == ["cpu"]:
-        return [default] * len(members.values)
-    present = store.catalog.under(members.prefix)
-    found = (present.get(name) for name in members.first_names())
-    return [entry.tensor.place if entry else "" for entry in found]
+def _placer(store: Store, prefix: str, place: str) -> Callable[[str], str]:
+    """For a name, the place that is given, else its present one, else the default."""
+    if place or list(store.pool.places) == ["cpu"]:
+        chosen = store.pool.place(place).name
+        return lambda _: chosen
+    present = store.catalog.under(prefix)
+    return lambda name: entry.tensor.place if (entry := present.get(name)) else ""
 
 
 def _commit(store: Store, version: Version, options: PublishOptions) -> int | None:

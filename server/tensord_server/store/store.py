@@ -9,6 +9,8 @@ from tensord_server.catalog import Catalog, Entry
 from tensord_server.memory.holders import Claim, Pin
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.expiry import Reaper
+from tensord_server.store.leases import Leases
+from tensord_server.store.open_drafts import OpenDrafts
 from tensord_server.store.resolver import NOTHING, Resolver
 from tensord_server.store.waits import Waits
 
@@ -22,6 +24,8 @@ class Store:
         self.catalog = Catalog(self.pool, max_tensors)
         self.resolver = Resolver()
         self.waits = Waits(self.catalog)
+        self.leases = Leases()
+        self.drafts = OpenDrafts(self.pool)
         self._reaper = Reaper(self.catalog)
 
     def claim(
@@ -101,8 +105,14 @@ class Store:
                     transaction.touch(pin.mapped, pin.label)
         self.pool.ledger.unpin(pins)
 
+    def end_waiting(self) -> None:
+        """Ends the calls that wait for others, and refuses later ones."""
+        self.waits.close()
+        self.drafts.close()
+        self.leases.close()
+
     def close(self) -> None:
         """Call it once no request is running."""
-        self.waits.close()
+        self.end_waiting()
         self._reaper.stop()
         self.pool.close()

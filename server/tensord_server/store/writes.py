@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tensord.errors import InvalidArgument
-from tensord_server.catalog import Status, check_revision
+from tensord_server.catalog import Status, Transaction, check_revision
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.ops.program import Evaluation, Program, Stored
 from tensord_server.ops.registry import Operation
 from tensord_server.store import edits
+from tensord_server.store.copies import copy_if_frozen
 from tensord_server.store.reads import Reading, Readings, operands
 from tensord_server.store.store import Store
 from tensord_server.tensors.incoming import Incoming, Receiver, receive
@@ -51,7 +52,7 @@ def _try_write(
     if_revision: int | None,
     is_wanted: Callable[[], bool],
 ) -> Status | None:
-    """None if the name was bound anew meanwhile, in which case nothing has changed."""
+    """None if the name was bound anew or frozen meanwhile, in which case nothing has changed."""
     catalog = store.catalog
     with Scope(store.pool, is_wanted, overflow=True) as scope:
         entries = store.claim_names(scope, [name, *program.names()], alone=name)
@@ -60,11 +61,12 @@ def _try_write(
         evaluation = Evaluation(program, scope, operands(entries))
         evaluation.run()
         prepared = evaluation.call(operation, [Stored(name), *program.results])
+        copy = copy_if_frozen(scope, holder)
         if not isinstance(prepared, Holder):
             scope.copy_if_pinned(holder)
         # The write happens here, as far as anyone can tell: its readers wait for the claim.
         with catalog.transaction() as transaction:
-            if not catalog.still_has(name, entry):
+            if not (catalog.still_has(name, entry) and _detached(transaction, holder, copy)):
                 return None
             transaction.touch(holder, name)
             status = catalog.status(name)
@@ -73,6 +75,13 @@ def _try_write(
         else:
             prepared()
         return status
+
+
+def _detached(transaction: Transaction, holder: Holder, copy: Holder | None) -> bool:
+    """Whether no frozen version has the holder any more, once they have been given the copy."""
+    if copy is not None:
+        transaction.detach(holder, copy)
+    return copy is not None or not holder.frozen
 
 
 @packs_if_need_be
@@ -91,11 +100,14 @@ def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
                     "write with t[index] = value"
                 )
             if not isinstance(tensor, Blank):
+                copy = copy_if_frozen(scope, tensor.holder)
                 scope.copy_if_pinned(tensor.holder)
                 if tensor.holder.is_spilled:
                     scope.relocate(tensor.holder, tensor.place)
-                pin = store.pool.ledger.pin(tensor.holder, owner, name, mutable=True)
                 with store.catalog.transaction() as transaction:
+                    if not _detached(transaction, tensor.holder, copy):
+                        continue
+                    pin = store.pool.ledger.pin(tensor.holder, owner, name, mutable=True)
                     transaction.touch(tensor.holder, name)
                 reading = Reading(tensor, nbytes=tensor.nbytes, pin=pin)
                 return Readings(store, owner, [reading], [pin], Status(name, entry, entry.revision))

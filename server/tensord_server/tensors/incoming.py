@@ -14,11 +14,12 @@ from tensord.errors import InvalidArgument, OutOfMemory
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
+from tensord_server.memory.transfer import Target
 from tensord_server.tensors.crossing import copy_holder
 from tensord_server.untracked import untrack
 
-# Has the client fill these holders with the payloads that it announced.
-Receiver = Callable[[Sequence[Holder]], None]
+# Has the client fill these targets with the payloads that it announced.
+Receiver = Callable[[Sequence[Target]], None]
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +36,7 @@ def receive(
     scope: Scope, values: Sequence[Incoming], places: Sequence[str], receiver: Receiver
 ) -> list[Holder]:
     """Puts each value in a new holder, on the place that has its position."""
-    holders = _allocate_all(scope, values, places)
+    holders = allocate_all(scope, values, places)
     awaited = []
     for value, holder in zip(values, holders, strict=True):
         if value.data is None:
@@ -46,15 +47,13 @@ def receive(
     receiver(awaited)
     for value, holder in zip(values, holders, strict=True):
         if value.dtype.kind == "s":
-            host = scope.pool.place(holder.place).host
-            readable = holder if host == holder.place else copy_holder(scope, holder, host)
-            _check_strings(value, readable)
-            scope.discard({readable} - {holder})
+            check_strings(scope, value, holder)
     return holders
 
 
 @packs_if_need_be
-def _allocate_all(scope: Scope, values: Sequence[Incoming], places: Sequence[str]) -> list[Holder]:
+def allocate_all(scope: Scope, values: Sequence[Incoming], places: Sequence[str]) -> list[Holder]:
+    """A new holder for each value, with nothing in it yet."""
     if len(values) == 1:
         return [scope.allocate(places[0], values[0].nbytes)]
     holders: list[Holder] = []
@@ -68,6 +67,14 @@ def _allocate_all(scope: Scope, values: Sequence[Incoming], places: Sequence[str
         scope.discard(holders)
         raise
     return holders
+
+
+def check_strings(scope: Scope, value: Incoming, holder: Holder) -> None:
+    """Refuses a payload that has arrived in the holder, unless it is well formed."""
+    host = scope.pool.place(holder.place).host
+    readable = holder if host == holder.place else copy_holder(scope, holder, host)
+    _check_strings(value, readable)
+    scope.discard({readable} - {holder})
 
 
 def _check_strings(value: Incoming, holder: Holder) -> None:

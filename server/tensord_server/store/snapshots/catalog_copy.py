@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from typing_extensions import Self
 
-from tensord_server.catalog import Catalog, Change, Leaf
+from tensord_server.catalog import Catalog, Change, Leaf, Names
 from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
 from tensord_server.store.snapshots.packs import Extent
@@ -28,7 +28,7 @@ class CatalogCopy:
         with self._catalog.transaction():
             self._catalog.follow(self._changes.append)
             self.contents = self._catalog.contents()
-        self._gain(self.contents.names.leaves, self._saved)
+        self._gain(self.contents.leaves(), self._saved)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -36,7 +36,7 @@ class CatalogCopy:
 
     def forget(self, packs: set[int]) -> None:
         """Has the holders in these packs written again."""
-        for name, _, holder in self.contents.names.rows() if packs else ():
+        for name, _, holder in Names(self.contents.leaves()).rows() if packs else ():
             if holder and (extent := self.extents.get(holder)) and extent.pack in packs:
                 del self.extents[holder]
                 self.pending[holder] = name
@@ -54,8 +54,9 @@ class CatalogCopy:
     def _apply(self, count: int) -> None:
         for _ in range(count):
             change = self._changes.popleft()
-            self._gain(change.added, {})  # First, so that a rename keeps its extent.
-            for leaf in change.removed:
+            # First, so that what is renamed or retained keeps its extent.
+            self._gain([*change.added, *change.retained], {})
+            for leaf in (*change.removed, *change.forgotten):
                 for holder in filter(None, leaf.holders):
                     self._lose(holder)
             written = change.written

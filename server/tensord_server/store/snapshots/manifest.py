@@ -20,7 +20,7 @@ import numpy as np
 
 from tensord._common.dtypes import parse_dtype
 from tensord.errors import InvalidArgument
-from tensord_server.catalog import Binding, Contents, Entry, SetRecord
+from tensord_server.catalog import Binding, Contents, Entry, Names, SetRecord
 from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
 from tensord_server.store.snapshots.folder import create, sync, unreadable
@@ -28,8 +28,9 @@ from tensord_server.store.snapshots.packs import Extent
 from tensord_server.tensors.geometry import Geometry
 from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor
 
-VERSION = 1
+VERSION = 2  # It adds history. A snapshot with none is written as version 1, for older servers.
 _HEADER = re.compile(rb"tensord snapshot ([0-9]{1,9})\n")
+_TENSORS = re.compile(rb'\["tensors(?: ([0-9]{1,9}))?"')
 _TRAILER_BYTES = len("sha256 \n") + 64
 _LINE_ROWS = 512
 
@@ -52,21 +53,24 @@ class Manifest:
     extents: list[Extent] = field(default_factory=list)
     spilled: set[int] = field(default_factory=set)  # Positions in `extents`.
     lag_s: float = field(default_factory=lambda: time.monotonic() - time.time())
-    tensor_lines: list[bytes] = field(default_factory=list)
+    older: list[tuple[str, int, dict[str, str]]] = field(default_factory=list)  # See `history`.
+    # By the position of their version in `older`. Those of the present names are under None.
+    tensor_lines: dict[int | None, list[bytes]] = field(default_factory=dict)
 
-    def tensors(self) -> Iterator[tuple[str, Entry, View | None]]:
+    def tensors(self, version: int | None = None) -> Iterator[tuple[str, Entry, View | None]]:
         """Each entry is a blank, which belongs on a holder if it has a view.
 
         Neighbours that differ in nothing but their names and holders come with the same entry.
         """
-        for line in self.tensor_lines:
+        for line in self.tensor_lines.get(version, ()):
             entries: dict[str, Entry] = {}
             for name, bound, expires, meta, view, declared in json.loads(line)[1]:
                 form = (
                     name if meta[4] else repr((bound, expires, meta, view and view[1:], declared))
                 )
                 if (entry := entries.get(form)) is None:
-                    binding = Binding(_shifted(expires, self.lag_s), bound)
+                    expires = _shifted(expires, self.lag_s) if version is None else None
+                    binding = Binding(expires, bound)
                     entry = entries[form] = Entry(
                         _blank(meta), declared and _blank(declared), binding
                     )
@@ -113,8 +117,8 @@ def _lines(
         positions[holder] = position
     lead = time.time() - time.monotonic()
 
-    def tensors() -> Iterator[tuple[Any, ...]]:
-        for name, entry, holder in contents.names.rows():
+    def tensors(names: Names) -> Iterator[tuple[Any, ...]]:
+        for name, entry, holder in names.rows():
             tensor, view = entry.tensor, None
             if holder is None or isinstance(tensor, Blank):
                 place = tensor.place
@@ -126,20 +130,25 @@ def _lines(
             expires = _shifted(entry.expires, lead)
             yield name, entry.binding.revision, expires, _meta_row(tensor, place), view, declared
 
+    keeps = [(prefix, record.keep) for prefix, record in contents.sets.items() if record.keep > 1]
+    older = [(prefix, one) for prefix, versions in contents.history.items() for one in versions]
     tables: dict[str, Iterable[Any]] = {
         "revision": [contents.revision],
         "packs": packs.items(),
         "holders": (extent[: 7 if extent.was_mapped else 6] for extent in extents.values()),
         "spilled": (position for holder, position in positions.items() if holder.is_spilled),
-        "tensors": tensors(),
+        "tensors": tensors(contents.names),
         "sets": (
             (prefix, record.revision, _shifted(record.expires, lead), dict(record.attrs))
             for prefix, record in contents.sets.items()
         ),
         "versions": ((prefix, r.version) for prefix, r in contents.sets.items() if r.version),
         "losses": contents.removals.items(),
+        "keeps": keeps,
+        "history": ((prefix, one.revision, dict(one.attrs)) for prefix, one in older),
+        **{f"tensors {at}": tensors(one.names) for at, (_, one) in enumerate(older)},
     }
-    yield f"tensord snapshot {VERSION}"
+    yield f"tensord snapshot {VERSION if keeps else 1}"
     for table, all_rows in tables.items():
         remaining = iter(all_rows)
         while rows := list(itertools.islice(remaining, _LINE_ROWS)):
@@ -163,10 +172,10 @@ def read(path: Path) -> Manifest:
         raise unreadable(path, str(error.strerror)) from None
     if (header := _HEADER.match(data)) is None:
         raise unreadable(path, "it is damaged: it does not begin as a manifest does")
-    if (version := int(header[1])) > VERSION:
+    if int(header[1]) > VERSION:
         raise InvalidArgument(
-            f"cannot restore {path}: its format, version {version}, is newer than this server's, "
-            f"version {VERSION}; upgrade tensord"
+            f"cannot restore {path}: its format, version {int(header[1])}, is newer than this "
+            f"server's, version {VERSION}; upgrade tensord"
         )
     trailer = data[-_TRAILER_BYTES:]
     if not trailer.startswith(b"sha256 "):
@@ -177,8 +186,9 @@ def read(path: Path) -> Manifest:
     manifest = Manifest()
     with well_formed(path):
         for line in data.splitlines()[1:-1]:
-            if line.startswith(b'["tensors"'):
-                manifest.tensor_lines.append(line)
+            if found := _TENSORS.match(line):
+                version = int(found[1]) if found[1] else None
+                manifest.tensor_lines.setdefault(version, []).append(line)
             else:
                 _read_rows(manifest, *json.loads(line))
     return manifest
@@ -205,6 +215,11 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any]) -> None:
         case "versions":
             for prefix, version in rows:
                 contents.sets[prefix] = contents.sets[prefix]._replace(version=version)
+        case "keeps":
+            for prefix, keep in rows:
+                contents.sets[prefix] = contents.sets[prefix]._replace(keep=keep)
+        case "history":
+            manifest.older += ((prefix, revision, attrs) for prefix, revision, attrs in rows)
         case "losses":
             contents.removals.update(rows)
         case _:

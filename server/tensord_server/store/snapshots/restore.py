@@ -1,13 +1,14 @@
 """Fills an empty store from a manifest and its packs. It reads the folder and changes nothing."""
 
 import hashlib
+import itertools
 import time
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
-from tensord_server.catalog import Attrs, Entry, Names, SetRecord
+from tensord_server.catalog import Attrs, Entry, Names, Retained, SetRecord
 from tensord_server.catalog.names import sort_order
 from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
@@ -38,7 +39,14 @@ def restore(store: Store, folder: Folder) -> Restored:
     try:
         _load(store.pool, folder, manifest, wanted, holders)
         # Meta is counted last, and whatever it takes: the server that wrote it may not have.
-        contents.names, mapped = _names(store.pool, manifest, holders, now)
+        # A rollback may make an older version's holder an alias of a name that has it now.
+        in_history: set[Holder] = set()
+        for at, (prefix, revision, given) in _live_history(manifest, now):
+            names, _ = _names(store.pool, manifest, at, holders, now, set())
+            older = Retained(revision, names, Attrs(given).charge(store.pool, force=True))
+            contents.history.setdefault(prefix, []).append(older)
+            in_history.update(names.holders())
+        contents.names, mapped = _names(store.pool, manifest, None, holders, now, in_history)
         for prefix, record in contents.sets.items():
             attrs = Attrs(record.attrs).charge(store.pool, force=True)
             contents.sets[prefix] = record._replace(attrs=attrs)
@@ -58,15 +66,20 @@ def restore(store: Store, folder: Folder) -> Restored:
 
 
 def _names(
-    pool: Pool, manifest: Manifest, holders: dict[int, Holder], now: float
+    pool: Pool,
+    manifest: Manifest,
+    version: int | None,
+    holders: dict[int, Holder],
+    now: float,
+    aliased: set[Holder],
 ) -> tuple[Names, dict[Holder, str]]:
     """The names on their holders, and a name for each holder that was mapped."""
     names: list[str] = []
     entries: list[Entry] = []
     placed: list[Holder | None] = []
     lods: dict[bytes, Lod] = {}  # Aliases share theirs again.
-    seen, aliased, mapped = bytearray(len(manifest.extents)), set(), {}
-    for name, entry, view in manifest.tensors():
+    seen, mapped = bytearray(len(manifest.extents)), {}
+    for name, entry, view in manifest.tensors(version):
         if lod := entry.tensor.lod:
             key = hashlib.sha256(repr([len(level) for level in lod]).encode())
             for level in lod:
@@ -91,6 +104,12 @@ def _names(
     return Names.of(rows, aliased), mapped
 
 
+def _live_history(manifest: Manifest, now: float) -> list[tuple[int, tuple[str, int, Any]]]:
+    """The older versions of the sets that have not expired, each with its position."""
+    sets = manifest.contents.sets
+    return [(at, one) for at, one in enumerate(manifest.older) if _is_live(sets[one[0]], now)]
+
+
 def _is_live(mortal: Entry | SetRecord, now: float) -> bool:
     return mortal.expires is None or mortal.expires >= now
 
@@ -101,7 +120,8 @@ def _check_fit(store: Store, folder: Folder, manifest: Manifest, now: float) -> 
     wanted: dict[int, Extent] = {}
     places: dict[str, str] = {}  # Each with a name that belongs there.
     with manifests.well_formed(folder.manifest):
-        for name, entry, view in manifest.tensors():
+        versions = [None, *(at for at, _ in _live_history(manifest, now))]
+        for name, entry, view in itertools.chain(*map(manifest.tensors, versions)):
             if _is_live(entry, now):
                 count += 1
                 for meta in filter(None, (entry.tensor, entry.declared)):

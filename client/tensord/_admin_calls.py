@@ -1,0 +1,80 @@
+"""The calls of `Store` that are about places, snapshots and the cluster."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tensord._common.places import DEFAULT_PLACE, parse_place
+from tensord._requests import build
+from tensord._transport.link import Link
+from tensord.results import (
+    ClusterInfo,
+    ClusterSet,
+    CompactResult,
+    PageMap,
+    PinInfo,
+    PlaceStats,
+    ReleaseResult,
+    SnapshotResult,
+    from_message,
+)
+from tensord.v1 import admin_service_pb2 as admin
+from tensord.v1 import cluster_service_pb2
+
+
+class AdminCalls:
+    _link: Link
+
+    def places(self) -> list[str]:
+        """The names of the server's places."""
+        return [stats.place for stats in self._link.call("Places", admin.PlacesRequest()).places]
+
+    def stats(self, place: str = DEFAULT_PLACE) -> PlaceStats:
+        return from_message(PlaceStats, self._link.call("Stats", _place_request(place)))
+
+    def pins(self, place: str = DEFAULT_PLACE) -> list[PinInfo]:
+        """Who holds what, oldest first."""
+        pins: list[PinInfo] = []
+        request = admin.PinsRequest(place=parse_place(place))
+        while True:
+            page = self._link.call("Pins", request)
+            pins += (from_message(PinInfo, pin) for pin in page.pins)
+            if not page.next_page_token:
+                return pins
+            request.page_token = page.next_page_token
+
+    def page_map(self, place: str = DEFAULT_PLACE) -> PageMap:
+        """What each committed page holds."""
+        found = self._link.call("Map", _place_request(place))
+        lists = (found.pages, found.live_bytes, found.pinned_bytes)
+        return PageMap(from_message(PlaceStats, found.stats), *map(tuple, lists))
+
+    def release(self, place: str = DEFAULT_PLACE) -> ReleaseResult:
+        """Gives the pages with no live byte back to the system. Nothing moves."""
+        return from_message(ReleaseResult, self._link.call("Release", _place_request(place)))
+
+    def compact(self, place: str = DEFAULT_PLACE, *, max_bytes: int | None = None) -> CompactResult:
+        """Packs blocks, moving at most `max_bytes`, and then releases."""
+        request = build(admin.CompactRequest, place=parse_place(place), max_bytes=max_bytes)
+        return from_message(CompactResult, self._link.call("Compact", request))
+
+    def snapshot(self) -> SnapshotResult:
+        """Writes the store to the server's data folder, and returns once that is durable."""
+        return from_message(SnapshotResult, self._link.call("Snapshot", admin.SnapshotRequest()))
+
+    def cluster(self) -> ClusterInfo:
+        """The servers and the sets of the server's cluster."""
+        found = self._link.call("Cluster", cluster_service_pb2.ClusterRequest())
+        sets = (
+            dataclasses.replace(from_message(ClusterSet, s), holders=tuple(s.holders))
+            for s in found.sets
+        )
+        return ClusterInfo(tuple(found.servers), tuple(sets))
+
+    def drop_replica(self, prefix: str) -> None:
+        """Has the server give up its copy of a cluster set. Conflict if the set needs that copy."""
+        self._link.call("DropReplica", build(cluster_service_pb2.DropReplicaRequest, prefix=prefix))
+
+
+def _place_request(place: str) -> admin.PlaceRequest:
+    return admin.PlaceRequest(place=parse_place(place))

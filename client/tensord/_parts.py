@@ -1,0 +1,105 @@
+"""Gathers a draft's values into requests, so that many share a call."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from tensord._common.dtypes import DType
+from tensord._common.payload import Payload
+from tensord._convert import ties
+from tensord._convert.casts import cast_payload
+from tensord._convert.payloads import Upload
+from tensord._convert.shards import Shard, is_dtensor, local_shards
+from tensord._requests import Lod, build, lod_levels
+from tensord.errors import InvalidArgument
+from tensord.expressions import integers
+from tensord.v1.version_service_pb2 import DraftPart, PutDraftRequest
+
+_BATCH_PARTS = 4096
+_BATCH_COPY_BYTES = 8 << 20  # Of casts, and of values that may have to come off a GPU.
+_BATCH_LOD_OFFSETS = 1 << 16
+
+
+class Batch:
+    def __init__(self, lease: bytes) -> None:
+        self.request = PutDraftRequest(lease=lease)
+        self.upload = Upload()
+        self.copied_bytes = 0
+        self.lod_offsets = 0
+
+    @property
+    def is_full(self) -> bool:
+        return (
+            len(self.request.parts) >= _BATCH_PARTS
+            or self.copied_bytes >= _BATCH_COPY_BYTES
+            or self.lod_offsets >= _BATCH_LOD_OFFSETS
+        )
+
+
+class Batcher:
+    """For one run of values. If they all exist at once, the run is `steady`."""
+
+    def __init__(
+        self, lease: bytes, dtype: DType | None, likeness: ties.Likeness, *, steady: bool
+    ) -> None:
+        self._lease = lease
+        self._dtype = dtype
+        self._likeness = likeness
+        self._steady = steady
+        self._batch = Batch(lease)
+        # The first key with each memory and box, its payload's meta, and the value to keep alive.
+        self._firsts: dict[Hashable, tuple[str, DType, tuple[int, ...], Any]] = {}
+
+    def add(self, key: str, value: Any, lod: Lod | None) -> Iterator[Batch]:
+        """Yields the batches that must be sent before the value may change, or another comes."""
+        try:
+            for box in local_shards(value) if is_dtensor(value) else (value,):
+                self._add(key, box, lod)
+                if self._batch.is_full or (self._batch.upload.streamed and not self._steady):
+                    yield from self.rest()
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{key!r:.200}: {error}") from None
+
+    def rest(self) -> Iterator[Batch]:
+        batch, self._batch = self._batch, Batch(self._lease)
+        if batch.request.parts:
+            yield batch
+
+    def _add(self, key: str, value: Any, lod: Lod | None) -> None:
+        box: tuple[tuple[int, ...], ...] = ()
+        if isinstance(value, Shard):
+            box = tuple(integers(value.offset, "an offset")), tuple(integers(value.shape, "a size"))
+            value = value.value
+        mark = (ties.identity(value), box) if self._steady else None
+        if (first := self._firsts.get(mark)) is not None and first[0] != key:
+            part = self._part(key, box, first[2], lod_levels(lod))
+            part.same_as, part.value.dtype = first[0], first[1].code
+            part.value.shape.extend(first[2])
+            return
+        payload, is_copy = cast_payload(value, self._dtype)
+        part = self._part(key, box, payload.shape, lod_levels(lod, payload))
+        self._batch.upload.put(part.value, payload)
+        if is_copy or type(payload) is not Payload:
+            self._batch.copied_bytes += payload.nbytes
+        if payload.nbytes and not payload.lod:
+            if self._steady:
+                self._firsts[mark] = key, payload.dtype, payload.shape, value
+            elif (like := self._likeness.first_key(key, value, box)) != key:
+                part.like = like
+
+    def _part(
+        self, key: str, box: tuple[tuple[int, ...], ...], shape: tuple[int, ...], lod: list[Any]
+    ) -> DraftPart:
+        if box and not len(box[0]) == len(box[1]) == len(shape):
+            raise InvalidArgument(
+                f"a box of shape {shape} needs an offset and a shape of that rank, "
+                f"not {box[0]} and {box[1]}"
+            )
+        add = self._batch.request.parts.add
+        part = add(key=key) if key.isascii() else build(add, key=key)
+        if box:
+            part.offset.extend(box[0])
+            part.shape.extend(box[1])
+        if lod:
+            part.lod.extend(lod)
+            self._batch.lod_offsets += sum(len(level.offsets) for level in lod)
+        return part

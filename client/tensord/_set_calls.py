@@ -1,0 +1,250 @@
+"""The calls of `Store` that are about sets and their versions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from tensord._common import dtypes
+from tensord._convert import trees, values
+from tensord._requests import (
+    Lod,
+    Pairs,
+    add_members,
+    build,
+    by_key,
+    publish_request,
+)
+from tensord._transport.link import Link
+from tensord.drafts import Draft
+from tensord.errors import InvalidArgument, Unavailable
+from tensord.results import (
+    DraftInfo,
+    TensorSet,
+    VersionInfo,
+    from_message,
+)
+from tensord.v1 import tensor_service_pb2 as pb
+from tensord.v1 import version_service_pb2
+from tensord.versions import Version
+
+
+class SetCalls:
+    _link: Link
+
+    def delete_all(self, prefix: str, *, if_revision: int | None = None) -> int:
+        """Unbinds all that the prefix covers, at one revision, and returns how many names."""
+        request = build(pb.DeleteRequest, name=prefix, if_revision=if_revision, recursive=True)
+        return int(self._link.call("Delete", request).deleted)
+
+    def publish(
+        self,
+        prefix: str,
+        mapping: Pairs,
+        place: str | None = None,
+        *,
+        replace: bool = True,
+        attrs: Mapping[str, str] | None = None,
+        lod: Mapping[str, Lod] | None = None,
+        ttl: float | None = None,
+        if_revision: int | None = None,
+        replicas: int | None = None,
+        keep: int | None = None,
+        dtype: object = None,
+    ) -> int:
+        """Binds every `prefix`/key at one revision, which it returns.
+
+        `mapping` may be any iterable of keys and values, and is done with each value before it
+        asks for the next. `replace` drops the prefix's other names and attrs. Identical views, such
+        as tied weights, are stored once. `attrs` are strings that come back with `fetch_all`; `lod`
+        is by key. Floating values become `dtype`. The server retains `keep` versions from now on.
+        With `replicas`, every server of the cluster shows the set and none can change it. The call
+        then returns once so many servers hold it.
+        """
+        options: dict[str, Any] = {"replace": replace, "attrs": attrs, "ttl": ttl}
+        options.update(if_revision=if_revision, replicas=replicas)
+        # A server of the first release would pass over `keep`, and refuses a draft.
+        if isinstance(mapping, Mapping) and keep is None and dtype is None:
+            request = publish_request(prefix, place, **options)
+            streamed = add_members(request, mapping, by_key(lod, "lod"))
+            return int(self._link.call("Publish", request, streamed).revision)
+        options.update(lod=lod, keep=keep, dtype=dtype)
+        with self.draft(prefix, place, timeout=None, **options) as draft:
+            draft.put_all(mapping)
+        assert draft.revision is not None
+        return draft.revision
+
+    def draft(
+        self,
+        prefix: str,
+        place: str | None = None,
+        *,
+        tag: str | None = None,
+        writers: int = 1,
+        rank: int = 0,
+        timeout: float | None = 600.0,
+        wait: bool = True,
+        replace: bool = True,
+        attrs: Mapping[str, str] | None = None,
+        lod: Mapping[str, Lod] | None = None,
+        ttl: float | None = None,
+        if_revision: int | None = None,
+        replicas: int | None = None,
+        keep: int | None = None,
+        dtype: object = None,
+    ) -> Draft:
+        """This writer's part in a new version, to use in a `with` block.
+
+        The writers that give one prefix and `tag` build one version, which is committed when all
+        have left their blocks, within `timeout` seconds. Leaving waits for that, unless `wait` is
+        false. The other options are those of `publish`, and must agree; `attrs` are merged.
+        """
+        options = {"if_revision": if_revision, "replicas": replicas, "keep": keep}
+        request = build(
+            version_service_pb2.BeginDraftRequest,
+            set=publish_request(prefix, place, replace=replace, attrs=attrs, ttl=ttl, **options),
+            tag=tag,
+            writers=writers,
+            rank=rank,
+            timeout_seconds=timeout,
+            dtype=None if dtype is None else dtypes.parse_dtype(dtype).code,
+        )
+        return Draft(self._link, request, by_key(lod, "lod"), wait=wait)
+
+    def drafts(self) -> list[DraftInfo]:
+        """The open drafts, oldest first."""
+        found = self._link.call("Drafts", version_service_pb2.DraftsRequest())
+        return [from_message(DraftInfo, draft) for draft in found.drafts]
+
+    def open(self, prefix: str, *, revision: int | None = None) -> Version:
+        """The newest version, or a retained one. It stays as it is until it is closed."""
+        return Version(self._link, prefix, revision)
+
+    def fetch_into(
+        self,
+        prefix: str,
+        targets: Pairs,
+        *,
+        revision: int | None = None,
+        strict: bool = True,
+        cast: bool = False,
+    ) -> int:
+        """Fills arrays, torch tensors, DTensors and Shards in place. Returns the set's revision.
+
+        Every shape and dtype is checked before anything is written; `cast` allows other dtypes.
+        With `strict`, the keys must be those of the set, but for tied ones.
+        """
+        with self.open(prefix, revision=revision) as version:
+            version.fetch_into(targets, strict=strict, cast=cast)
+            return version.revision
+
+    def history(self, prefix: str) -> list[VersionInfo]:
+        """The newest version and those that the server retains, newest first."""
+        return self._versions("History", build(version_service_pb2.HistoryRequest, prefix=prefix))
+
+    def retained(self) -> list[VersionInfo]:
+        """The older versions of all sets, without their attrs."""
+        return self._versions("Retained", version_service_pb2.RetainedRequest())
+
+    def _versions(self, method: str, request: Any) -> list[VersionInfo]:
+        versions = []
+        while True:
+            page = self._link.call(method, request)
+            versions += [
+                dataclasses.replace(from_message(VersionInfo, one), attrs=dict(one.attrs))
+                for one in page.versions
+            ]
+            if not page.next_page_token:
+                return versions
+            request.page_token = page.next_page_token
+
+    def rollback(self, prefix: str, revision: int, *, if_revision: int | None = None) -> int:
+        """Makes a retained version the newest, at a new revision, which it returns."""
+        kind = version_service_pb2.RollbackRequest
+        request = build(kind, prefix=prefix, revision=revision, if_revision=if_revision)
+        return int(self._link.call("Rollback", request).revision)
+
+    def publish_tree(
+        self, /, prefix: str, tree: Any, place: str | None = None, **options: Any
+    ) -> int:
+        """Publishes nested dicts, lists and tuples of tensors and plain values, with no pickle.
+
+        The options are those of `draft`, so the ranks of a job can each give their DTensors.
+        """
+        tensors, text = trees.flatten(tree)
+        attrs = {**by_key(options.pop("attrs", None), "attrs"), trees.TREE_ATTR: text}
+        with self.draft(prefix, place, attrs=attrs, **options) as draft:
+            draft.put_all(tensors)
+        return draft.revision or 0
+
+    def fetch_tree(
+        self,
+        prefix: str,
+        *,
+        revision: int | None = None,
+        copy: bool = False,
+        framework: str | None = None,
+    ) -> Any:
+        """What `publish_tree` was given. Each tensor comes as it went, or as `framework`'s."""
+
+        def fetch(kinds: Mapping[str, str]) -> dict[str, Any]:
+            fetched: dict[str, Any] = {}
+            for kind in set(kinds.values()):
+                keys = [key for key in kinds if kinds[key] == kind]
+                form = "numpy" if kind == "scalar" else framework or kind
+                found = version.fetch_many(keys, copy=copy, framework=form)
+                found = [value[()] for value in found] if kind == "scalar" else found
+                fetched.update(zip(keys, found, strict=True))
+            return fetched
+
+        with self.open(prefix, revision=revision) as version:
+            if trees.TREE_ATTR not in version.attrs:
+                raise InvalidArgument(f"{prefix!r} was not published as a tree; use fetch_all")
+            return trees.unflatten(version.attrs[trees.TREE_ATTR], fetch)
+
+    def fetch_all(
+        self,
+        prefix: str,
+        *,
+        revision: int | None = None,
+        since: TensorSet | None = None,
+        copy: bool = False,
+        framework: str = "numpy",
+    ) -> TensorSet:
+        """Every tensor under the prefix by key, all from one revision. Options are `fetch`'s.
+
+        `revision` asks for a retained version. With `since`, an earlier result, a tensor that has
+        not changed is not sent again: the new result has the very object that `since` has.
+        """
+        request = build(pb.FetchAllRequest, prefix=prefix, revision=revision)
+        prefix, form = request.prefix.removesuffix("/"), (framework, bool(copy))
+        earlier: dict[str, Any] = {}
+        if since is not None:
+            if not isinstance(since, TensorSet) or (since.prefix, since.form) != (prefix, form):
+                raise InvalidArgument(
+                    f"since must be a result of fetch_all({prefix!r}) with the same options"
+                )
+            earlier = dict(since)
+            request.known.update({k: r for k, r in since.revisions.items() if k in earlier})
+            request.known_instance = since._origin or "unknown"
+            request.known_tags.update({k: tag for k, tag in since._tags.items() if k in earlier})
+        delivery = self._link.download("FetchAll", request, values.access_for(framework, copy))
+        if revision not in (None, delivery.first.revision):
+            raise Unavailable("the server is too old to retain versions; upgrade it")
+        result = TensorSet()
+        result._origin = delivery.first.instance or self._link.options.address
+        if since and not delivery.first.instance and since._origin != result._origin:
+            # A server of the first release takes any revisions for its own.
+            return self.fetch_all(prefix, revision=revision, copy=copy, framework=framework)
+        result._tags = {item.key: item.tag for item in delivery.items if item.tag}
+        result.prefix, result.form, result.revisions, result.lod = prefix, form, {}, {}
+        result.revision, result.attrs = delivery.first.revision, dict(delivery.first.attrs)
+        fetched = values.convert_all(delivery, framework, copy)
+        for item, value in zip(delivery.items, fetched, strict=True):
+            key = item.key
+            result[key] = earlier[key] if value is None else value
+            result.revisions[key] = item.revision
+            if item.lod:
+                result.lod[key] = [level.offsets[:] for level in item.lod]
+        return result

@@ -1,0 +1,238 @@
+"""A storage back end for `torch.distributed.checkpoint`.
+
+    dcp.save(state, storage_writer=TensordWriter(store, "run/ckpt", keep=3))
+    dcp.load(state, storage_reader=TensordReader(store, "run/ckpt"))
+
+The set has plain whole tensors under their own names, so any client can read it. What is not a
+tensor is stored as the bytes that the planner made of it. The attr "tensord.dcp" says which keys
+those are, and where each key lay in the nested state: JSON, deflated and then in base64.
+"""
+
+import base64
+import dataclasses
+import io
+import json
+import secrets
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import StorageReader, StorageWriter, metadata
+from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+
+from tensord import Conflict, Draft, InvalidArgument, NotFound, Shard, Store, Version
+
+__all__ = ["TensordReader", "TensordWriter"]
+
+DCP_ATTR = "tensord.dcp"
+_MAX_DESCRIPTION_BYTES = 256 << 20
+
+
+class TensordWriter(StorageWriter):  # type: ignore[misc]
+    """Saves a checkpoint as one new version of `prefix`. The options are those of `Store.draft`.
+
+    After a save, `revision` is that version's on the coordinator.
+    """
+
+    def __init__(self, store: Store, prefix: str, **draft_options: Any) -> None:
+        super().__init__()
+        if taken := draft_options.keys() & {"rank", "wait"}:
+            raise InvalidArgument(f"TensordWriter sets {min(taken)} itself; leave it out")
+        store.draft(prefix, **draft_options)  # It refuses wrong options now, and not on each rank.
+        self.store, self.prefix = store, prefix
+        self.revision: int | None = None
+        self._options = draft_options
+        self._draft: Draft | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_draft": None}
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return isinstance(checkpoint_id, str) and bool(checkpoint_id)
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        """A `checkpoint_id` is a prefix."""
+        if self._draft is not None:
+            self._draft.abort("its save has failed")
+        self._draft, self.prefix = None, str(checkpoint_id or self.prefix)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self.reset()
+        self.revision = None
+        self._rank = kwargs.get("rank", 0)
+        self._is_alone = not kwargs.get("use_collectives", True)  # No rank hears of the others.
+        self._finishes = is_coordinator or self._is_alone
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Each save has a tag of its own, so it never meets what is left of a failed one."""
+        if self._is_alone:
+            writers = dist.get_world_size() if dist.is_initialized() else 1
+            terms = [{"tag": "dcp", "writers": writers, "rank": self._rank} | self._options]
+        else:
+            tag = f"{self._options.get('tag') or 'dcp'}-{secrets.token_hex(8)}"
+            shared = self._options | {"tag": tag, "writers": len(plans)}
+            terms = [shared | {"rank": rank} for rank in range(len(plans))]
+        own = ({name: given[name] for name in ("tag", "writers", "rank")} for given in terms)
+        return [dataclasses.replace(p, storage_data=t) for p, t in zip(plans, own, strict=True)]
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        options = self._options | plan.storage_data
+        self._draft = draft = self.store.draft(self.prefix, wait=self._finishes, **options).begin()
+        try:
+            pairs = [
+                (item.index.fqn, _value(item, planner.resolve_data(item))) for item in plan.items
+            ]
+            draft.put_all(pairs)
+        except BaseException as error:
+            draft.abort(f"its save raised {error!r:.200}")
+            raise
+        if not self._finishes:  # The coordinator stays, to add what only it knows.
+            draft.finish()
+        sizes = (getattr(value, "value", value).nbytes for _, value in pairs)
+        return _done(
+            [WriteResult(i.index, n, None) for i, n in zip(plan.items, sizes, strict=True)]
+        )
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        draft, self._draft = self._draft, None
+        assert draft is not None
+        with draft:
+            draft.attrs[DCP_ATTR] = _describe(metadata)
+        self.revision = draft.revision
+
+
+class TensordReader(StorageReader):  # type: ignore[misc]
+    """Loads the newest version of `prefix`, or the one at `revision`. All ranks get the same.
+
+    After a load, `revision` is the one that was read. The default planner unpickles whatever was
+    not a tensor, so whoever can write the set can run code in its readers.
+    """
+
+    def __init__(self, store: Store, prefix: str, revision: int | None = None) -> None:
+        super().__init__()
+        self.store, self.prefix, self.revision = store, prefix, revision
+        self._wanted = revision
+        self._version: Version | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_version": None}
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return TensordWriter.validate_checkpoint_id(checkpoint_id)
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        """A `checkpoint_id` is a prefix."""
+        if self._version is not None:
+            self._version.close()
+        self._version, self.prefix = None, str(checkpoint_id or self.prefix)
+
+    def read_metadata(self) -> Any:
+        """It takes no rank, or after a failure a rank would go on without the others."""
+        self.reset()
+        self._version = self.store.open(self.prefix, revision=self._wanted)
+        return _metadata(self._version)
+
+    def set_up_storage_reader(
+        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self._metadata = metadata
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        assert self._version is not None
+        return dataclasses.replace(plan, storage_data=self._version.revision)
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        revisions = {plan.storage_data for plan in plans}
+        return [dataclasses.replace(plan, storage_data=revisions) for plan in plans]
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        """If a publish fell between the ranks, all read the newest version that one has open."""
+        self.revision = max(plan.storage_data)
+        try:
+            version = self._catch_up()
+            items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+            others = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+            saved = self._metadata.state_dict_metadata
+            tensors = [planner.resolve_tensor(item) for item in items]
+            keys = [item.storage_index.fqn for item in items]
+            targets = [
+                (key, Shard(tensor, item.storage_offsets, saved[key].size))
+                for key, item, tensor in zip(keys, items, tensors, strict=True)
+            ]
+            version.fetch_into(targets, strict=False, cast=True)
+            for item, tensor in zip(items, tensors, strict=True):
+                planner.commit_tensor(item, tensor)
+            blobs = version.fetch_many(item.storage_index.fqn for item in others)
+            for item, blob in zip(others, blobs, strict=True):
+                planner.load_bytes(item, io.BytesIO(blob.tobytes()))
+        finally:
+            if len(plan.storage_data) == 1:  # Otherwise a slower rank may have yet to open it.
+                self.reset()
+        return _done(None)
+
+    def _catch_up(self) -> Version:
+        assert self._version is not None
+        if self._version.revision != self.revision:
+            problem = f"{self.prefix!r} was published while the ranks began to load it"
+            self.reset()
+            try:
+                self._version = self.store.open(self.prefix, revision=self.revision)
+            except NotFound as error:
+                raise Conflict(f"{problem}, and {error}") from None
+            if _metadata(self._version) != self._metadata:
+                raise Conflict(f"{problem}, with other keys, shapes or dtypes; load it again")
+        return self._version
+
+
+def _value(item: Any, data: Any) -> Any:
+    if item.type == WriteItemType.BYTE_IO:
+        return np.frombuffer(data.getvalue(), np.uint8)
+    return Shard(data, item.tensor_data.chunk.offsets, item.tensor_data.size)
+
+
+def _describe(saved: Any) -> str:
+    blobs = [
+        key
+        for key, entry in saved.state_dict_metadata.items()
+        if isinstance(entry, metadata.BytesStorageMetadata)
+    ]
+    paths = saved.planner_data if isinstance(saved.planner_data, dict) else {}
+    nested = {key: path for key, path in paths.items() if tuple(path) != (key,)}
+    text = json.dumps({"bytes": blobs, "paths": nested}, separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode(), 1)).decode()
+
+
+def _metadata(version: Version) -> Any:
+    """Each tensor is one chunk, so the planner asks for exactly the boxes that it needs."""
+    described: dict[str, Any] = {"bytes": [], "paths": {}}
+    if DCP_ATTR in version.attrs:
+        packed = base64.b64decode(version.attrs[DCP_ATTR])
+        described = json.loads(zlib.decompressobj().decompress(packed, _MAX_DESCRIPTION_BYTES))
+    blobs, entries, forms = set(described["bytes"]), {}, {}
+    for key in version:
+        info = version.info(key)
+        if key in blobs:
+            entries[key] = metadata.BytesStorageMetadata()
+        elif not isinstance(info.dtype, str):  # Torch has no strings.
+            if (form := (info.dtype, info.shape)) not in forms:
+                size, names = torch.Size(info.shape), info.dtype.names or [info.dtype.name]
+                whole = metadata.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+                properties = metadata.TensorProperties(getattr(torch, names[0]))
+                forms[form] = metadata.TensorStorageMetadata(properties, size, [whole])
+            entries[key] = forms[form]
+    paths = {key: tuple(described["paths"].get(key, [key])) for key in entries}
+    return metadata.Metadata(entries, planner_data=paths)
+
+
+def _done(result: Any) -> Any:
+    future = torch.futures.Future()
+    future.set_result(result)
+    return future

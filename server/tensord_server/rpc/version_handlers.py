@@ -1,0 +1,172 @@
+"""VersionService: drafts, open versions, history, and the leases that the first two rest on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+
+from tensord._common import dtypes
+from tensord.errors import Conflict, InvalidArgument
+from tensord.limits import MAX_INFOS
+from tensord.v1 import local_pb2
+from tensord.v1 import version_service_pb2 as pb
+from tensord.v1.tensor_service_pb2 import ListResponse, PublishResponse
+from tensord_server.catalog import Frozen
+from tensord_server.catalog.names import check_prefix
+from tensord_server.rpc import decode, draft_parts, encode
+from tensord_server.rpc.calls import Caller
+from tensord_server.rpc.decode import optional
+from tensord_server.store import sets, versions
+from tensord_server.store.leases import GONE, Lease
+from tensord_server.store.open_drafts import Terms, Writer
+from tensord_server.store.reads import Reading, Readings
+from tensord_server.store.store import Store
+from tensord_server.tensors.tensor import on_holder
+
+_CAUSE_CHARS = 300
+
+
+def begin_draft(store: Store, request: pb.BeginDraftRequest, caller: Caller) -> pb.Lease:
+    if request.set.members:
+        raise InvalidArgument("a draft begins with no members; send them with PutDraft")
+    terms = Terms(
+        check_prefix(request.set.prefix),
+        request.tag,
+        request.writers if request.HasField("writers") else 1,
+        dtypes.from_code(request.dtype) if request.dtype else None,
+        decode.publish_options(request.set),
+    )
+    with _granting(store, request.lease, caller) as (lease, reply):
+        writer = sets.begin_draft(store, terms, request.rank, optional(request, "timeout_seconds"))
+        store.leases.attach(lease, writer, partial(writer.draft.abandon, writer))
+    return reply
+
+
+def put_draft(store: Store, request: pb.PutDraftRequest, caller: Caller) -> pb.PutDraftResponse:
+    with store.leases.using(request.lease, Writer) as (_, writer):
+        draft = writer.draft
+        with draft.failing():
+            parts = draft_parts.parts(draft.terms.prefix, writer.rank, request.parts)
+        draft.put(writer, parts, caller.receive, caller.is_there)
+    return pb.PutDraftResponse()
+
+
+def map_draft(store: Store, request: local_pb2.MapDraftRequest, caller: Caller) -> Readings:
+    with store.leases.using(request.lease, Writer) as (_, writer):
+        draft = writer.draft
+        with draft.failing():
+            part = draft_parts.mapped_part(draft.terms.prefix, writer.rank, request)
+        if (mapped := draft.map(writer, part, caller.owner, caller.is_there)) is None:
+            return Readings(store, caller.owner)
+    (holder, pin), value = mapped, part.form.whole
+    reading = Reading(on_holder(value.dtype, value.shape, holder), nbytes=value.nbytes, pin=pin)
+    return Readings(store, caller.owner, [reading], [pin])
+
+
+def finish_draft(store: Store, request: pb.FinishDraftRequest, caller: Caller) -> PublishResponse:
+    with store.leases.using(request.lease, Writer) as (lease, writer), store.leases.parked():
+        writer.draft.finish(writer, request.attrs, wait=not request.no_wait)
+        revision = writer.draft.outcome(None if request.no_wait else caller.is_there)
+        # A client that holds its lease may end this call and make it again, as across a fork.
+        if not (revision or request.no_wait or lease.is_watched):
+            store.leases.revoke(lease, GONE)
+    return PublishResponse(revision=revision)
+
+
+def drafts(store: Store, request: pb.DraftsRequest, caller: Caller) -> pb.DraftsResponse:
+    return pb.DraftsResponse(drafts=[asdict(draft.info()) for draft in store.drafts])
+
+
+def open_version(
+    store: Store, request: pb.OpenVersionRequest, caller: Caller
+) -> pb.OpenVersionResponse:
+    with _granting(store, request.lease, caller) as (lease, reply):
+        wanted = request.prefix, optional(request, "revision")
+        with versions.frozen(store, *wanted, caller.is_there) as version:
+            store.catalog.reuse(version)
+            store.leases.attach(lease, version, lambda _: store.catalog.thaw(version))
+            return pb.OpenVersionResponse(
+                lease=reply, revision=version.revision, attrs=version.attrs, page=_page(version, "")
+            )
+
+
+def list_version(store: Store, request: pb.ListVersionRequest, caller: Caller) -> ListResponse:
+    with _reading(store, request.lease) as version:
+        return _page(version, request.page_token)
+
+
+def read_version(store: Store, request: pb.ReadVersionRequest, caller: Caller) -> Readings:
+    if (count := len(request.parts)) > MAX_INFOS:
+        raise InvalidArgument(f"a read of {count} parts is over the limit of {MAX_INFOS}")
+    parts = [(p.key, decode.basic_index(p.index) if p.index else ()) for p in request.parts]
+    with _reading(store, request.lease) as version:
+        return versions.read(store, caller.owner, version, parts)
+
+
+def history(store: Store, request: pb.HistoryRequest, caller: Caller) -> pb.HistoryResponse:
+    prefix = check_prefix(request.prefix)
+    response, filled = pb.HistoryResponse(), 0
+    for version in versions.history(store, prefix, caller.is_there):
+        if filled > encode.PAGE_BYTES:
+            response.next_page_token = response.versions[-1].revision
+            break
+        if not request.page_token or version.revision < request.page_token:
+            filled += response.versions.add(**asdict(version.info(prefix))).ByteSize()
+    return response
+
+
+def retained(store: Store, request: pb.RetainedRequest, caller: Caller) -> pb.RetainedResponse:
+    response, filled, last = pb.RetainedResponse(), 0, request.page_token
+    for prefix, version in store.catalog.history():
+        if prefix > last and filled > encode.PAGE_BYTES:
+            response.next_page_token = last
+            break
+        if prefix > request.page_token:
+            info, last = version._replace(attrs={}).info(prefix), prefix
+            filled += response.versions.add(**asdict(info)).ByteSize()
+    return response
+
+
+def rollback(store: Store, request: pb.RollbackRequest, caller: Caller) -> PublishResponse:
+    terms = request.prefix, request.revision, optional(request, "if_revision")
+    return PublishResponse(revision=versions.rollback(store, *terms, caller.is_there))
+
+
+def renew_lease(store: Store, request: pb.RenewLeaseRequest, caller: Caller) -> pb.LeaseResponse:
+    hold_while = caller.is_there if request.hold else None
+    store.leases.renew(request.lease, request.seconds, request.serial, hold_while)
+    return pb.LeaseResponse()
+
+
+def end_lease(store: Store, request: pb.EndLeaseRequest, caller: Caller) -> pb.LeaseResponse:
+    store.leases.end(request.lease, request.cause[:_CAUSE_CHARS] or "it has given up")
+    return pb.LeaseResponse()
+
+
+@contextmanager
+def _granting(
+    store: Store, request: pb.LeaseRequest, caller: Caller
+) -> Iterator[tuple[Lease, pb.Lease]]:
+    with store.leases.granting(request.id, optional(request, "seconds"), caller.owner) as lease:
+        yield lease, pb.Lease(id=lease.id, is_held=caller.watch(lease))
+
+
+@contextmanager
+def _reading(store: Store, lease_id: bytes) -> Iterator[Frozen]:
+    """The version stays for the block, even if another call ends the lease."""
+    catalog = store.catalog
+    with store.leases.using(lease_id, Frozen) as (_, version):
+        with catalog.transaction():
+            if not version.users:
+                raise Conflict(f"{version.label} has just been closed")
+            catalog.reuse(version)
+        try:
+            yield version
+        finally:
+            catalog.thaw(version)
+
+
+def _page(version: Frozen, after: str) -> ListResponse:
+    return encode.list_page(
+        map(encode.info, versions.listing(version, after, encode.PAGE_NAMES + 1))
+    )

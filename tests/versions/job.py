@@ -1,0 +1,175 @@
+"""The ranks of a real FSDP2 job on gloo. Each function is what one job does."""
+
+import pickle
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import tensord
+from tensord.integrations.dcp import TensordReader, TensordWriter
+
+STEPS = 6
+SAVED_AT = {"sync": 2, "async": 4}
+PROMPT = torch.arange(8)[None]
+CONFIG = LlamaConfig(
+    vocab_size=1001,
+    hidden_size=64,
+    intermediate_size=100,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    tie_word_embeddings=True,
+)
+
+
+class Trainer:
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        self.model, mesh = LlamaForCausalLM(CONFIG), dist.init_device_mesh("cpu", (world(),))
+        self.model.gain = torch.nn.Parameter(torch.ones(1))  # Its other shards are empty.
+        for part in (*self.model.model.layers, self.model):
+            fully_shard(part, mesh=mesh)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-2 * (1 + seed))
+        self.step = 0
+
+    def train(self):
+        random = torch.Generator().manual_seed(self.step * 10 + dist.get_rank())
+        tokens = torch.randint(CONFIG.vocab_size, (2, 8), generator=random)
+        loss = self.model(tokens, labels=tokens).loss
+        loss.backward()
+        self.model.gain.grad = torch.ones_like(self.model.gain)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        return loss.item()
+
+    def state(self):
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer, "step": self.step}
+
+    def load(self, store, prefix):
+        dcp.load(state := self.state(), storage_reader=TensordReader(store, prefix))
+        parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(self.model, self.optimizer, **parts)
+        self.step = state["step"]
+
+
+def world():
+    return dist.get_world_size()
+
+
+def gathered(state):
+    def whole(value):
+        return value.full_tensor() if hasattr(value, "full_tensor") else value
+
+    return torch.utils._pytree.tree_map(whole, state)
+
+
+def run_through(store):
+    trainer, losses, saving = Trainer(0), [], None
+    while trainer.step < STEPS:
+        if trainer.step in SAVED_AT.values():
+            state = trainer.state()
+            whole = gathered(state)
+            with torch.no_grad():
+                logits = trainer.model(PROMPT).logits
+            trainer.model.reshard()
+            if not dist.get_rank():
+                store.publish_tree(f"expected/{trainer.step}", whole)
+                store.feed(f"logits/{trainer.step}", logits)
+        if trainer.step == SAVED_AT["sync"]:
+            dcp.save(state, storage_writer=TensordWriter(store, "sync"))
+        elif trainer.step == SAVED_AT["async"]:
+            writer, group = TensordWriter(store, "async"), dist.new_group()
+            saving = dcp.async_save(state, storage_writer=writer, process_group=group)
+        losses.append(trainer.train())
+    saving.result()
+    store.feed(f"losses/{dist.get_rank()}", losses)
+    print("ready", flush=True)
+    input()
+
+
+def resume(store):
+    for prefix, step in SAVED_AT.items():
+        (trainer := Trainer(1)).load(store, prefix)
+        found, expected = gathered(trainer.state()), store.fetch_tree(f"expected/{step}")
+        assert found["optimizer"].pop("param_groups") == expected["optimizer"].pop("param_groups")
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        if world() == 2:
+            losses = [trainer.train() for _ in range(step, STEPS)]
+            assert losses == store.fetch(f"losses/{dist.get_rank()}")[step:].tolist()
+
+
+def hand_over(store):
+    """With no process group in the way: a cast draft, and a read into other shards."""
+    source, target = Trainer(0).model, Trainer(1).model
+    for pairs in (source.state_dict(), iter(source.state_dict().items())):
+        terms = {"tag": "t", "writers": world(), "rank": dist.get_rank()}
+        with store.draft("policy", dtype=torch.bfloat16, **terms) as draft:
+            draft.put_all(pairs)
+        tied = store["policy/lm_head.weight"], store["policy/model.embed_tokens.weight"]
+        assert tied[0].is_shared_with(tied[1])
+        assert store.fetch_into("policy", target.state_dict(), cast=True) == draft.revision
+        rounded = {k: v.bfloat16().float() for k, v in gathered(source.state_dict()).items()}
+        torch.testing.assert_close(gathered(target.state_dict()), rounded, rtol=0, atol=0)
+
+
+def meet_trouble(store):
+    rank = dist.get_rank()
+
+    class Overtaken(TensordReader):
+        """A publish falls between the two ranks' reads."""
+
+        def read_metadata(self):
+            if rank:
+                dist.barrier()
+                store.publish("raced", self.next)
+            found = super().read_metadata()
+            if not rank:
+                dist.barrier()
+            return found
+
+    for size in (2, 3):
+        if not rank:
+            store.publish("raced", {"w": torch.zeros(2)})
+        dist.barrier()
+        reader, state = Overtaken(store, "raced"), {"w": torch.full((2,), 7.0)}
+        reader.next = {"w": torch.ones(2), **({"more": 1} if size == 3 else {})}
+        if size == 2:
+            dcp.load(state, storage_reader=reader)
+            assert (state["w"].tolist(), reader.revision) == ([1, 1], store.wait("raced"))
+        else:
+            with pytest.raises(dcp.CheckpointException, match="published while the ranks began"):
+                dcp.load(state, storage_reader=reader)
+        dist.barrier()
+
+    class Failing(dcp.DefaultSavePlanner):
+        def resolve_data(self, item):
+            return 1 / 0 if rank else super().resolve_data(item)
+
+    state, writer = Trainer(0).state(), pickle.loads(pickle.dumps(TensordWriter(store, "again")))
+    dcp.save(state, storage_writer=writer)
+    before = store.wait("again")
+    with pytest.raises(dcp.CheckpointException, match="ZeroDivisionError"):
+        dcp.save(state, storage_writer=writer, planner=Failing())
+    assert store.wait("again") == before
+    dist.barrier()
+    dcp.save(state, storage_writer=writer, use_collectives=False)
+    assert store.wait("again") > before
+    (trainer := Trainer(1)).load(store, "again")
+    torch.testing.assert_close(gathered(trainer.state()["model"]), gathered(state["model"]))
+
+
+def main():
+    address, transport, meeting, rank, ranks, *names = sys.argv[1:]
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{meeting}", rank=int(rank), world_size=int(ranks))
+    with tensord.connect(address, transport=transport) as store:
+        for name in names:
+            globals()[name](store)
+    dist.destroy_process_group()

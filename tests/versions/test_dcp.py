@@ -1,0 +1,107 @@
+"""PyTorch's distributed checkpoints and DTensors, with the real packages."""
+
+import itertools
+import secrets
+
+import pytest
+
+import tensord
+from harness import ROOT, finish, python, until
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+_MODULES = (
+    "pytest",
+    "torch.distributed.checkpoint.state_dict",
+    "transformers.models.llama.modeling_llama",
+)
+
+
+@pytest.fixture
+def transport():
+    return "local"
+
+
+@pytest.fixture
+def launch(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    script = f"sys.path.insert(0, {str(ROOT / 'tests')!r}); import versions.job as j; j.main()"
+    started = []
+
+    def start(transports, *names):
+        meeting = tmp_path / secrets.token_hex(4)
+        for rank, transport in enumerate(transports):
+            arguments = store.address, transport, meeting, rank, len(transports), *names
+            started.append(python(script, *arguments, modules=_MODULES))
+        return started[-len(transports) :]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+def test_a_killed_job_resumes_on_any_number_of_ranks(store, launch):
+    for process in (first := launch(["local", "local"], "run_through")):
+        assert process.stdout.readline() == "ready\n"
+    for process in first:
+        process.kill()
+    for process in launch(["local", "remote", "grpc"], "resume"):
+        finish(process)
+    for process in launch(["local", "remote"], "resume", "hand_over", "meet_trouble"):
+        finish(process)
+    until(lambda: not store.drafts())
+
+    from versions.job import CONFIG, PROMPT, LlamaForCausalLM
+
+    saved = store.fetch_all("async", framework="torch")
+    weights = {k.removeprefix("model."): v for k, v in saved.items() if k.startswith("model.")}
+    with tensord.meta_parameters():
+        model = LlamaForCausalLM(CONFIG)
+    tensord.attach(model, {key: value for key, value in weights.items() if key != "gain"})
+    assert torch.equal(model(PROMPT).logits, store.fetch("logits/4", framework="torch"))
+
+
+def test_every_placement_of_a_dtensor_gives_torchs_own_boxes(store):
+    import torch.distributed as dist
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    kinds = [Replicate(), Shard(0), Shard(1)]
+    layouts = [*itertools.product(kinds, kinds), (_StridedShard(0, split_factor=3), Shard(0))]
+    layouts.append((_StridedShard(1, split_factor=2), Replicate()))
+    wholes = [torch.arange(rows * 12.0).reshape(rows, 12) for rows in (1, 7, 12)]
+    cases = {str(n): case for n, case in enumerate(itertools.product(wholes, layouts))}
+    shards = []
+    for rank in range(6):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=6)
+        try:
+            mesh = dist.init_device_mesh("cpu", (2, 3))
+            mine = {k: distribute_tensor(w, mesh, p, src_data_rank=None) for k, (w, p) in cases.items()}
+            with store.draft("set", tag="t", writers=6, rank=rank, wait=False) as draft:
+                draft.put_all(mine)
+            shards.append((mine, {key: torch.zeros_like(value) for key, value in mine.items()}))
+            unreduced = DTensor.from_local(wholes[0], mesh, [Partial(), Replicate()])
+            with pytest.raises(tensord.InvalidArgument, match="redistribute"):
+                store.publish("other", iter([("w", unreduced)]))
+            if rank == 5:
+                store.fetch_into("set", shards[-1][1])
+                for key, value in mine.items():
+                    assert torch.equal(shards[-1][1][key].to_local(), value.to_local())
+        finally:
+            dist.destroy_process_group()
+    for key, found in store.fetch_all("set", framework="torch").items():
+        assert torch.equal(found, cases[key][0]), cases[key][1]
+
+
+def test_torch_targets_are_filled_in_place_and_autograd_knows(store):
+    model = torch.nn.Linear(300, 300)
+    weights = {key: torch.rand_like(value) for key, value in model.state_dict().items()}
+    store.publish("set", weights)
+    loss = model(torch.ones(300, requires_grad=True)).sum()
+    store.fetch_into("set", dict(model.named_parameters()))
+    torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
