@@ -131,7 +131,10 @@ def run() -> Iterator[Row]:
                 if job == "FileSystemWriter":
                     shutil.rmtree(Path(folder, "dcp"), ignore_errors=True)
 
-            for ours, peer, target in ("save", "FileSystemWriter", 3), ("load", "FileSystemReader", 2):
+            for ours, peer, target in (
+                ("save", "FileSystemWriter", 3),
+                ("load", "FileSystemReader", 2),
+            ):
                 samples = take_turns(
                     {job: partial(order, job) for job in (ours, peer)},
                     between=tidy,
@@ -155,7 +158,9 @@ def _quarters(address: str, nbytes: int) -> Iterator[Row]:
                     version.fetch(key, (..., quarter) if axis else quarter)
             moved = Sample("", [(loopback_bytes() - before) / MIB], "MiB")
             whole = Sample("the model", [nbytes / MIB], "MiB")
-            yield Row(f"bytes on the wire for a quarter of each tensor, by {how}", moved, whole, 1 / 0.3)
+            yield Row(
+                f"bytes on the wire for a quarter of each tensor, by {how}", moved, whole, 1 / 0.3
+            )
 
 
 def _rollback(store: tensord.Store) -> Row:

@@ -29,7 +29,7 @@ def test_top_shows_drafts_and_versions(cli, store):
     old = store.publish("set", {"a": 1}, keep=2)
     store.publish("set", {"a": 2})
     draft = store.draft("set", tag="step-\x1b[2J7", writers=3).begin()
-    text, found = cli("top", "--once"), cli.json("top", "--once")
+    text, found = cli("top"), cli.json("top")
     draft.abort()
     assert all(part in text for part in ("DRAFT OF", "1/3", "RETAINED", str(old)))
     assert "\x1b" not in text

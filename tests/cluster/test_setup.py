@@ -189,6 +189,7 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
         "nbytes": 4 << 20,
         "revision": revision,
         "lease": 0,
+        "keep": 1,
         "expires": 0,
     }
     assert json.loads(stored.pop(f"servers/{member.address}")).keys() == {"instance", "lease"}

@@ -14,7 +14,7 @@ from harness import ServerProcess, footprint, settle, until
 from tensord._common.frames import Connection
 from tensord._common.rpcs import METHODS as RPCS
 from tensord.errors import REASON_METADATA
-from tensord.v1 import local_pb2, message_class, tensor_pb2
+from tensord.v1 import local_pb2, message_class, tensor_pb2, version_service_pb2
 from tensord_server.ops.registry import operation
 
 MESSAGES = 5000
@@ -26,6 +26,7 @@ TEXTS = {
     "text": ["float16", "string", "cpu", "V9", "i4,i4"],
 }
 NUMBERS = [0, 0, 1, 1, 2, 3, 4, 6, 8, 24, -1, -2, 2**31 - 1, 2**40, 2**62, 2**63 - 1, -(2**63)]
+WAITS = {"Wait", "FinishDraft", "RenewLease"}
 REALS = [0.0, 0.001, -1.5, float("nan"), float("-inf"), -1e300]
 
 
@@ -101,21 +102,25 @@ def request_for(rng, descriptor):
 
 
 def patience(method):
-    """A damaged Wait can be a valid one with no end, which its caller is free to give up."""
-    return 0.2 if method == "Wait" else 60
+    """A damaged wait can be a valid one with no end, which its caller is free to give up."""
+    return 0.2 if method in WAITS else 60
 
 
-def over_grpc(rng, channel, method):
+def over_grpc(rng, channel, method, leases):
+    """`leases` gets those that the call is granted."""
     rpc = RPCS[method]
     count = rng.randrange(4) if "header" in rpc.input_type.fields_by_name else 1
     requests = [request_for(rng, rpc.input_type) for _ in range(count)]
     call = channel.stream_stream(f"/{rpc.containing_service.full_name}/{method}")
     replies = call(iter(requests), timeout=patience(method))
     with contextlib.suppress(grpc.RpcError):
-        list(replies)
+        for reply in list(replies):
+            if method in ("BeginDraft", "OpenVersion"):
+                granted = message_class(rpc.output_type).FromString(reply)
+                leases.append(getattr(granted, "lease", granted).id)
         return "OK"
     assert replies.code() is not grpc.StatusCode.INTERNAL, (method, requests, replies.details())
-    gave_up = method == "Wait" and replies.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    gave_up = method in WAITS and replies.code() is grpc.StatusCode.DEADLINE_EXCEEDED
     return "TIMEOUT" if gave_up else dict(replies.trailing_metadata())[REASON_METADATA]
 
 
@@ -151,7 +156,7 @@ class RawLocalClient:
         try:
             reply = local_pb2.LocalReply.FromString(self.connection.receive())
         except TimeoutError:
-            assert method == "Wait"
+            assert method in WAITS
             self.connection = None
             return "TIMEOUT"
         if reply.HasField("reservation") or reply.more:
@@ -175,7 +180,7 @@ def reset(store):
 
 
 def test_malformed_messages():
-    rng, outcomes = random.Random(0), Counter()
+    rng, outcomes, leases = random.Random(0), Counter(), []
     methods = [*RPCS, *["Save", "Write", "FetchStream", "Fetch"] * 3]
     with (
         ServerProcess("--log-level", "warning", capacity="64MiB") as server,
@@ -188,8 +193,10 @@ def test_malformed_messages():
             for number in range(MESSAGES):
                 if number % 50 == 0:
                     reset(store)
-                outcomes[over_grpc(rng, channel, rng.choice(methods))] += 1
+                outcomes[over_grpc(rng, channel, rng.choice(methods), leases)] += 1
                 outcomes[local.send(rng, rng.choice(methods))] += 1
+        for lease in leases:  # Over gRPC they would keep their versions until they run out.
+            store._link.call("EndLease", version_service_pb2.EndLeaseRequest(lease=lease))
         del local
         assert min(outcomes[kind] for kind in ("OK", "INVALID_ARGUMENT", "NOT_FOUND")) > 300
         settle(server.pid, baseline)

@@ -66,10 +66,10 @@ def test_release_returns_the_empty_pages_and_moves_nothing():
     place.free(middle)
     stats = place.place.stats()
     assert (stats.releasable_bytes, stats.fragmented_bytes) == (8 * MIB, 2 * MIB)
-    assert place.place.page_map().live_bytes == (PAGE, MIB, 0, 0, 0, 0, MIB, PAGE)
+    assert place.place.page_map(stats).live_bytes == (PAGE, MIB, 0, 0, 0, 0, MIB, PAGE)
     assert place.place.release() == 8 * MIB
     assert (first.block.offset, last.block.offset) == (0, 13 * MIB)
-    assert place.place.page_map().pages == (0, 1, 6, 7)
+    assert place.place.page_map(place.place.stats()).pages == (0, 1, 6, 7)
     place.check()
 
 

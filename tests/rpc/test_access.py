@@ -24,6 +24,8 @@ from tensord_server.rpc.auth_interceptor import MAX_ANONYMOUS_CHECKS
 TOKENS = {"read": "secret-r", "write": ["secret-w", "secret-w2"], "admin": "secret-a"}
 READS = {"Hello", "Fetch", "FetchStream", "FetchAll", "Stat", "List", "Wait"}
 READS |= {"Places", "Stats", "Pins", "Map", "Cluster"}
+READS |= {"Drafts", "OpenVersion", "ListVersion", "ReadVersion", "History", "Retained"}
+READS |= {"RenewLease", "EndLease"}
 ADMIN = {"Release", "Compact", "Snapshot"}
 LARGE = random_bytes(2 * MIB)
 SMALL = {"cpu": "32MiB"}

@@ -33,7 +33,7 @@ def test_every_public_method_has_its_twin(name):
         if inspect.isfunction(function := getattr(blocking, method)):
             other = getattr(twin, method)
             assert inspect.signature(other).parameters == inspect.signature(function).parameters
-            only_builds = method == "topk" or hasattr(handles.Operations, method)
+            only_builds = method in ("topk", "draft", "open") or hasattr(handles.Operations, method)
             assert inspect.iscoroutinefunction(other) != only_builds, method
     for special, method in SPELLED_OUT.items():
         if name in ("Store", "DenseTensor") and special in public_specials(blocking):

@@ -38,13 +38,13 @@ def test_the_export_lists():
     errors = """AlreadyExists Conflict InvalidArgument NotAllocated NotFound OutOfMemory
         PermissionDenied TensordError Timeout Unavailable"""
     records = "CompactResult PageMap PinInfo PlaceStats ReleaseResult TensorInfo TensorSet"
-    records += " ClusterInfo ClusterSet"
+    records += " ClusterInfo ClusterSet Draft DraftInfo Shard Version VersionInfo"
     functions = "attach concat meta_parameters stack"
     twins = "DenseTensor Expression Store StringTensor Tensor connect"
     assert tensord.__all__ == sorted(
         f"{errors} {records} {twins} SnapshotResult Tls aio {functions}".split()
     )
-    assert tensord.aio.__all__ == twins.split()
+    assert tensord.aio.__all__ == sorted(f"{twins} Draft Version".split())
     for module in (tensord, tensord.aio):
         assert all(hasattr(module, name) for name in module.__all__)
 

@@ -25,7 +25,9 @@ def check_history(store):
     first = {"in": SHARED, "out": SHARED, "n": 1}
     second = first | {"n": 2, "words": np.array(["é"], object)}
     assert_set(store.fetch_all("set", revision=middle.revision), second)
-    assert_set(store.fetch_all("set"), second | {"in": 0 * SHARED, "out": 0 * SHARED, "far": SHARED})
+    assert_set(
+        store.fetch_all("set"), second | {"in": 0 * SHARED, "out": 0 * SHARED, "far": SHARED}
+    )
     store.rollback("set", oldest.revision)
     assert_set(store.fetch_all("set"), first)
     assert store["set/in"].is_shared_with(store["set/out"])

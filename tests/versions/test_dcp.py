@@ -79,7 +79,9 @@ def test_every_placement_of_a_dtensor_gives_torchs_own_boxes(store):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=6)
         try:
             mesh = dist.init_device_mesh("cpu", (2, 3))
-            mine = {k: distribute_tensor(w, mesh, p, src_data_rank=None) for k, (w, p) in cases.items()}
+            mine = {
+                k: distribute_tensor(w, mesh, p, src_data_rank=None) for k, (w, p) in cases.items()
+            }
             with store.draft("set", tag="t", writers=6, rank=rank, wait=False) as draft:
                 draft.put_all(mine)
             shards.append((mine, {key: torch.zeros_like(value) for key, value in mine.items()}))

@@ -33,7 +33,10 @@ def box(rows, columns, dtype=int, shape=GRID.shape):
     [
         (box((2, 4), (0, 5)), r"'w' has a gap.*\[2:4, 5:6\]"),
         (lambda draft: None, r"'w' has a gap.*\[2:4, 0:6\]"),
-        (box((1, 4), (0, 6)), r"'w' has an overlap.*\[0:2, 0:6\] of rank 0.*\[1:4, 0:6\] of rank 1"),
+        (
+            box((1, 4), (0, 6)),
+            r"'w' has an overlap.*\[0:2, 0:6\] of rank 0.*\[1:4, 0:6\] of rank 1",
+        ),
         (box((1, 3), (0, 6)), "'w' has an overlap"),  # As many elements as the tensor has.
         (box((2, 4), (0, 6), "float32"), r"(?=.*\[2:4, 0:6\])(?=.*'w')(?=.*float32)(?=.*int64)"),
         (box((2, 4), (0, 6), shape=(4, 7)), r"(?=.*'w')(?=.*\(4, 7\))(?=.*\(4, 6\))"),

@@ -56,9 +56,7 @@ class Leases:
     @contextmanager
     def granting(self, id: bytes, seconds: float | None, owner: Owner) -> Iterator[Lease]:
         """A new lease, to `attach` a subject to. It ends if the block fails."""
-        if id and len(id) != _ID_BYTES:
-            raise InvalidArgument(f"a lease's id has {_ID_BYTES} bytes, not {len(id)}")
-        lease = Lease(id or secrets.token_bytes(_ID_BYTES), owner, _checked(seconds))
+        lease = Lease(_checked_id(id or secrets.token_bytes(_ID_BYTES)), owner, _checked(seconds))
         self.end(lease.id, "it has come again")
         with self._lock:
             self._check_open()
@@ -88,7 +86,8 @@ class Leases:
         """Holds a lease whose subject is of that kind. It may still be ended meanwhile."""
         with self._lock:
             self._check_open()
-            if (lease := self._leases.get(id)) is None or not isinstance(lease.subject, kind):
+            lease = self._leases.get(_checked_id(id))
+            if lease is None or not isinstance(lease.subject, kind):
                 raise Conflict(
                     "the lease of this draft or open version has ended: it was closed, it ran "
                     "out, the connection was lost, or the server has restarted"
@@ -167,6 +166,12 @@ class Leases:
             due = [x for x in self._leases.values() if not x.holds and x.deadline <= now]
         for lease in due:
             self.revoke(lease, f"it made no call for {lease.seconds:g} s")
+
+
+def _checked_id(id: bytes) -> bytes:
+    if len(id) != _ID_BYTES:
+        raise InvalidArgument(f"a lease's id has {_ID_BYTES} bytes, not {len(id)}")
+    return id
 
 
 def _checked(seconds: float | None) -> float:
