@@ -138,7 +138,7 @@ def run() -> Iterator[Row]:
                 samples = take_turns(
                     {job: partial(order, job) for job in (ours, peer)},
                     between=tidy,
-                    check=(lambda _: not order("check")) if ours == "load" else None,  # type: ignore[func-returns-value]
+                    check=(lambda _: not order("check")) if ours == "load" else None,
                 )
                 work = f"`dcp.{ours}` of it on 2 ranks, beside files on a tmpfs"
                 yield Row(work, Sample("", samples[ours].values), samples[peer], target)

@@ -48,7 +48,8 @@ def store(server, transport):
             until(lambda: client.stats().allocated_bytes == 0)
         yield client
     with tensord.connect(server.address) as client:
-        for top in {info.name.partition("/")[0] for info in client.list()}:
+        names = [*client, *(version.prefix for version in client.retained())]
+        for top in {name.partition("/")[0] for name in names}:
             client.delete_all(top)
 
 

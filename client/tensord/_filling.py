@@ -57,9 +57,9 @@ def plan(
             raise InvalidArgument(f"{key!r:.200}: {error}") from None
     if strict:
         missing = [key for memory, key in absent.items() if memory not in fills]
-        refuse(missing, f"are missing from {label}; pass strict=False to leave them", NotFound)
+        refuse(missing, f"cannot be found in {label}; pass strict=False to leave them", NotFound)
         unused = [key for key, info in infos.items() if _view(info) not in used]
-        refuse(unused, f"of {label} have no target; pass strict=False to pass over them")
+        refuse(unused, f"of {label} would go to no target; pass strict=False to pass over them")
     return [fill for fill in fills.values() if 0 not in fill.target.shape]
 
 

@@ -150,6 +150,7 @@ def test_a_full_place_is_not_pinned_whole(tmp_path, monkeypatch):
             if turn == 2:  # With the whole place pinned, none of this would find room.
                 store["t/0"].fill(0)
                 store["t/1"].rename("moved")
+                store.delete("t/6")  # Either may be the one that is being written.
                 store.delete("t/7")
                 store.publish("set", {"w": random_bytes(4 * MIB, 9)}, attrs={"a": "b"})
 

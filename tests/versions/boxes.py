@@ -9,6 +9,7 @@ from harness import assert_same, random_bytes
 from model.arrays import at, dense, indices
 from tensord import Shard
 
+ranks = st.integers(0, 2)
 # Sides on both sides of what travels within a message.
 shapes = st.lists(st.sampled_from([0, 1, 2, 3, 5, 8, 70, 300]), max_size=4).filter(
     lambda dims: math.prod(dims) < 500_000
@@ -35,10 +36,11 @@ def check_boxes(store, data, place=None):
     def shard(value, box):
         return Shard(value, [side.start for side in box], shape)
 
+    tiling = draw_tiling(data, everything) if whole.size else [everything]
+    puts = [(rank, box) for box in tiling for rank in data.draw(st.sets(ranks, min_size=1))]
     drafts = [store.draft("set", place, tag="t", writers=3, rank=r, wait=False) for r in range(3)]
-    for box in draw_tiling(data, everything) if whole.size else [everything]:
-        for rank in data.draw(st.sets(st.integers(0, 2), min_size=1)):
-            drafts[rank].put("w", shard(at(whole, box), box))
+    for rank, box in puts:
+        drafts[rank].put("w", shard(at(whole, box), box))
     for draft in drafts:
         draft.finish()
     with store.open("set") as version:

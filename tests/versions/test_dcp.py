@@ -74,24 +74,26 @@ def test_every_placement_of_a_dtensor_gives_torchs_own_boxes(store):
     layouts.append((_StridedShard(1, split_factor=2), Replicate()))
     wholes = [torch.arange(rows * 12.0).reshape(rows, 12) for rows in (1, 7, 12)]
     cases = {str(n): case for n, case in enumerate(itertools.product(wholes, layouts))}
-    shards = []
+
+    def spread(mesh, scale):
+        return {
+            key: distribute_tensor(whole * scale, mesh, layout, src_data_rank=None)
+            for key, (whole, layout) in cases.items()
+        }
+
     for rank in range(6):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=6)
         try:
             mesh = dist.init_device_mesh("cpu", (2, 3))
-            mine = {
-                k: distribute_tensor(w, mesh, p, src_data_rank=None) for k, (w, p) in cases.items()
-            }
             with store.draft("set", tag="t", writers=6, rank=rank, wait=False) as draft:
-                draft.put_all(mine)
-            shards.append((mine, {key: torch.zeros_like(value) for key, value in mine.items()}))
+                draft.put_all(mine := spread(mesh, 1))
             unreduced = DTensor.from_local(wholes[0], mesh, [Partial(), Replicate()])
             with pytest.raises(tensord.InvalidArgument, match="redistribute"):
                 store.publish("other", iter([("w", unreduced)]))
             if rank == 5:
-                store.fetch_into("set", shards[-1][1])
+                store.fetch_into("set", targets := spread(mesh, 0))
                 for key, value in mine.items():
-                    assert torch.equal(shards[-1][1][key].to_local(), value.to_local())
+                    assert torch.equal(targets[key].to_local(), value.to_local())
         finally:
             dist.destroy_process_group()
     for key, found in store.fetch_all("set", framework="torch").items():

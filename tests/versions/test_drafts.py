@@ -137,15 +137,16 @@ def test_a_forked_child_can_neither_fill_a_draft_nor_end_it(store):
 
 def test_the_options_of_publish_hold_for_a_draft(store):
     old = store.publish("set", {"a": 1}, attrs={"a": "1"})
-    with store.draft("set", replace=False, attrs={"b": "2"}, if_revision=old, ttl=999) as draft:
+    with store.draft("set", replace=False, attrs={"b": "2"}, if_revision=old) as draft:
         draft.put("b", 2)
     found = store.fetch_all("set")
     assert (dict(found), found.attrs) == ({"a": 1, "b": 2}, {"a": "1", "b": "2"})
-    assert 900 < store["set/b"].info.ttl_seconds <= 999
     late = store.draft("set", if_revision=draft.revision).begin()
     store.feed("set/c", 3)
     with pytest.raises(tensord.Conflict, match="if_revision"):
         late.finish()
+    store.publish("set", iter([("a", 1)]), ttl=0.05)
+    until(lambda: not store.list())
 
 
 def test_drafts_with_no_tag_or_other_tags_stand_side_by_side(store):

@@ -172,16 +172,16 @@ def test_history_goes_with_a_set_that_expires(store):
 
 def test_history_spills_first_and_counts_against_the_limits():
     with (
-        Server({"cpu": "16MiB", "disk": "64MiB"}, max_tensors=14) as server,
+        Server({"cpu": "64MiB", "disk": "64MiB"}, max_tensors=14) as server,
         tensord.connect(server.address) as store,
     ):
         store.feed("least recently used", weights(9, 1, 4 * MIB)["w0"])
-        first = store.publish("set", weights(0), keep=3)
+        first = store.publish("set", old := weights(0, nbytes=4 * MIB), keep=3)
         store.publish("set", weights(1))
-        store.feed("more", weights(9, 1, 6 * MIB)["w0"])
+        store.feed("more", weights(9, 1, 42 * MIB)["w0"])
         assert not any(info.spilled for info in store.list())
         assert store.stats("disk").history_bytes >= 2 * MIB
-        assert_set(store.fetch_all("set", revision=first, copy=True), weights(0))
+        assert_set(store.fetch_all("set", revision=first, copy=True), old)
         with pytest.raises(tensord.OutOfMemory, match="4 in older versions"):
             store.publish("set", weights(2, nbytes=8))
 
@@ -198,12 +198,12 @@ def test_fetch_into_checks_everything_before_it_writes(store):
         ({"b": frozen}, InvalidArgument, "read-only"),
         ({"b": [[0] * 3] * 2}, InvalidArgument, "list cannot be filled"),
         ({"b": tensord.Shard(b[:1], (2, 0), (2, 3))}, InvalidArgument, "outside"),
-        ({"b": b, "z": b.copy()}, NotFound, "'z'"),
-        ({}, InvalidArgument, "'b'.*no target"),
+        ({"b": b, "z": b.copy()}, NotFound, "^z cannot be found in set@"),
+        ({}, InvalidArgument, "^b, c of set@.*no target"),
     ):
         with pytest.raises(kind, match=cause):
             store.fetch_into("set", {"a": a} | rest)
-        assert not (a.any() or b.any())
+        assert (a.any(), b.any()) == (False, False)
     assert store.fetch_into("set", {"a": a, "b": b}) == revision
     assert_set({"a": a, "b": b}, {"a": np.arange(3), "b": tied})
     half, swapped = np.zeros((2, 3), "float16"), np.zeros(3, ">i8")
