@@ -32,6 +32,24 @@ def _weights() -> dict[str, Any]:
     return {k: v.clone() for k, v in load_file(hf_hub_download(MODEL, "model.safetensors")).items()}
 
 
+class _NoWriter(TensordWriter):
+    """What is left of a save is PyTorch's own planning, which no back end can go below."""
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        (future := torch.futures.Future()).set_result([])
+        return future
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        return
+
+
+class _NoReader(TensordReader):
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        self.reset()
+        (future := torch.futures.Future()).set_result(None)
+        return future
+
+
 def _rank(orders: Connection, address: str, folder: str, rank: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=RANKS)
@@ -57,6 +75,8 @@ def _rank(orders: Connection, address: str, folder: str, rank: int) -> None:
         "FileSystemWriter": lambda: dcp.save(state, storage_writer=dcp.FileSystemWriter(files)),
         "load": lambda: dcp.load(loaded, storage_reader=TensordReader(store, "ckpt")),
         "FileSystemReader": lambda: dcp.load(loaded, storage_reader=dcp.FileSystemReader(files)),
+        "no save": lambda: dcp.save(state, storage_writer=_NoWriter(store, "ckpt")),
+        "no load": lambda: dcp.load(loaded, storage_reader=_NoReader(store, "ckpt")),
         "check": check,
     }
     orders.send(None)
@@ -127,6 +147,15 @@ def run() -> Iterator[Row]:
             if any(found[key].tobytes() != value.tobytes() for key, value in arrays.items()):
                 raise RuntimeError("the draft's weights differ")
 
+            def do(job: str) -> str:
+                order(job)
+                return job
+
+            def check(job: str) -> bool:
+                if job in ("load", "FileSystemReader"):
+                    order("check")  # A rank that has wrong values dies of it.
+                return True
+
             def tidy(job: str) -> None:
                 if job == "FileSystemWriter":
                     shutil.rmtree(Path(folder, "dcp"), ignore_errors=True)
@@ -136,12 +165,16 @@ def run() -> Iterator[Row]:
                 ("load", "FileSystemReader", 2),
             ):
                 samples = take_turns(
-                    {job: partial(order, job) for job in (ours, peer)},
+                    {job: partial(do, job) for job in (ours, peer, f"no {ours}")},
                     between=tidy,
-                    check=(lambda _: not order("check")) if ours == "load" else None,
+                    check=check,
                 )
                 work = f"`dcp.{ours}` of it on 2 ranks, beside files on a tmpfs"
                 yield Row(work, Sample("", samples[ours].values), samples[peer], target)
+                floor = Sample("", samples[f"no {ours}"].values)
+                yield Row(
+                    "the same with a back end that moves no bytes", floor, samples[peer], None
+                )
         yield from _quarters(server.address, nbytes)
         store.delete_all("ckpt")
         yield _rollback(store)

@@ -21,7 +21,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import StorageReader, StorageWriter, metadata
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
 
 from tensord import Conflict, Draft, InvalidArgument, NotFound, Shard, Store, Version
 
@@ -95,10 +94,7 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
             raise
         if not self._finishes:  # The coordinator stays, to add what only it knows.
             draft.finish()
-        sizes = (getattr(value, "value", value).nbytes for _, value in pairs)
-        return _done(
-            [WriteResult(i.index, n, None) for i, n in zip(plan.items, sizes, strict=True)]
-        )
+        return _done([])  # Results would be pickled and gathered only to reach `finish`.
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         draft, self._draft = self._draft, None
