@@ -1,33 +1,16 @@
 """A server's pull beside a client's remote fetch, and what etcd adds to a read and to a publish."""
 
-import socket
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
 import tensord
 from benchmarks.measure import GIB, KIB, Row, Sample, take_turns
-from benchmarks.servers import first_fetch, process, tensord_server
+from benchmarks.servers import etcd, first_fetch, tensord_server
 
 TENSORS = 64
-
-
-@contextmanager
-def _etcd() -> Iterator[str]:
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        url, peer = (f"http://127.0.0.1:{probe.getsockname()[1]}" for probe in (one, two))
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["etcd", f"--data-dir={folder}", f"--initial-cluster=default={peer}"]
-        command += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
-        command += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
-        with process(command, r"(ready) to serve"):
-            yield url
 
 
 def run() -> Iterator[Row]:
@@ -35,7 +18,7 @@ def run() -> Iterator[Row]:
     given = {str(number): part for number, part in enumerate(np.split(whole, TENSORS))}
     with ExitStack() as stack:
         enter = stack.enter_context
-        url = enter(_etcd())
+        url = enter(etcd())
         source, puller = (enter(tensord_server("4GiB", "--etcd", url)).address for _ in range(2))
         publisher, reader = (enter(tensord.connect(address)) for address in (source, puller))
         remote = enter(tensord.connect(source, transport="remote"))
@@ -63,12 +46,12 @@ def run() -> Iterator[Row]:
                 "": lambda: publisher.publish("n", given, replicas=1),
                 "local publish": lambda: publisher.publish("own", given),
             },
-            rounds=5,
+            rounds=9,
             between=lambda _: (
                 publisher.publish("n", {}, replicas=1) and publisher.publish("own", {})
             ),
         )
-        yield Row("publish 1 GiB with `replicas=1`", samples[""], samples["local publish"], None)
+        yield Row("publish 1 GiB with `replicas=1`", samples[""], samples["local publish"], 0.7)
         publisher.publish("small", {"x": whole[:KIB]}, replicas=2)
         reader.feed("x", whole[:KIB])
         small = {"": first_fetch(reader, "small/x"), "local tensor": first_fetch(reader, "x")}

@@ -6,15 +6,13 @@ Each has a process of `release_jobs.py`, with a client and servers of its own, a
 import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.measure import Row, Sample
+from benchmarks.servers import RELEASE, release_environment
 
-RELEASE = "66ad363"
-_ROOT = Path(__file__).parent.parent
 _NO_WORSE = 1 / 1.1
 _STALL_S = 0.025
 _STALLS = {
@@ -45,13 +43,8 @@ Ask = Callable[[str], float]
 
 
 def run() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(
-            ["git", "archive", RELEASE, "client", "server"], cwd=_ROOT
-        )
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        with _jobs(_ROOT) as ours, _jobs(Path(folder)) as theirs:
-            yield from _rows(ours, theirs)
+    with release_environment() as old, _jobs(os.environ) as ours, _jobs(old) as theirs:
+        yield from _rows(ours, theirs)
 
 
 def _rows(ours: Ask, theirs: Ask) -> Iterator[Row]:
@@ -82,8 +75,7 @@ def _rows(ours: Ask, theirs: Ask) -> Iterator[Row]:
 
 
 @contextmanager
-def _jobs(tree: Path) -> Iterator[Ask]:
-    environment = os.environ | {"PYTHONPATH": f"{tree}/client{os.pathsep}{tree}/server"}
+def _jobs(environment: Mapping[str, str]) -> Iterator[Ask]:
     command = [sys.executable, str(Path(__file__).with_name("release_jobs.py"))]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:

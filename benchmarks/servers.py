@@ -1,15 +1,20 @@
 """Starts the servers that the benchmarks measure, each in a process of its own on loopback."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import tensord
 from tensord._common.dtypes import Array
+
+RELEASE = "66ad363"
 
 
 class Running(NamedTuple):
@@ -30,10 +35,12 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def process(command: Sequence[str], ready: str) -> Iterator[Running]:
+def process(
+    command: Sequence[str], ready: str, env: Mapping[str, str] | None = None
+) -> Iterator[Running]:
     """Runs a command until the block ends. `ready` finds the address in a line of its output."""
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env
     ) as child:
         assert child.stdout is not None
         try:
@@ -48,11 +55,38 @@ def process(command: Sequence[str], ready: str) -> Iterator[Running]:
 
 
 @contextmanager
-def tensord_server(capacity: str, *more: str) -> Iterator[Running]:
+def tensord_server(
+    capacity: str, *more: str, env: Mapping[str, str] | None = None
+) -> Iterator[Running]:
     command = [str(Path(sys.executable).with_name("tensord")), "serve", "--log-level", "warning"]
     options = ["--listen", "127.0.0.1:0", "--place", f"cpu={capacity}"]
-    with process([*command, *options, *more], r" on (\S+)") as running:
+    with process([*command, *options, *more], r" on (\S+)", env) as running:
         yield running
+
+
+@contextmanager
+def etcd() -> Iterator[str]:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        url, peer = (f"http://127.0.0.1:{probe.getsockname()[1]}" for probe in (one, two))
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["etcd", f"--data-dir={folder}", f"--initial-cluster=default={peer}"]
+        command += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
+        command += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
+        with process(command, r"(ready) to serve"):
+            yield url
+
+
+@contextmanager
+def release_environment() -> Iterator[dict[str, str]]:
+    """One in which Python imports the first release, which comes from git history."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["git", "archive", RELEASE, "client", "server"]
+        archive = subprocess.check_output(command, cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield os.environ | {"PYTHONPATH": f"{folder}/client{os.pathsep}{folder}/server"}
 
 
 def first_fetch(store: tensord.Store, name: str) -> Callable[[], Array]:

@@ -12,6 +12,7 @@ import subprocess
 import urllib.request
 from contextlib import ExitStack, suppress
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -173,6 +174,16 @@ def holders(member, prefix):
 
 def weights(seed, count=4, nbytes=1 << 20):
     return {f"w{n}": random_bytes(nbytes, seed * 1000 + n) for n in range(count)}
+
+
+def stepped(given, share=0.01, seed=0):
+    """The next version, in which about that share of each tensor's bytes differs."""
+    rng, changed = np.random.default_rng(seed), {}
+    for key, value in given.items():
+        changed[key] = value.copy()
+        flat = changed[key].reshape(-1).view(np.uint8)
+        flat[rng.integers(0, len(flat), max(1, int(share * len(flat))))] += 1
+    return changed
 
 
 def assert_set(found, expected):

@@ -16,6 +16,7 @@ from tensord.results import (
     PlaceStats,
     ReleaseResult,
     SnapshotResult,
+    Traffic,
     from_message,
 )
 from tensord.v1 import admin_service_pb2 as admin
@@ -69,7 +70,7 @@ class AdminCalls:
             dataclasses.replace(from_message(ClusterSet, s), holders=tuple(s.holders))
             for s in found.sets
         )
-        return ClusterInfo(tuple(found.servers), tuple(sets))
+        return ClusterInfo(tuple(found.servers), tuple(sets), from_message(Traffic, found.traffic))
 
     def drop_replica(self, prefix: str) -> None:
         """Has the server give up its copy of a cluster set. Conflict if the set needs that copy."""

@@ -16,6 +16,7 @@ from tensord._requests import (
     by_key,
     publish_request,
 )
+from tensord._transport.base import Delivery
 from tensord._transport.link import Link
 from tensord.drafts import Draft
 from tensord.errors import InvalidArgument, Unavailable
@@ -203,6 +204,18 @@ class SetCalls:
                 raise InvalidArgument(f"{prefix!r} was not published as a tree; use fetch_all")
             return trees.unflatten(version.attrs[trees.TREE_ATTR], fetch)
 
+    def _download_set(
+        self, request: pb.FetchAllRequest, access: str, earlier: Mapping[str, Any]
+    ) -> Delivery:
+        delivery = self._link.download("FetchAll", request, access)
+        if request.deltas_from and any(item.delta_digest for item in delivery.items):
+            from tensord._convert.patches import patch_all
+
+            if not patch_all(delivery, earlier):
+                request.deltas_from = 0
+                return self._link.download("FetchAll", request, access)
+        return delivery
+
     def fetch_all(
         self,
         prefix: str,
@@ -215,7 +228,8 @@ class SetCalls:
         """Every tensor under the prefix by key, all from one revision. Options are `fetch`'s.
 
         `revision` asks for a retained version. With `since`, an earlier result, a tensor that has
-        not changed is not sent again: the new result has the very object that `since` has.
+        not changed is not sent again: the new result has the very object that `since` has. If the
+        server retains that result's version, only the changed elements of the others travel.
         """
         request = build(pb.FetchAllRequest, prefix=prefix, revision=revision)
         prefix, form = request.prefix.removesuffix("/"), (framework, bool(copy))
@@ -229,7 +243,8 @@ class SetCalls:
             request.known.update({k: r for k, r in since.revisions.items() if k in earlier})
             request.known_instance = since._origin or "unknown"
             request.known_tags.update({k: tag for k, tag in since._tags.items() if k in earlier})
-        delivery = self._link.download("FetchAll", request, values.access_for(framework, copy))
+            request.deltas_from = since.revision if framework != "arrow" else 0
+        delivery = self._download_set(request, values.access_for(framework, copy), earlier)
         if revision not in (None, delivery.first.revision):
             raise Unavailable("the server is too old to retain versions; upgrade it")
         result = TensorSet()

@@ -1,7 +1,7 @@
 """The plain records that calls return. Their fields are documented in the protos."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -115,9 +115,20 @@ class ClusterSet:
 
 
 @dataclass(frozen=True, slots=True)
+class Traffic:
+    """The bytes of one server's pulls: those on the wire, and those that they stood for."""
+
+    sent_bytes: int = 0
+    sent_for_bytes: int = 0
+    received_bytes: int = 0
+    received_for_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class ClusterInfo:
     servers: tuple[str, ...]
     sets: tuple[ClusterSet, ...]
+    traffic: Traffic = field(default=Traffic(), compare=False)  # Of the server that was asked.
 
     def sets_on(self, server: str) -> list[ClusterSet]:
         return [one for one in self.sets if server in one.holders]
@@ -164,7 +175,7 @@ class TensorSet(dict[str, Any]):
 
 def from_message(record: type[T], message: object) -> T:
     """A record from the message that has the same fields."""
-    return record(*(getattr(message, field.name) for field in fields(record)))  # type: ignore[arg-type]
+    return record(*(getattr(message, one.name) for one in fields(record)))  # type: ignore[arg-type]
 
 
 def tensor_info(info: tensor_pb2.TensorInfo) -> TensorInfo:

@@ -72,7 +72,8 @@ def test_a_source_that_dies_in_a_pull_is_replaced_by_another_holder(cluster, hal
     halfway.append(lambda: source.signal(how))
     assert_set(reader.store.fetch_all("m"), given)
     assert not halfway
-    assert publisher.metric("served_bytes_total") == 2 * 96 * MIB
+    assert 96 * MIB < publisher.metric("served_bytes_total") <= (96 + 72) * MIB
+    assert reader.metric("pulled_bytes_total") == 96 * MIB
     assert (reader.metric("pulls_total"), reader.allocated()) == (1, 96 * MIB)
 
 

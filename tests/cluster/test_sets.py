@@ -15,7 +15,7 @@ from clusters import assert_set, holders, weights
 from harness import MIB, assert_same, random_bytes, run_command, until
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server import Server
-from tensord_server.cluster.handlers import MAX_PULLS_SERVED
+from tensord_server.cluster.serving import MAX_PULLS_SERVED
 
 
 def test_a_set_is_bit_equal_on_three_server_processes_and_16_clients_cause_one_pull(cluster):

@@ -190,6 +190,7 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
         "revision": revision,
         "lease": 0,
         "keep": 1,
+        "base": "",
         "expires": 0,
     }
     assert json.loads(stored.pop(f"servers/{member.address}")).keys() == {"instance", "lease"}

@@ -39,6 +39,7 @@ def store(server, transport, double):
             gc.collect()
             until(lambda: not any(client.stats(p).allocated_bytes for p in client.places()))
         yield OnGpu(client._link)
-        for top in {info.name.partition("/")[0] for info in client.list()}:
+        names = [*client, *(version.prefix for version in client.retained())]
+        for top in {name.partition("/")[0] for name in names}:
             client.delete_all(top)
     assert not double or double.broken == []

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clusters import assert_set, weights
+from clusters import assert_set, stepped, weights
 from harness import assert_same
+from tensord_server.store.deltas import pair_of, patch_all
 from versions.boxes import check_boxes
 
 
@@ -30,3 +31,19 @@ def test_history_stays_on_the_gpu(store):
     store.rollback("set", first)
     assert_set(store.fetch_all("set"), weights(0))
     assert {info.place for info in store.list()} == {"gpu:0"}
+
+
+@pytest.mark.parametrize("transport", ["grpc"])
+def test_deltas_are_made_and_applied_on_the_gpu(store, server):
+    store.publish("set", given := weights(0, 2, 3 << 20), "gpu:0", keep=2)
+    old = store.fetch_all("set")
+    store.publish("set", new := stepped(given))
+    assert_set(store.fetch_all("set", since=old), new)
+    assert store.stats("cpu").heap_bytes > 0
+
+    catalog = server._store.catalog
+    (base,) = catalog.older("set")
+    store.create("patched", 3 << 20, "uint8", "gpu:0")
+    pair = pair_of(base.names.get("set/w0").tensor, catalog.get("patched").holder.block)
+    assert patch_all({"w0": (pair, b"".join(base.cache.deltas.get("w0")))}) == set()
+    assert_same(store.fetch("patched"), new["w0"])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensord
-from clusters import Cluster, Etcd, assert_set, weights
+from clusters import Cluster, Etcd, assert_set, stepped, weights
 from harness import ServerProcess, flip_a_bit_in, until
 from snapshots.support import check_populated, populate
 
@@ -99,3 +99,15 @@ def test_a_damaged_copy_on_a_released_server_goes_no_further(released, cluster):
     reader = cluster.embed()
     assert_set(reader.store.fetch_all("m"), given)
     assert reader.metric("mismatches_total") == 1
+
+
+@pytest.mark.parametrize("old", [0, 1], ids=["publisher", "puller"])
+def test_a_step_goes_whole_with_a_released_server_at_either_end(released, cluster, old):
+    members = [cluster.spawn(lease=20), cluster.embed()]
+    members.insert(old, cluster.spawn(env=released, lease=20))
+    members[0].store.publish("m", weights(0), replicas=3)
+    members[0].store.publish("m", given := stepped(weights(0)), replicas=3)
+    for member in members:
+        assert_set(member.store.fetch_all("m"), given)
+    assert members[1].metric("pulled_bytes_total") == 8 << 20
+    assert (members[2].metric("pulled_bytes_total") < 5 << 20) == bool(old)

@@ -26,5 +26,7 @@ def own_array(item: Item, awaited: list[Array]) -> Array | None:
             return array_on(item, data, 0, len(data))
         case "streamed_bytes":
             awaited.append(np.empty(item.streamed_bytes, np.uint8))
+            if item.delta_digest:
+                return awaited[-1]
             return array_on(item, awaited[-1], 0, item.streamed_bytes)
     return None

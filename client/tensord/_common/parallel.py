@@ -14,6 +14,7 @@ from tensord._common.mapping import MADV_POPULATE_WRITE, libc
 from tensord._common.threads import ElasticThreads
 
 _MAX_THREADS = 4
+_MAX_CODING_THREADS = 8  # Past so many, they mostly wait for the GIL.
 _THREAD_BYTES = 4 << 20  # A thread must have this much to do to be worth waking.
 _STREAMED_BYTES = 256 << 20  # libc streams a copy past the cache from a size that may be near this.
 
@@ -21,11 +22,16 @@ _threads = ElasticThreads("tensord-copy")
 os.register_at_fork(after_in_child=_threads.forget)
 
 
-def threads_for(nbytes: int) -> int:
+def threads_for(nbytes: int, most: int = _MAX_THREADS) -> int:
     if nbytes < 2 * _THREAD_BYTES:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(_MAX_THREADS, cores or 1, nbytes // _THREAD_BYTES)
+    return min(most, cores or 1, nbytes // _THREAD_BYTES)
+
+
+def threads_for_coding(nbytes: int) -> int:
+    """For work that the cores bound, and not the bus."""
+    return threads_for(nbytes, _MAX_CODING_THREADS)
 
 
 def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:

@@ -108,5 +108,6 @@ RPCS = {
         _rpc("Hold", Role.write, retried=True),
         _rpc("Describe", Role.write, retried=True),
         _rpc("Pull", Role.write, retried=True),
+        _rpc("PullDeltas", Role.write, retried=True),
     )
 }

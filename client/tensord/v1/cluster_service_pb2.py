@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from tensord.v1 import tensor_service_pb2 as tensord_dot_v1_dot_tensor__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1ftensord/v1/tensor_service.proto\"\x10\n\x0e\x43lusterRequest\"H\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\"\x81\x01\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\"!\n\x0eVersionRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\"\x0e\n\x0cHoldResponse\"!\n\x0eVerifyResponse\x12\x0f\n\x07\x64\x61maged\x18\x01 \x01(\x08\"$\n\x12\x44ropReplicaRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\"\x15\n\x13\x44ropReplicaResponse\"D\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x0f\n\x07\x64igests\x18\x02 \x03(\x0c\",\n\x0bPullRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t2\x9b\x03\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12N\n\x0b\x44ropReplica\x12\x1e.tensord.v1.DropReplicaRequest\x1a\x1f.tensord.v1.DropReplicaResponse\x12@\n\x06Verify\x12\x1a.tensord.v1.VersionRequest\x1a\x1a.tensord.v1.VerifyResponse\x12<\n\x04Hold\x12\x1a.tensord.v1.VersionRequest\x1a\x18.tensord.v1.HoldResponse\x12<\n\x08\x44\x65scribe\x12\x1a.tensord.v1.VersionRequest\x1a\x14.tensord.v1.Manifest\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1ftensord/v1/tensor_service.proto\"\x10\n\x0e\x43lusterRequest\"n\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\x12$\n\x07traffic\x18\x03 \x01(\x0b\x32\x13.tensord.v1.Traffic\"i\n\x07Traffic\x12\x12\n\nsent_bytes\x18\x01 \x01(\x04\x12\x16\n\x0esent_for_bytes\x18\x02 \x01(\x04\x12\x16\n\x0ereceived_bytes\x18\x03 \x01(\x04\x12\x1a\n\x12received_for_bytes\x18\x04 \x01(\x04\"\x81\x01\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\"!\n\x0eVersionRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\"\x0e\n\x0cHoldResponse\"!\n\x0eVerifyResponse\x12\x0f\n\x07\x64\x61maged\x18\x01 \x01(\x08\"$\n\x12\x44ropReplicaRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\"\x15\n\x13\x44ropReplicaResponse\"D\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x0f\n\x07\x64igests\x18\x02 \x03(\x0c\"<\n\x0bPullRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t\x12\x0e\n\x06puller\x18\x03 \x01(\t2\xda\x03\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12N\n\x0b\x44ropReplica\x12\x1e.tensord.v1.DropReplicaRequest\x1a\x1f.tensord.v1.DropReplicaResponse\x12@\n\x06Verify\x12\x1a.tensord.v1.VersionRequest\x1a\x1a.tensord.v1.VerifyResponse\x12<\n\x04Hold\x12\x1a.tensord.v1.VersionRequest\x1a\x18.tensord.v1.HoldResponse\x12<\n\x08\x44\x65scribe\x12\x1a.tensord.v1.VersionRequest\x1a\x14.tensord.v1.Manifest\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12=\n\nPullDeltas\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,23 +25,25 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CLUSTERREQUEST']._serialized_start=81
   _globals['_CLUSTERREQUEST']._serialized_end=97
   _globals['_CLUSTERRESPONSE']._serialized_start=99
-  _globals['_CLUSTERRESPONSE']._serialized_end=171
-  _globals['_CLUSTERSET']._serialized_start=174
-  _globals['_CLUSTERSET']._serialized_end=303
-  _globals['_VERSIONREQUEST']._serialized_start=305
-  _globals['_VERSIONREQUEST']._serialized_end=338
-  _globals['_HOLDRESPONSE']._serialized_start=340
-  _globals['_HOLDRESPONSE']._serialized_end=354
-  _globals['_VERIFYRESPONSE']._serialized_start=356
-  _globals['_VERIFYRESPONSE']._serialized_end=389
-  _globals['_DROPREPLICAREQUEST']._serialized_start=391
-  _globals['_DROPREPLICAREQUEST']._serialized_end=427
-  _globals['_DROPREPLICARESPONSE']._serialized_start=429
-  _globals['_DROPREPLICARESPONSE']._serialized_end=450
-  _globals['_MANIFEST']._serialized_start=452
-  _globals['_MANIFEST']._serialized_end=520
-  _globals['_PULLREQUEST']._serialized_start=522
-  _globals['_PULLREQUEST']._serialized_end=566
-  _globals['_CLUSTERSERVICE']._serialized_start=569
-  _globals['_CLUSTERSERVICE']._serialized_end=980
+  _globals['_CLUSTERRESPONSE']._serialized_end=209
+  _globals['_TRAFFIC']._serialized_start=211
+  _globals['_TRAFFIC']._serialized_end=316
+  _globals['_CLUSTERSET']._serialized_start=319
+  _globals['_CLUSTERSET']._serialized_end=448
+  _globals['_VERSIONREQUEST']._serialized_start=450
+  _globals['_VERSIONREQUEST']._serialized_end=483
+  _globals['_HOLDRESPONSE']._serialized_start=485
+  _globals['_HOLDRESPONSE']._serialized_end=499
+  _globals['_VERIFYRESPONSE']._serialized_start=501
+  _globals['_VERIFYRESPONSE']._serialized_end=534
+  _globals['_DROPREPLICAREQUEST']._serialized_start=536
+  _globals['_DROPREPLICAREQUEST']._serialized_end=572
+  _globals['_DROPREPLICARESPONSE']._serialized_start=574
+  _globals['_DROPREPLICARESPONSE']._serialized_end=595
+  _globals['_MANIFEST']._serialized_start=597
+  _globals['_MANIFEST']._serialized_end=665
+  _globals['_PULLREQUEST']._serialized_start=667
+  _globals['_PULLREQUEST']._serialized_end=727
+  _globals['_CLUSTERSERVICE']._serialized_start=730
+  _globals['_CLUSTERSERVICE']._serialized_end=1204
 # @@protoc_insertion_point(module_scope)

@@ -11,12 +11,26 @@ class ClusterRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ClusterResponse(_message.Message):
-    __slots__ = ("servers", "sets")
+    __slots__ = ("servers", "sets", "traffic")
     SERVERS_FIELD_NUMBER: _ClassVar[int]
     SETS_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     servers: _containers.RepeatedScalarFieldContainer[str]
     sets: _containers.RepeatedCompositeFieldContainer[ClusterSet]
-    def __init__(self, servers: _Optional[_Iterable[str]] = ..., sets: _Optional[_Iterable[_Union[ClusterSet, _Mapping]]] = ...) -> None: ...
+    traffic: Traffic
+    def __init__(self, servers: _Optional[_Iterable[str]] = ..., sets: _Optional[_Iterable[_Union[ClusterSet, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ...) -> None: ...
+
+class Traffic(_message.Message):
+    __slots__ = ("sent_bytes", "sent_for_bytes", "received_bytes", "received_for_bytes")
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SENT_FOR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FOR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    sent_bytes: int
+    sent_for_bytes: int
+    received_bytes: int
+    received_for_bytes: int
+    def __init__(self, sent_bytes: _Optional[int] = ..., sent_for_bytes: _Optional[int] = ..., received_bytes: _Optional[int] = ..., received_for_bytes: _Optional[int] = ...) -> None: ...
 
 class ClusterSet(_message.Message):
     __slots__ = ("prefix", "revision", "replicas", "tensors", "nbytes", "holders", "state")
@@ -71,9 +85,11 @@ class Manifest(_message.Message):
     def __init__(self, set: _Optional[_Union[_tensor_service_pb2.PublishRequest, _Mapping]] = ..., digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("version", "keys")
+    __slots__ = ("version", "keys", "puller")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    PULLER_FIELD_NUMBER: _ClassVar[int]
     version: str
     keys: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ...) -> None: ...
+    puller: str
+    def __init__(self, version: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., puller: _Optional[str] = ...) -> None: ...

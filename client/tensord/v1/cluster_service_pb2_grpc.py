@@ -48,6 +48,11 @@ class ClusterServiceStub(object):
                 request_serializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
                 )
+        self.PullDeltas = channel.unary_stream(
+                '/tensord.v1.ClusterService/PullDeltas',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
+                )
 
 
 class ClusterServiceServicer(object):
@@ -101,6 +106,15 @@ class ClusterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PullDeltas(self, request, context):
+        """Returns deltas from the version's base, which etcd names, for a leading part of the keys. Each
+        item has its key. A key that is passed over has no delta, and with no item none of them has.
+        NOT_FOUND if this server has no deltas of the version, and ABORTED as for Pull.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -131,6 +145,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
             ),
             'Pull': grpc.unary_stream_rpc_method_handler(
                     servicer.Pull,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_tensor__service__pb2.Download.SerializeToString,
+            ),
+            'PullDeltas': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullDeltas,
                     request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_tensor__service__pb2.Download.SerializeToString,
             ),
@@ -244,6 +263,23 @@ class ClusterService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/tensord.v1.ClusterService/Pull',
+            tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
+            tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PullDeltas(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/tensord.v1.ClusterService/PullDeltas',
             tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
             tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
             options, channel_credentials,

@@ -107,7 +107,7 @@ class Download(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card", "tag")
+    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card", "tag", "delta_digest")
     KEY_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +124,7 @@ class Item(_message.Message):
     LOD_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
+    DELTA_DIGEST_FIELD_NUMBER: _ClassVar[int]
     key: str
     dtype: _tensor_pb2.DType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -140,7 +141,8 @@ class Item(_message.Message):
     lod: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.LodLevel]
     card: int
     tag: bytes
-    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ..., tag: _Optional[bytes] = ...) -> None: ...
+    delta_digest: bytes
+    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ..., tag: _Optional[bytes] = ..., delta_digest: _Optional[bytes] = ...) -> None: ...
 
 class StatRequest(_message.Message):
     __slots__ = ("names", "whole_lod")
@@ -338,7 +340,7 @@ class PublishResponse(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class FetchAllRequest(_message.Message):
-    __slots__ = ("prefix", "known", "known_instance", "known_tags", "revision")
+    __slots__ = ("prefix", "known", "known_instance", "known_tags", "revision", "deltas_from")
     class KnownEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -358,12 +360,14 @@ class FetchAllRequest(_message.Message):
     KNOWN_INSTANCE_FIELD_NUMBER: _ClassVar[int]
     KNOWN_TAGS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    DELTAS_FROM_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     known: _containers.ScalarMap[str, int]
     known_instance: str
     known_tags: _containers.ScalarMap[str, bytes]
     revision: int
-    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ..., revision: _Optional[int] = ...) -> None: ...
+    deltas_from: int
+    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ..., revision: _Optional[int] = ..., deltas_from: _Optional[int] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
     __slots__ = ("name", "after", "timeout_seconds")

@@ -41,6 +41,7 @@ class Frozen:
     # Those that had a live mapping when it froze. Whoever froze it must give it copies.
     mapped: set[Holder] = field(default_factory=set)
     since: float = field(default_factory=time.monotonic)
+    cache: object = None  # What the store has derived from it, and keeps while it lives.
 
     @property
     def label(self) -> str:
@@ -89,7 +90,7 @@ class Freezer:
         self._by_prefix[version.prefix].remove(version)
         if not self._by_prefix[version.prefix]:
             del self._by_prefix[version.prefix]
-        leaves, version.names = list(version.names.leaves), Names()
+        leaves, version.names, version.cache = list(version.names.leaves), Names(), None
         return leaves
 
     def thaw(self, leaves: list[Leaf]) -> None:

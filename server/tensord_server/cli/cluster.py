@@ -36,6 +36,18 @@ def cluster_lines(found: ClusterInfo) -> Iterator[str]:
         header = ("SET", "REVISION", "TENSORS", "SIZE", "REPLICAS", "STATE", "HOLDERS")
         yield ""
         yield from columns([header, *map(_row, found.sets)], right=(2, 3, 4))
+    traffic = found.traffic
+    pulls = [
+        (way, format_size(nbytes), format_size(whole))
+        for way, nbytes, whole in (
+            ("sent", traffic.sent_bytes, traffic.sent_for_bytes),
+            ("received", traffic.received_bytes, traffic.received_for_bytes),
+        )
+        if whole
+    ]
+    if pulls:
+        yield ""
+        yield from columns([("THIS SERVER", "ON THE WIRE", "STOOD FOR"), *pulls], right=(1, 2))
 
 
 def _row(one: ClusterSet) -> tuple[str, ...]:

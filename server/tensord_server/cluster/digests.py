@@ -1,4 +1,4 @@
-"""Digests of tensors and of whole versions. Writers are trusted, so they guard against accidents.
+"""Digests of a version's tensors, and of the whole version.
 
 They are XXH3-128. Servers of the first release send SHA-256, which is told apart by its length.
 """
@@ -7,10 +7,10 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import xxhash
 
+from tensord._common.digests import digest
 from tensord._common.parallel import run_all, threads_for
 from tensord_server.catalog import Version
 from tensord_server.memory.transfer import outlets
@@ -23,23 +23,22 @@ def digests_of(tensors: Sequence[Tensor], size: int = DIGEST_BYTES) -> list[byte
     """Of each tensor's dtype, shape and holder. The caller has claimed the holders."""
     found = [b""] * len(tensors)
 
-    def digest(position: int, tensor: Tensor) -> None:
-        state: Any = xxhash.xxh3_128() if size == DIGEST_BYTES else hashlib.sha256()
-        state.update(f"{tensor.dtype} {tensor.shape}\n".encode())
-        for array in outlets(tensor.holder.block, tensor.holder.nbytes):
-            state.update(array.data)
-        found[position] = state.digest()
+    kind = xxhash.xxh3_128 if size == DIGEST_BYTES else hashlib.sha256
+
+    def find(position: int, tensor: Tensor) -> None:
+        arrays = outlets(tensor.holder.block, tensor.holder.nbytes)
+        found[position] = digest(tensor.dtype, tensor.shape, arrays, kind)
 
     threads = threads_for(sum(tensor.holder.nbytes for tensor in tensors))
-    run_all([partial(digest, *numbered) for numbered in enumerate(tensors)], threads)
+    run_all([partial(find, *numbered) for numbered in enumerate(tensors)], threads)
     return found
 
 
 def seal(tensors: Mapping[str, Tensor]) -> None:
     """Gives each tensor's holder its digest. The caller has claimed them all."""
     distinct = {tensor.holder: tensor for tensor in tensors.values()}
-    for holder, digest in zip(distinct, digests_of(list(distinct.values())), strict=True):
-        holder.digest = digest
+    for holder, found in zip(distinct, digests_of(list(distinct.values())), strict=True):
+        holder.digest = found
 
 
 def mismatches(tensors: Mapping[str, Tensor], expected: Mapping[str, bytes]) -> list[str]:

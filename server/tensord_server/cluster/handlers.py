@@ -1,55 +1,46 @@
 """ClusterService: the list of servers and sets, and the calls between servers."""
 
-import threading
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 
-from tensord.errors import Conflict, InvalidArgument, NotFound
+from tensord.errors import NotFound
+from tensord.results import Traffic
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server.catalog.names import check_prefix
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import Replicas
+from tensord_server.cluster.serving import Serving
 from tensord_server.rpc.calls import Caller
 from tensord_server.store.reads import Readings
 from tensord_server.store.store import Store
-
-MAX_PULLS_SERVED = 2  # At once. More would only share the same link, and all finish late.
-
-
-@dataclass(slots=True)
-class _Served(Readings):
-    """A pull's bytes. Leaving it lets the next pull in."""
-
-    done: Callable[[], None] = lambda: None
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            Readings.__exit__(self)
-        finally:
-            self.done()
 
 
 class Handlers:
     """Each public method serves the RPC of its name."""
 
     def __init__(
-        self, mirror: Mirror, replicas: Replicas, pulls: Pulls, reconciler: Reconciler
+        self,
+        mirror: Mirror,
+        replicas: Replicas,
+        pulls: Pulls,
+        serving: Serving,
+        reconciler: Reconciler,
     ) -> None:
-        self.served_bytes = 0
         self._mirror = mirror
         self._replicas = replicas
         self._pulls = pulls
         self._reconciler = reconciler
-        self._serving = threading.BoundedSemaphore(MAX_PULLS_SERVED)
-        self._counting = threading.Lock()
+        self._serving = serving
 
     def describe(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.Manifest:
         return self._replicas.manifest(request.version)
 
     def cluster(self, *_: object) -> pb.ClusterResponse:
-        return pb.ClusterResponse(**asdict(self._mirror.refresh().summary()))
+        sent = self._serving.sent_bytes, self._serving.sent_for_bytes
+        traffic = Traffic(*sent, self._pulls.pulled_bytes, self._pulls.pulled_for_bytes)
+        summary = replace(self._mirror.refresh().summary(), traffic=traffic)
+        return pb.ClusterResponse(**asdict(summary))
 
     def drop_replica(
         self, _: Store, request: pb.DropReplicaRequest, __: Caller
@@ -74,17 +65,7 @@ class Handlers:
         return pb.HoldResponse()
 
     def pull(self, store: Store, request: pb.PullRequest, caller: Caller) -> Readings:
-        keys = request.keys[:]
-        if len(set(keys)) < len(keys):
-            raise InvalidArgument("a pull may name each key once")
-        if not self._serving.acquire(blocking=False):
-            raise Conflict(f"this server is sending {MAX_PULLS_SERVED} pulls; ask another replica")
-        try:
-            readings = _Served(store, caller.owner, done=self._serving.release)
-            self._replicas.pin(request.version, keys, readings)
-        except BaseException:
-            self._serving.release()
-            raise
-        with self._counting:
-            self.served_bytes += sum(reading.nbytes for reading in readings.items)
-        return readings
+        return self._serving.tensors(request, caller.owner)
+
+    def pull_deltas(self, store: Store, request: pb.PullRequest, caller: Caller) -> Readings:
+        return self._serving.deltas(request, caller.owner)

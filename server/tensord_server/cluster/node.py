@@ -19,6 +19,7 @@ from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.resolver import ClusterResolver
+from tensord_server.cluster.serving import Serving
 from tensord_server.cluster.view import View
 from tensord_server.store.store import Store
 
@@ -60,7 +61,8 @@ class Node:
         publisher = Publisher(store, etcd, mirror, membership, replicas, peers, reconciler)
         descriptions = Descriptions(mirror, peers)
         store.resolver = ClusterResolver(store, mirror, replicas, pulls, descriptions, publisher)
-        self.handlers = Handlers(mirror, replicas, pulls, reconciler)
+        self.serving = Serving(store, replicas)
+        self.handlers = Handlers(mirror, replicas, pulls, self.serving, reconciler)
 
     def start(self, address: str, instance: str) -> None:
         """Joins before it returns, if etcd is in reach; otherwise as soon as it is."""

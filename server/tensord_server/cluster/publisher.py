@@ -10,7 +10,7 @@ import math
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +21,7 @@ from tensord.v1.cluster_service_pb2 import VersionRequest
 from tensord_server.catalog import Attrs, check_revision
 from tensord_server.catalog.names import overlap
 from tensord_server.cluster.digests import seal
+from tensord_server.cluster.encoding import encoding
 from tensord_server.cluster.etcd import Etcd, Put, Refused
 from tensord_server.cluster.manifests import manifest_of
 from tensord_server.cluster.membership import Membership
@@ -94,7 +95,8 @@ class Publisher:
             members.nbytes,
             keep=request.keep or (last.keep if last else 1),
         )
-        with self._drafting(record):
+        base = last.version if last and len(view.servers) > 1 else ""
+        with self._drafting(record), ExitStack() as encoder:
             with Draft(pool, members, Attrs(request.attrs)) as draft:
                 draft.put([place.name] * len(members.values), receiver)
                 with draft.reading():
@@ -105,7 +107,9 @@ class Publisher:
                     replica = Replica(
                         draft.finish(id=record.version, keep=record.keep), is_own=True
                     )
-                    record = replace(record, digest=replica.digest)
+                    encoder.enter_context(encoding(pool, self._replicas, base, replica))
+                    base = "" if replica.deltas is None else base
+                    record = replace(record, digest=replica.digest, base=base)
                     self._stage(replica, record)
             return self._commit(record, request)
 

@@ -7,31 +7,28 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from tensord._common.dtypes import Array
 from tensord._common.places import DEFAULT_PLACE
 from tensord._common.sizes import format_size
 from tensord._common.threads import ElasticThreads
-from tensord._transport.link import Link
-from tensord.errors import TensordError, Unavailable
-from tensord.v1 import cluster_service_pb2 as pb
-from tensord.v1.tensor_service_pb2 import Item
-from tensord_server.cluster.digests import mismatches, seal
+from tensord.errors import NotFound, TensordError, Unavailable
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.replicas import Replica, Replicas
 from tensord_server.cluster.sources import Sources, Unwanted
+from tensord_server.cluster.transfers import Transfer
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Pool
-from tensord_server.memory.transfer import Target, inlets
+from tensord_server.memory.transfer import Target
 from tensord_server.rpc import decode
+from tensord_server.store.deltas import Deltas
 from tensord_server.store.drafts import Draft, check_attrs
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.tensor import on_holder
@@ -53,7 +50,7 @@ class Pulls:
     ) -> None:
         self.completed: Counter[str] = Counter()  # By cause, as is the next.
         self.failed: Counter[str] = Counter()
-        self.pulled_bytes = self.reused_bytes = self.mismatches = 0
+        self.pulled_bytes = self.pulled_for_bytes = self.reused_bytes = self.mismatches = 0
         self.seconds = 0.0
         self.failed_at: dict[str, float] = {}  # By version, on the monotonic clock.
         self._pool = pool
@@ -65,6 +62,7 @@ class Pulls:
         self._jobs: dict[str, Future[None]] = {}  # By version.
         self._busy: set[str] = set()  # A prefix has one pull at a time, so each builds on the last.
         self._threads = ElasticThreads("tensord-pull")
+        self._patchers = ElasticThreads("tensord-patch")
         self._stopped = False
 
     def start(self, record: Record, cause: str) -> Future[None]:
@@ -91,6 +89,7 @@ class Pulls:
             self._stopped = True
         self._peers.close()
         self._threads.shutdown()
+        self._patchers.shutdown()
 
     def _run(self, record: Record, cause: str) -> None:
         with self._changed:
@@ -138,7 +137,7 @@ class Pulls:
     ) -> int | None:
         """Returns the bytes transferred, or None if the manifest was not the publisher's."""
         prefix, (described_by, manifest) = record.prefix, sources.manifest()
-        failed_before = sources.failures.copy()
+        failed_before, deltas = sources.failures.copy(), Deltas(self._pool)
         members = decode.members(prefix, manifest.set)
         attrs, keys = check_attrs(manifest.set.attrs), members.first_keys()
         named = zip(manifest.set.members, manifest.digests, strict=True)
@@ -152,53 +151,40 @@ class Pulls:
             if place.allocator.allocated_bytes + nbytes > place.sure_bytes and not can_spill:
                 self._replicas.drop_replaced(prefix, orphan_too=True)
             place.warm_up(nbytes)
+            transfer = Transfer(record, sources, digests, deltas, self._count_mismatch)
             with Draft(self._pool, members, attrs) as draft:
-                fill = partial(self._fill, record, sources, lacking, digests)
+                fill = partial(self._fill, record, transfer, lacking)
                 draft.put([place.name] * len(lacking), fill, reused)
-                version = Replica(draft.finish(id=record.version, keep=record.keep))
+                version = Replica(draft.finish(id=record.version, keep=record.keep), deltas)
                 if record.digest not in ("", version.digest):
                     sources.failures = failed_before  # The others were held to wrong digests.
-                    sources.failures[described_by] = self._mismatch(record, described_by, "the set")
+                    sources.failures[described_by] = transfer.mismatch(described_by, "the set")
                     return None
+                if transfer.has_bad_patch:  # A damaged base must not stay on as history.
+                    with suppress(NotFound):
+                        self._replicas.verify(record.base)
                 with self._changed:
                     self.completed[cause] += 1
-                    self.pulled_bytes += nbytes
+                    self.pulled_bytes += transfer.nbytes
+                    self.pulled_for_bytes += nbytes
                     self.reused_bytes += record.nbytes - nbytes
                     self.seconds += time.monotonic() - started
                 self._replicas.stage(version, record.revision)
-        return nbytes
+        return transfer.nbytes
+
+    def _count_mismatch(self) -> None:
+        with self._changed:
+            self.mismatches += 1
 
     def _fill(
         self,
         record: Record,
-        sources: Sources,
+        transfer: Transfer,
         values: dict[str, Incoming],
-        digests: dict[str, bytes],
         targets: Sequence[Target],
     ) -> None:
-        """Downloads the values, each by its key, and checks them."""
-        holders = cast(Sequence[Holder], targets)
-        request = pb.PullRequest(version=record.version, keys=values)
-
-        def land(items: Sequence[Item]) -> Iterable[Array]:
-            if [item.streamed_bytes for item in items] != [v.nbytes for v in values.values()]:
-                raise Unavailable("it sent other tensors than its manifest has")
-            return inlets(holders)
-
-        def download(link: Link) -> None:
-            link.download_into("Pull", request, land)
-            pairs = zip(values.items(), holders, strict=True)
-            seal(tensors := {k: on_holder(v.dtype, v.shape, h) for (k, v), h in pairs})
-            if wrong := mismatches(tensors, digests):
-                with suppress(TensordError):  # The first release cannot check its copy.
-                    link.call("Verify", pb.VersionRequest(version=record.version))
-                raise self._mismatch(record, link.options.address, repr(wrong[0]))
-
-        if holders:
-            sources.ask(download)
-
-    def _mismatch(self, record: Record, source: str, what: str) -> Unavailable:
-        log.warning("%s sent a damaged %r: %s fails its digest", source, record.prefix, what)
-        with self._changed:
-            self.mismatches += 1
-        return Unavailable(f"it sent damaged bytes: {what:.200} fails its digest")
+        pairs = zip(values.items(), cast(Sequence[Holder], targets), strict=True)
+        transfer.want({key: on_holder(v.dtype, v.shape, holder) for (key, v), holder in pairs})
+        with self._replicas.members(record.base) as bases:
+            transfer.patch(bases, self._patchers)
+        transfer.finish()

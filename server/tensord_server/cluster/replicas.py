@@ -10,7 +10,7 @@ be the last copy, so it stays until a later one is named or it is deleted here.
 import logging
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -29,6 +29,7 @@ from tensord_server.cluster.manifests import distinct, manifest_of
 from tensord_server.cluster.view import View
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
+from tensord_server.store.deltas import Deltas
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import Tensor
@@ -41,6 +42,7 @@ class Replica:
     """Each member of the version is all of its holder, which has its digest."""
 
     version: Version
+    deltas: Deltas | None = None  # From the base that its record names.
     is_own: bool = False  # It was published here, and so replaces this server's local names.
     is_replaced: bool = False
     is_orphan: bool = False  # etcd knows nothing of it.
@@ -231,6 +233,16 @@ class Replicas:
             with self._lock:
                 self._release(kept)
 
+    @contextmanager
+    def members(self, version: str, others: Iterable[Tensor] = ()) -> Iterator[dict[str, Tensor]]:
+        """A version's tensors by key, or none if it is not here. It claims them with the others."""
+        tensors: dict[str, Tensor] = {}
+        with Scope(self._store.pool) as scope:
+            with suppress(NotFound), self._borrowed(version) as found:
+                tensors = dict(found.version.tensors())
+                scope.share({x.holder for x in (*tensors.values(), *others)}, is_use=False)
+            yield tensors
+
     def pin(self, version: str, keys: Sequence[str], readings: Readings) -> None:
         """Fills `readings` with those members."""
         with self._borrowed(version) as found:
@@ -347,6 +359,8 @@ class Replicas:
             with self._catalog.transaction() as transaction:
                 transaction.replace_shared(version.prefix, None)
         del self._versions[version.id]
+        if version.deltas is not None:
+            version.deltas.drop()
         self._release(version.holders())
         self._unread.notify_all()
 

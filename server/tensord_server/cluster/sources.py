@@ -1,16 +1,16 @@
 """Finds a server that can send what it has of a version.
 
-A server sends only a few pulls at a time. Those turned away ask the others, whose number grows with
-each pull, so a set spreads as a tree and not from its publisher alone.
+A server sends a version to only a few others at a time. Those turned away ask the rest, whose
+number grows with each pull, so a set spreads as a tree and not from its publisher alone.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from tensord._transport.link import Link
 from tensord.errors import Conflict, TensordError, Unavailable
-from tensord.v1.cluster_service_pb2 import Manifest, VersionRequest
+from tensord.v1.cluster_service_pb2 import Manifest, PullRequest, VersionRequest
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.view import Record
@@ -29,9 +29,19 @@ class Sources:
 
     def __init__(self, mirror: Mirror, peers: Peers, record: Record) -> None:
         self.failures: dict[str, TensordError] = {}
+        self.preferred = ""  # It has let this server in, and so will again.
         self._mirror = mirror
         self._peers = peers
         self._record = record
+
+    def apart(self) -> "Sources":
+        """The same, but with failures of its own."""
+        other = Sources(self._mirror, self._peers, self._record)
+        other.failures = self.failures.copy()
+        return other
+
+    def request(self, keys: Iterable[str]) -> PullRequest:
+        return PullRequest(version=self._record.version, keys=keys, puller=self._peers.address)
 
     def manifest(self) -> tuple[str, Manifest]:
         """With the address that it came from."""
@@ -45,7 +55,8 @@ class Sources:
         while view.wants(record.prefix, record.version):
             sources = list(set(view.replicas(record.version)) - {self._peers.address, *failures})
             random.shuffle(sources)
-            for source in sorted(sources, key=lambda source: source == record.publisher):
+            sources.sort(key=lambda source: (source != self.preferred, source == record.publisher))
+            for source in sources:
                 try:
                     with self._peers.calling(source) as link:
                         return call(link)

@@ -48,6 +48,7 @@ class Record:
     # The first release writes none of these.
     keep: int = 1
     digest: str = ""
+    base: str = ""  # The version that its deltas start from, if it has any.
     expires: float = 0.0  # In Unix seconds, if it has a lease. A restart of etcd renews all leases.
 
 

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,14 @@ class Backing(ABC):
 
     def write(self, offset: int, data: bytes) -> None:
         self.view(offset, len(data)).data[:] = data
+
+    def window(self, offset: int, nbytes: int) -> Array:
+        """A few bytes to read, as one flat uint8 host array. It may be a copy."""
+        return self.view(offset, nbytes)
+
+    def new_window(self, offset: int, nbytes: int) -> AbstractContextManager[Array]:
+        """One such array to fill, whose bytes land when the block ends."""
+        return nullcontext(self.view(offset, nbytes))
 
     def fill(self, offset: int, nbytes: int, arrays: Iterable[Array]) -> None:
         """Writes the row-major bytes of host arrays, which are `nbytes` in all."""

@@ -175,6 +175,14 @@ class DeviceBacking(Backing):
     def write(self, offset: int, data: bytes) -> None:
         self.fill(offset, len(data), [np.frombuffer(data, np.uint8)])
 
+    def window(self, offset: int, nbytes: int) -> Array:
+        return np.frombuffer(self.read(offset, nbytes), np.uint8)
+
+    @contextmanager
+    def new_window(self, offset: int, nbytes: int) -> Iterator[Array]:
+        yield (buffer := np.empty(nbytes, np.uint8))
+        self.fill(offset, nbytes, [buffer])
+
     def zero(self, offset: int, nbytes: int) -> None:
         if nbytes:
             with self.gpu.finishing():

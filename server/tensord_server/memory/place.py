@@ -1,7 +1,7 @@
 """One place: its allocator, what happens when a request does not fit, and its figures.
 
-Such a request triggers Release, then as much Compact as it needs, then spill if there is a disk
-place, then a short wait for frees.
+Such a request triggers Release, then drops caches, then as much Compact as it needs, then spill if
+there is a disk place, then a short wait for frees.
 """
 
 import bisect
@@ -23,6 +23,7 @@ from tensord.results import CompactResult, PageMap, PlaceStats
 from tensord_server.defaults import PACKED
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.backing import Backing
+from tensord_server.memory.caches import Caches
 from tensord_server.memory.compaction import Compaction
 from tensord_server.memory.holders import Holder, Ledger, Pin
 from tensord_server.memory.ranges import Range
@@ -67,6 +68,7 @@ class Place:
         # Where the work is done that needs the CPU, or the heap, for this place's tensors.
         self.host = name if gpu_ordinal(name) is None else DEFAULT_PLACE
         self.allocator = Allocator(name, backing, capacity_bytes)
+        self.caches = Caches(self.allocator)
         self.room_wait_s = ROOM_WAIT_S
         self.moved_bytes = 0
         self.copied_bytes = 0
@@ -134,8 +136,9 @@ class Place:
 
     def check_free(self, nbytes: int) -> None:
         """For a caller that holds a lock, and so cannot make room. It then lends by force."""
-        if nbytes > self.free_bytes:
-            raise self._out_of_memory(nbytes, "")
+        while nbytes > self.free_bytes:
+            if not self.caches.drop_one():
+                raise self._out_of_memory(nbytes, "")
 
     def check_fits(self, nbytes: int) -> None:
         """Refuses at once what no amount of freeing could make room for."""
@@ -225,7 +228,7 @@ class Place:
             while not self._starved:
                 if (result := attempt(nbytes)) is not None:
                     return result
-                if not allocator.release(shortfall(nbytes)):
+                if not (allocator.release(shortfall(nbytes)) or self.caches.drop_one()):
                     break
             try:
                 if self._spill_for(nbytes):

@@ -15,7 +15,7 @@ class ClusterMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         node = self._node
-        view, pulls = node.mirror.view, node.pulls
+        view, pulls, sent = node.mirror.view, node.pulls, node.serving
         states = [view.state(record) for record in view.sets.values()]
         for name, text, value in (
             ("etcd_up", "Whether etcd is in reach.", not node.mirror.failure),
@@ -28,12 +28,14 @@ class ClusterMetrics(Collector):
             yield GaugeMetricFamily(f"tensord_cluster_{name}", text, value)
         for name, text, total in (
             ("pulled_bytes", "Bytes received in completed pulls.", pulls.pulled_bytes),
-            ("reused_bytes", "Bytes that pulls found unchanged.", pulls.reused_bytes),
             (
-                "served_bytes",
-                "Bytes of the pulls that this server took on.",
-                node.handlers.served_bytes,
+                "pulled_for_bytes",
+                "The tensors' bytes that those stood for.",
+                pulls.pulled_for_bytes,
             ),
+            ("reused_bytes", "Bytes that pulls found unchanged.", pulls.reused_bytes),
+            ("served_bytes", "Bytes of the pulls that this server took on.", sent.sent_bytes),
+            ("served_for_bytes", "The tensors' bytes that those stood for.", sent.sent_for_bytes),
             ("mismatches", "Transfers that failed their digests.", pulls.mismatches),
             ("damaged_copies", "Own copies that failed their digests.", node.replicas.damaged),
             ("pull_seconds", "Time in completed pulls.", pulls.seconds),

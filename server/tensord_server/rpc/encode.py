@@ -121,6 +121,9 @@ def download(
             filled += reading.nbytes
         elif reading.same_as is not None:
             item.same_as = reading.same_as
+        elif reading.delta:
+            item.streamed_bytes, item.delta_digest = reading.nbytes, reading.digest
+            streamed.append(reading)
         elif reading.pin is None:
             item.unchanged = True
         elif locate is None or not locate(reading, item):

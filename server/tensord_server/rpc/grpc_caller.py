@@ -65,8 +65,8 @@ class GrpcCaller:
     def deliver(self, readings: Readings) -> Iterator[bytes]:
         streamed: list[Reading] = []
         pages = (page.SerializeToString() for page in encode.download(readings, streamed))
-        pinned_bytes = sum(reading.nbytes for reading in readings.items if reading.pin)
-        if self._direct is None or not self._asks_direct or pinned_bytes < direct.DIRECT_BYTES:
+        nbytes = sum(reading.nbytes for reading in readings.items if reading.is_streamed)
+        if self._direct is None or not self._asks_direct or nbytes < direct.DIRECT_BYTES:
             yield from pages
             yield from chunks.cut(encode.payloads(streamed))
             return

@@ -1,6 +1,7 @@
 """TensorService: each handler turns a request into a call on the store."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from tensord._common import dtypes
 from tensord._common.sizes import format_sizes
@@ -15,6 +16,7 @@ from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
 from tensord_server.store import edits, feeds, reads, set_reads, sets, writes
 from tensord_server.store.reads import Readings
+from tensord_server.store.set_deltas import use_deltas
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
 from tensord_server.tensors.tensor import DEFAULT_LAYOUT, Blank
@@ -168,7 +170,14 @@ def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.Publ
 def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Readings:
     known = request.known if request.known_instance in ("", store.instance) else {}
     wanted = request.prefix, optional(request, "revision"), known, request.known_tags
-    return set_reads.fetch_all(store, caller.owner, *wanted, caller.is_there)
+    with ExitStack() as cleanup:
+        readings = set_reads.fetch_all(store, caller.owner, *wanted, caller.is_there)
+        cleanup.enter_context(readings)
+        if request.deltas_from and caller.lane != "local":
+            prefix = check_prefix(request.prefix)
+            use_deltas(store, readings, prefix, request.deltas_from, request.known)
+        cleanup.pop_all()
+    return readings
 
 
 def wait(store: Store, request: pb.WaitRequest, caller: Caller) -> pb.WaitResponse:

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from typing_extensions import Self
 
 from tensord._common.dtypes import Array
@@ -26,7 +28,7 @@ _SLICE_READINGS = 1024
 
 @dataclass(slots=True)
 class Reading:
-    """One value. It has `data`, a `pin`, or `same_as`; or it is unchanged."""
+    """One value. It has `data`, a `pin`, a `delta` or `same_as`; or it is unchanged."""
 
     tensor: Tensor  # For its meta alone: its holder may have changed since.
     key: str = ""
@@ -36,9 +38,20 @@ class Reading:
     pin: Pin | None = None
     same_as: int | None = None
     tag: bytes = b""
+    delta: Sequence[Any] = ()  # Buffers that travel in place of the payload.
+    digest: bytes = b""  # Of the delta's result.
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.pin or self.delta)
+
+    def send_as(self, delta: Sequence[Any], digest: bytes) -> None:
+        self.delta, self.digest, self.nbytes = delta, digest, sum(map(len, delta))
 
     def arrays(self) -> Iterator[Array]:
-        """Host arrays whose row-major bytes are a pinned payload, each valid until the next."""
+        """Host arrays whose row-major bytes are what is streamed, each valid until the next."""
+        if self.delta:
+            return (np.frombuffer(part, np.uint8) for part in self.delta)
         assert self.pin is not None
         return self.tensor.payload(self.pin.block, self.nbytes)
 

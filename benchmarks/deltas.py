@@ -1,0 +1,151 @@
+"""Real training steps between servers: their bytes, and their time beside the first release.
+
+The shaped link is the loopback of a network namespace, which needs `unshare` and `tc`.
+"""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+import tensord
+from benchmarks.measure import MIB, Row, Sample, take_turns
+from benchmarks.servers import RELEASE, etcd, loopback_bytes, release_environment, tensord_server
+from benchmarks.steps import RATE, Step, Weights
+
+_SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 100ms"
+
+
+def _cluster(stack: ExitStack, count: int, *, released: bool = False) -> list[tensord.Store]:
+    enter = stack.enter_context
+    url, environment = enter(etcd()), enter(release_environment()) if released else None
+    servers = [enter(tensord_server("2GiB", "--etcd", url, env=environment)) for _ in range(count)]
+    return [enter(tensord.connect(server.address)) for server in servers]
+
+
+def _stepper(
+    stores: Sequence[tensord.Store], versions: Sequence[Weights], prefix: str = "m"
+) -> Callable[[], tuple[Weights, Sequence[Weights]]]:
+    """Each call publishes the next version, and returns once every other server's reader has it."""
+    publisher, *readers = stores
+    turns, seen = cycle(versions), 0
+
+    def read(reader: tensord.Store, after: int) -> Weights:
+        reader.wait(prefix, after=after)
+        return reader.fetch_all(prefix)
+
+    def step() -> tuple[Weights, Sequence[Weights]]:
+        nonlocal seen
+        with ThreadPoolExecutor(len(readers)) as threads:
+            found = threads.map(partial(read, after=seen), readers)
+            seen = publisher.publish(prefix, given := next(turns), replicas=1)
+            return given, list(found)
+
+    step()
+    return step
+
+
+def _is_right(result: tuple[Weights, Sequence[Weights]]) -> bool:
+    given, found = result
+    return all(
+        np.array_equal(one[key].view(np.int16), value.view(torch.int16).numpy())
+        for one in found
+        for key, value in given.items()
+    )
+
+
+def _wire(label: str, step: Callable[[], tuple[Weights, Sequence[Weights]]]) -> Sample:
+    """All that crosses the loopback, with etcd's and gRPC's own bytes."""
+    before, result = loopback_bytes(), step()
+    sample = Sample(label, [(loopback_bytes() - before) / MIB], "MiB")
+    if not _is_right(result):
+        raise RuntimeError("a reader got wrong weights")
+    return sample
+
+
+def _beside_the_release(versions: Sequence[Weights], rounds: int) -> tuple[Sample, Sample]:
+    with ExitStack() as stack:
+        steps = {
+            label: _stepper(_cluster(stack, 2, released=bool(label)), versions)
+            for label in ("", RELEASE)
+        }
+        samples = take_turns(steps, rounds=rounds, check=_is_right)
+    return samples[""], samples[RELEASE]
+
+
+def _shaped(versions: Sequence[Weights]) -> tuple[Sample, Sample]:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/{number}.safetensors" for number in range(len(versions))]
+        for version, path in zip(versions, paths, strict=True):
+            save_file(version, path)
+        inner = [sys.executable, "-m", __name__, *paths]
+        command = [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            "sh",
+            "-c",
+            f'{_SHAPING} && exec "$@"',
+            "-",
+        ]
+        output = subprocess.check_output(
+            [*command, *inner], cwd=Path(__file__).parents[1], text=True
+        )
+    ours, theirs = (list(map(float, line.split())) for line in output.splitlines()[-2:])
+    return Sample("", ours), Sample(RELEASE, theirs)
+
+
+def run() -> Iterator[Row]:
+    step = Step()
+    old, new = step.old, step.after()
+    whole = Sample("the model", [sum(value.nbytes for value in old.values()) / MIB], "MiB")
+    real = f"a step at a rate of {RATE:g}, which changes {step.share_changed(new):.2%}"
+    with ExitStack() as stack:
+        pair = _cluster(stack, 2)
+        yield Row(f"bytes for {real}", _wire("", _stepper(pair, [old, new])), whole, None)
+        for share, target in ((0.01, 100), (0.025, 50), (0.15, None)):
+            pair[0].delete_all("m")
+            wire = _wire("", _stepper(pair, [old, step.changing(share)]))
+            yield Row(
+                f"bytes for that step at the rate that changes {share:.1%}", wire, whole, target
+            )
+        pair[0].delete_all("m")
+
+        # A tensor whose dtype has changed is never even sampled.
+        other = {key: value.view(torch.int16) + 1 for key, value in old.items()}
+        dense = {key: value.view(torch.bfloat16) for key, value in other.items()}
+        steps = {"": _stepper(pair, [old, dense]), "whole": _stepper(pair, [old, other], "n")}
+        samples = take_turns(steps, rounds=21, check=_is_right)
+        wire, whole = map(_wire, steps, steps.values())
+        yield Row("bytes when every element changes", wire, whole, 1 / 1.05)
+        yield Row("time when every element changes", samples[""], samples["whole"], 1 / 1.1)
+    work = "from `publish` until another server's reader has that step"
+    yield Row(f"{work}, at 1 Gbit/s", *_shaped([old, new]), 6)
+    yield Row(f"{work}, on bare loopback", *_beside_the_release([old, new], 15), 0.8)
+    with ExitStack() as stack:
+        publisher, reader, *_ = stores = _cluster(stack, 8)
+        stepper, sent, received = _stepper(stores, [old, new]), [], []
+        for _ in range(5):
+            before = publisher.cluster().traffic, reader.cluster().traffic
+            _wire("", stepper)
+            sent.append((publisher.cluster().traffic.sent_bytes - before[0].sent_bytes) / MIB)
+            received.append(
+                (reader.cluster().traffic.received_bytes - before[1].received_bytes) / MIB
+            )
+        most, one = Sample("", [max(sent)], "MiB"), Sample("one delta", received, "MiB")
+        yield Row("the most that the publisher of 8 servers sends", most, one, 1 / 3)
+
+
+if __name__ == "__main__":
+    given = [{k: v.clone() for k, v in load_file(path).items()} for path in sys.argv[1:]]
+    for sample in _beside_the_release(given, 5):
+        print(*sample.values)
