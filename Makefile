@@ -35,6 +35,28 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest EXTRAS=dev PYTHON=$(OLDEST_PYTHON) ARGS="$(OLDEST_TESTS) $(ARGS)" \
 		PINS="$$($(PYTHON) scripts/floors.py)"
 
+# The examples that run real models, for about three minutes. They need etcd.
+.PHONY: test-examples test-jax test-verl test-vllm
+test-examples:
+	$(MAKE) test EXTRAS=dev,lint,transformers JOBS=0 ARGS="tests/heavy/test_examples.py $(ARGS)"
+
+# Each of these packages has an environment of its own. $(1) is its name, and $(2) what pip gets.
+heavy = $(MAKE) test VENV=.venv-$(1) EXTRAS=dev JOBS=0 PINS="$(2)" ARGS="tests/heavy/test_$(1).py $(ARGS)"
+test-jax:
+	$(call heavy,jax,jax==0.10.2)
+
+# With transformers 5.10 as verl has it, the oldest that tensord admits.
+test-verl:
+	$(call heavy,verl,torch==2.13.0 verl==0.9.1) PYTEST_ADDOPTS=tests/sharing/test_transformers.py
+
+test-vllm: .venv-vllm/vllm
+	$(call heavy,vllm,torch==2.13.0)
+
+.venv-vllm/vllm:
+	$(MAKE) install VENV=.venv-vllm EXTRAS=dev PINS=torch==2.13.0
+	.venv-vllm/bin/python scripts/install_cpu_vllm.py
+	touch $@
+
 # Builds docker/Dockerfile with buildah, and uses a server started from it. Needs root.
 IMAGE_DIR ?= build/image
 .PHONY: test-image

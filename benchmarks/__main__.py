@@ -7,7 +7,7 @@ from benchmarks.measure import HEADER
 
 SUITES = (
     *("local", "same_host", "remote", "transforms", "weights", "training"),
-    *("scale", "cluster", "deltas", "floors"),
+    *("scale", "cluster", "deltas", "serving", "floors"),
 )
 ON_REQUEST = ("release", "gpu")  # One takes long, and the other needs a GPU.
 

@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import tensord
+from tensord.integrations.transformers import from_store, publish_model
 from tensord_server import Server
 
 WORKERS = 4
@@ -28,11 +29,6 @@ MIB = 1 << 20
 def logits_of(model: Any) -> Any:
     with torch.inference_mode():
         return model(torch.arange(16).unsqueeze(0)).logits.float().numpy()
-
-
-def tensors_of(model: Any) -> dict[str, Any]:
-    """The state dict, and the buffers that it leaves out."""
-    return {**model.state_dict(), **dict(model.named_buffers(remove_duplicate=False))}
 
 
 def mappings(pid: int) -> list[tuple[range, int]]:
@@ -45,16 +41,14 @@ def mappings(pid: int) -> list[tuple[range, int]]:
 def unshared_bytes(model: Any) -> int:
     """The weights that lie in this process's own memory: the small ones, which come as copies."""
     shared = [addresses for addresses, _ in mappings(os.getpid())]
-    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_of(model).values()}
+    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}
     return sum(n for address, n in sizes.items() if not any(address in span for span in shared))
 
 
-def work(store: tensord.Store, config: Any, pipe: Connection) -> None:
+def work(store: tensord.Store, pipe: Connection) -> None:
     torch.set_num_threads(1)
-    with torch.device("meta"):  # The model's structure, with no memory.
-        model = AutoModelForCausalLM.from_config(config).eval()
-    tensord.attach(model, store.fetch_all("model", framework="torch"))
-    for tensor in tensors_of(model).values():
+    model = from_store(store, "model")
+    for tensor in model.parameters():
         tensor.sum()  # Touch every page, as a long-lived worker would.
     pipe.send((logits_of(model), unshared_bytes(model)))
     pipe.recv()  # Stay until the memory has been measured.
@@ -70,17 +64,17 @@ def main() -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "torch", "transformers.modeling_utils"])
     model = AutoModelForCausalLM.from_pretrained(name).eval()
-    config, expected = AutoConfig.from_pretrained(name), logits_of(model)
-    nbytes = sum({t.data_ptr(): t.nbytes for t in tensors_of(model).values()}.values())
+    expected = logits_of(model)
+    nbytes = sum({t.data_ptr(): t.nbytes for t in model.state_dict().values()}.values())
 
     with Server({"cpu": 2 * nbytes + 64 * MIB}) as server, tensord.connect(server.address) as store:
-        store.publish("model", tensors_of(model))
+        publish_model(store, "model", model)
         del model
 
         pipes, workers = [], []
         for _ in range(WORKERS):
             ours, theirs = context.Pipe()
-            workers.append(context.Process(target=work, args=(store, config, theirs), daemon=True))
+            workers.append(context.Process(target=work, args=(store, theirs), daemon=True))
             workers[-1].start()
             theirs.close()
             pipes.append(ours)

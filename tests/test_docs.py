@@ -13,8 +13,8 @@ from harness import ROOT, ServerProcess
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CLUSTER_PAGE = ROOT / "docs/cluster.md"
-# Those about checkpoints need transformers, and have tests of their own.
-EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "checkpoint" not in path.name]
+# Those that need transformers are in heavy/test_examples.py.
+EXAMPLES = [p for p in sorted(ROOT.glob("examples/*.py")) if "transformers" not in p.read_text()]
 
 
 def run(script, **environment):
@@ -34,6 +34,8 @@ def test_a_page_runs(page, tmp_path):
     source = "\n".join(PYTHON_BLOCK.findall(page.read_text()))
     if "torch" in source:
         pytest.importorskip("torch")
+    if "transformers" in source:
+        pytest.importorskip("transformers")
     (script := tmp_path / "page.py").write_text(source)
     with ServerProcess(capacity="1GiB") as server:
         run(script, TENSORD_ADDRESS=server.address)
@@ -50,7 +52,11 @@ def test_the_cluster_page_runs(tmp_path):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_runs(example):
-    assert run(example).strip()
+    output = run(example)
+    assert output.strip()
+    if example.name == "trainer_and_workers.py":
+        rewards = re.findall(r"mean reward (\S+)", output)
+        assert float(rewards[0]) < 0.2 < 0.6 < float(rewards[-1])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

@@ -20,6 +20,7 @@ from tensord.errors import (
     Unavailable,
 )
 from tensord.expressions import concat, stack
+from tensord.following import Follower, follow
 from tensord.handles import DenseTensor, Expression, StringTensor, Tensor
 from tensord.modules import attach, meta_parameters
 from tensord.results import (
@@ -51,6 +52,7 @@ __all__ = [
     "Draft",
     "DraftInfo",
     "Expression",
+    "Follower",
     "InvalidArgument",
     "NotAllocated",
     "NotFound",
@@ -77,6 +79,7 @@ __all__ = [
     "attach",
     "concat",
     "connect",
+    "follow",
     "meta_parameters",
     "stack",
 ]

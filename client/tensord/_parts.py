@@ -8,7 +8,7 @@ from tensord._common.payload import Payload
 from tensord._convert import ties
 from tensord._convert.casts import cast_payload
 from tensord._convert.payloads import Upload
-from tensord._convert.shards import Shard, is_dtensor, local_shards
+from tensord._convert.shards import Shard, own_parts
 from tensord._requests import Lod, build, lod_levels
 from tensord.errors import InvalidArgument
 from tensord.expressions import integers
@@ -52,7 +52,7 @@ class Batcher:
     def add(self, key: str, value: Any, lod: Lod | None) -> Iterator[Batch]:
         """Yields the batches that must be sent before the value may change, or another comes."""
         try:
-            for box in local_shards(value) if is_dtensor(value) else (value,):
+            for box in own_parts(value):
                 self._add(key, box, lod)
                 if self._batch.is_full or (self._batch.upload.streamed and not self._steady):
                     yield from self.rest()

@@ -24,12 +24,12 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from typing_extensions import Self
 
-from tensord import drafts, handles, store, versions
+from tensord import drafts, following, handles, store, versions
 from tensord._common.threads import ElasticThreads
 from tensord._requests import Pairs, pairs_of
 from tensord._transport.cancel import Cancellation, cancellation
 from tensord.expressions import Name, Node, Operations
-from tensord.results import TensorInfo
+from tensord.results import TensorInfo, TensorSet
 from tensord.v1 import tensor_pb2
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "Tensor",
     "Version",
     "connect",
+    "follow",
 ]
 
 P = ParamSpec("P")
@@ -370,3 +371,10 @@ def _connecting(blocking: Callable[P, store.Store]) -> Callable[P, Opening[Store
 
 
 connect = _connecting(store.connect)
+
+
+async def follow(client: Store, prefix: str, **options: Any) -> AsyncIterator[TensorSet]:
+    """As `tensord.follow`, for `async for`."""
+    with following.follow(client._blocking, prefix, **options) as follower:
+        while True:
+            yield await _run(follower.__next__)

@@ -39,12 +39,12 @@ def test_the_export_lists():
         PermissionDenied TensordError Timeout Unavailable"""
     records = "CompactResult PageMap PinInfo PlaceStats ReleaseResult TensorInfo TensorSet"
     records += " ClusterInfo ClusterSet Draft DraftInfo Shard Version VersionInfo"
-    functions = "attach concat meta_parameters stack"
+    functions = "Follower attach concat follow meta_parameters stack"
     twins = "DenseTensor Expression Store StringTensor Tensor connect"
     assert tensord.__all__ == sorted(
         f"{errors} {records} {twins} SnapshotResult Tls aio {functions}".split()
     )
-    assert tensord.aio.__all__ == sorted(f"{twins} Draft Version".split())
+    assert tensord.aio.__all__ == sorted(f"{twins} Draft Version follow".split())
     for module in (tensord, tensord.aio):
         assert all(hasattr(module, name) for name in module.__all__)
 

@@ -9,6 +9,7 @@ import numpy as np
 from tensord._common import dtypes
 from tensord._common.dtypes import Array, Shape
 from tensord._common.payload import Payload
+from tensord._convert.shards import is_jax
 from tensord.errors import InvalidArgument
 from tensord.limits import INLINE_BYTES, MAX_RANK
 from tensord.v1 import tensor_pb2
@@ -92,6 +93,8 @@ def _to_array(value: Any) -> Array:
     try:
         if isinstance(leaf, str | bytes):  # NumPy's own string dtypes would drop trailing NULs.
             return np.array(value, dtype=object)
+        if is_jax(value):  # DLPack would lose bfloat16 on its way to NumPy, and the shards.
+            return np.asarray(value)
         if hasattr(value, "__dlpack__") and hasattr(value, "__cuda_array_interface__"):
             return np.from_dlpack(_OnHost(value))
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):

@@ -1,4 +1,4 @@
-"""Boxes of larger tensors, as users name them and as DTensors have them."""
+"""Boxes of larger tensors, as users name them and as DTensors and JAX's arrays have them."""
 
 import functools
 import itertools
@@ -25,6 +25,21 @@ class Shard:
 def is_dtensor(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def is_jax(value: Any) -> bool:
+    module = sys.modules.get("jax")
+    return module is not None and isinstance(value, module.Array)
+
+
+def own_parts(value: Any) -> Sequence[Any]:
+    """What this process has of a value: the boxes of one that is sharded, or else itself."""
+    if is_dtensor(value):
+        return local_shards(value)
+    if not is_jax(value) or value.is_fully_replicated:
+        return (value,)
+    boxes = {tuple(cut.start or 0 for cut in one.index): one for one in value.addressable_shards}
+    return [Shard(one.data, offset, value.shape) for offset, one in boxes.items()]
 
 
 def local_shards(dtensor: Any) -> list[Shard]:

@@ -2,7 +2,7 @@
 
 In the text, None, booleans, integers and strings stand for themselves. All else is a list of a kind
 and its content: ["dict", [[key, node], ...]], ["list", [node, ...]], ["float", "nan"], and for a
-tensor ["numpy", key], ["scalar", key] or ["torch", key].
+tensor ["numpy", key], ["scalar", key], ["torch", key] or ["jax", key].
 """
 
 import base64
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tensord._convert.shards import is_jax
 from tensord.errors import InvalidArgument
 
 TREE_ATTR = "tensord.tree"
@@ -29,7 +30,7 @@ _PLAIN: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
 }
 _KINDS = {kind: name for name, kind in (_MAPPINGS | _SEQUENCES).items()}
 _KINDS.update({kind: name for name, (kind, _, _) in _PLAIN.items()})
-_TENSORS = ("numpy", "scalar", "torch")
+_TENSORS = ("numpy", "scalar", "torch", "jax")
 _UNFIT = re.compile(r"[/%\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -90,6 +91,8 @@ def _build(node: Any, tensor: Callable[[str, str], Any]) -> Any:
 def _tensor_kind(value: Any, path: tuple[str | int, ...]) -> str:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return "torch"
+    if is_jax(value):
+        return "jax"
     if isinstance(value, np.ndarray | np.generic):
         return "numpy" if isinstance(value, np.ndarray) else "scalar"
     raise InvalidArgument(

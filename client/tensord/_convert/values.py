@@ -1,4 +1,4 @@
-"""Turns the items of a download into what the user asked for: NumPy, torch or Arrow."""
+"""Turns the items of a download into what the user asked for: NumPy, torch, JAX or Arrow."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from tensord._transport.base import Delivery
 from tensord.errors import InvalidArgument
 from tensord.v1.tensor_service_pb2 import Item
 
-FRAMEWORKS = ("numpy", "torch", "arrow")
+FRAMEWORKS = ("numpy", "torch", "jax", "arrow")
 
 
 def access_for(framework: str, copy: bool) -> str:
@@ -32,6 +32,10 @@ def convert(item: Item, array: Array, framework: str, copy: bool) -> Any:
         return array
     if framework == "arrow":
         return _arrow(array.copy() if copy else array)
+    if framework == "jax":
+        from tensord._convert import jax_arrays
+
+        return jax_arrays.from_numpy(array, copy=copy)
     if not array.flags.writeable:  # What arrived writable is this caller's own already.
         array = array.copy()
     if framework == "numpy":
@@ -71,9 +75,9 @@ def _strings(item: Item, payload: Array, framework: str, copy: bool) -> Any:
     from tensord._common import strings
 
     dtype = dtypes.from_code(item.dtype)
-    if framework == "torch":
+    if framework in ("torch", "jax"):
         raise InvalidArgument(
-            f'torch has no {dtype} tensors; fetch {item.key or "it"} with "numpy"'
+            f'{framework} has no {dtype} tensors; fetch {item.key or "it"} with "numpy"'
         )
     if framework == "arrow" and copy:
         payload = payload.copy()

@@ -81,6 +81,10 @@ class Link:
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, (self.options,)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def transport(self) -> Transport:
         if (transport := self._transport) is not None:
             if (fallback := self._fallback) is None or not fallback.is_due():

@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path, PurePath
 
 from tensord import InvalidArgument
+from tensord.integrations import MODEL_FILES
+from tensord.limits import MAX_ATTRS_BYTES
 from tensord_server.cli.files import safetensors
 from tensord_server.cli.files.common import Contents, explaining, read_ahead
 from tensord_server.cli.output import complain
@@ -15,6 +17,7 @@ _INDEX_ENDING = ".safetensors.index.json"
 # A variant, such as fp16, is named after the stem or, by transformers, inside the ending.
 _INDEX = re.compile(r"(.*)\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _COUNTER = re.compile(r"-(\d+)-of-(\d+)(?=\.|$)", re.IGNORECASE)
+_TOO_LARGE = f"a set's attrs may have {MAX_ATTRS_BYTES} bytes"
 _TRANSFORMERS_STEM = "model"
 _WHOLE_STEMS = {_TRANSFORMERS_STEM, "adapter_model", "consolidated", "diffusion_pytorch_model"}
 
@@ -50,8 +53,27 @@ def read(path: Path) -> Contents:
     for key, shard in weight_map.items():
         if key not in homes:
             raise InvalidArgument(f"the index puts {key!r} in {shard}, which lacks it")
+    _read_configs(folder, whole.attrs)
     read_ahead(folder.name, *whole.tensors.values())
     return whole
+
+
+def _read_configs(folder: Path, attrs: dict[str, str]) -> None:
+    """The tensors are of use without them, so one that cannot be kept is only warned of."""
+    names = sorted(file.name for file in folder.iterdir())  # Lower case sorts last, and so wins.
+    files = {name.lower(): folder / name for name in names}
+    for attr, name in MODEL_FILES.items():
+        if (path := files.get(name)) is None:
+            continue
+        room = MAX_ATTRS_BYTES - len("".join([attr, *attrs, *attrs.values()]).encode())
+        try:
+            if path.stat().st_size > 4 * MAX_ATTRS_BYTES:
+                raise ValueError(_TOO_LARGE)
+            if len(text := json.dumps(json.loads(path.read_bytes()), indent=2) + "\n") > room:
+                raise ValueError(_TOO_LARGE)
+            attrs[attr] = text
+        except (OSError, ValueError, RecursionError) as error:
+            complain(f"warning: passing over {path.name}, which cannot be kept as JSON: {error}")
 
 
 def _choose(folder: Path) -> list[str]:
@@ -136,14 +158,16 @@ def write(folder: Path, contents: Contents, shard_bytes: int) -> None:
     """Lays it out as transformers does. A tensor larger than a shard gets one to itself."""
     safetensors.check(contents)
     parts: list[Contents] = []
-    room = 0
+    room, metadata = 0, {k: v for k, v in contents.attrs.items() if k not in MODEL_FILES}
     for key, array in contents.tensors.items():
         if not parts or array.nbytes > room:
-            parts.append(Contents(attrs=contents.attrs))
+            parts.append(Contents(attrs=metadata))
             room = shard_bytes
         parts[-1].tensors[key] = array
         room -= array.nbytes
     folder.mkdir()
+    for attr in contents.attrs.keys() & MODEL_FILES:
+        (folder / MODEL_FILES[attr]).write_text(contents.attrs[attr], "utf-8")
     weight_map: dict[str, str] = {}
     with progress(f"writing {folder.name}", contents.nbytes) as advance:
         for number, part in enumerate(parts, 1):

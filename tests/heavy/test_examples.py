@@ -1,11 +1,8 @@
-"""Runs the examples about sharing."""
+"""The examples that run real models. `make test-examples` runs them."""
 
-import importlib.util
 import re
 import subprocess
 import sys
-
-import pytest
 
 from harness import ROOT, finish
 
@@ -15,12 +12,6 @@ def run(example):
     return finish(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
 
 
-needs_transformers = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("torch", "transformers"))), reason="needs transformers"
-)
-
-
-@needs_transformers
 def test_a_killed_trainer_goes_on_learning():
     output = run("resume_checkpoint.py")
     losses = list(map(float, re.findall(r"loss (\S+)", output)))
@@ -29,15 +20,17 @@ def test_a_killed_trainer_goes_on_learning():
     assert "retained steps: 6 5 4" in output
 
 
-@needs_transformers
 def test_four_workers_serve_one_copy_of_a_checkpoint():
     output = run("serve_checkpoint.py")
     assert "4 workers" in output
     assert float(re.search(r"logits: (\S+)", output)[1]) == 0
-    assert 0.99 <= float(re.search(r"(\S+) copies", output)[1]) <= 1.1
+    assert 0.99 <= float(re.search(r"(\S+) copies", output)[1]) <= 1.05
 
 
-def test_the_trainer_learns_from_its_workers():
-    rewards = re.findall(r"mean reward (\S+)", run("trainer_and_workers.py"))
-    assert float(rewards[0]) < 0.2
-    assert float(rewards[-1]) > 0.6
+def test_workers_follow_a_trainer_by_deltas_and_one_comes_back():
+    output = run("train_and_serve.py")
+    steps = re.findall(r"(\S+) MiB +(\S+) MiB", output)
+    assert len(steps) == 6
+    assert steps[0][0].startswith(steps[0][1][:3])
+    assert all(0 < float(wire) < float(whole) / 50 for wire, whole in steps[1:])
+    assert output.index("worker 1 is killed") < output.index("worker 1 comes back")

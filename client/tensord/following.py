@@ -1,0 +1,175 @@
+"""Follows a set: each newest version as it comes, through restarts of the server or of etcd."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+import weakref
+from contextlib import suppress
+from contextvars import Context
+
+from typing_extensions import Self
+
+from tensord._convert import values
+from tensord._transport.cancel import Cancellation, Cancelled, cancellation, interruptible
+from tensord.errors import InvalidArgument, NotFound, Timeout, Unavailable
+from tensord.results import TensorSet
+from tensord.store import Store
+
+__all__ = ["Follower", "follow"]
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
+
+log = logging.getLogger("tensord")
+
+
+def follow(
+    store: Store,
+    prefix: str,
+    *,
+    after: int = 0,
+    framework: str = "numpy",
+    copy: bool = False,
+    timeout: float | None = None,
+) -> Follower:
+    """Yields each newest version above the revision `after`, as `fetch_all` returns it.
+
+    Versions that come while the caller is busy are skipped. While the server or etcd is away it
+    logs a warning and keeps trying. It raises Timeout if no version comes in `timeout` seconds.
+    """
+    values.access_for(framework, copy)
+    if timeout is not None and not timeout >= 0:
+        raise InvalidArgument(f"timeout must be 0 or more seconds, or None, not {timeout}")
+    return Follower(_Cursor(store, prefix, after, framework, copy), timeout)
+
+
+class _Cursor:
+    """Where a follower stands. Its thread has this alone, so a follower can be collected."""
+
+    def __init__(self, store: Store, prefix: str, after: int, framework: str, copy: bool) -> None:
+        self.store, self.prefix = store, prefix
+        self.changed = threading.Condition()
+        self.ready: TensorSet | Exception | None = None  # What the thread has for the caller.
+        self.is_closed = False
+        self._after, self._framework, self._copy = after, framework, copy
+        self._last: TensorSet | None = None
+        self._cancellation = Cancellation()
+
+    def advance(self, timeout_s: float | None) -> TensorSet:
+        deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            left_s = None if timeout_s is None else max(0.0, deadline - time.monotonic())
+            try:
+                if (found := self._try(left_s)) is not None:
+                    return found
+            except (Unavailable, Timeout) as error:
+                if self.store._link.is_closed:
+                    raise
+                if time.monotonic() >= deadline:
+                    raise Timeout(f"no new {self.prefix!r} in {timeout_s} s: {error}") from None
+                if pause_s == _FIRST_PAUSE_S:
+                    log.warning("cannot follow %r just now, and will retry: %s", self.prefix, error)
+                with interruptible((woken := threading.Event()).set):
+                    woken.wait(min(pause_s, deadline - time.monotonic()))
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def _try(self, timeout_s: float | None) -> TensorSet | None:
+        store, after = self.store, self._after
+        revision = store.wait(self.prefix, after=after, timeout=timeout_s)
+        with suppress(NotFound):  # It has been deleted meanwhile.
+            found = store.fetch_all(
+                self.prefix, since=self._last, framework=self._framework, copy=self._copy
+            )
+            if found.revision > after:
+                # The caller may change its dict, and with `copy` its arrays too.
+                self._after, self._last = found.revision, None if self._copy else _twin(found)
+                return found
+        self._after = revision
+        return None
+
+    def run(self) -> None:
+        cancellation.set(self._cancellation)
+        with suppress(Cancelled):
+            while not self.is_closed:
+                try:
+                    self._offer(self.advance(None))
+                except Exception as error:
+                    if self.is_closed:
+                        break
+                    self._offer(error)
+                    with self.changed:
+                        self.changed.wait_for(lambda: self.ready is None or self.is_closed)
+        self._last = self.ready = None
+
+    def _offer(self, news: TensorSet | Exception) -> None:
+        with self.changed:
+            skipped, self.ready = self.ready, news
+            self.changed.notify_all()
+        del skipped  # With no lock held, since it may unmap a whole model.
+
+    def close(self) -> None:
+        with self.changed:
+            self.is_closed, self._last, self.ready = True, None, None
+            self.changed.notify_all()
+        self._cancellation.cancel()
+
+
+def _twin(found: TensorSet) -> TensorSet:
+    vars(twin := TensorSet(found)).update(vars(found))
+    return twin
+
+
+class Follower:
+    """An iterator of versions. It pins the newest that it has fetched, until it is closed."""
+
+    def __init__(self, cursor: _Cursor, timeout_s: float | None) -> None:
+        self._cursor = cursor
+        self._timeout_s = timeout_s
+        self._is_polled = False
+        self._close = weakref.finalize(self, cursor.close)
+        self._close.atexit = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> TensorSet:
+        cursor = self._cursor
+        if not (self._is_polled or cursor.is_closed):
+            return cursor.advance(self._timeout_s)
+        if (found := self._take(self._timeout_s)) is not None:
+            return found
+        if cursor.is_closed:
+            raise StopIteration
+        raise Timeout(f"no new {cursor.prefix!r} in {self._timeout_s} s")
+
+    def poll(self) -> TensorSet | None:
+        """The next version if it has arrived, and otherwise None. It never waits.
+
+        From its first call on, a thread fetches each version as soon as there is one.
+        """
+        if not self._is_polled:
+            self._is_polled, run = True, self._cursor.run
+            threading.Thread(None, Context().run, "tensord-follow", [run], daemon=True).start()
+        return self._take(0)
+
+    def _take(self, timeout_s: float | None) -> TensorSet | None:
+        cursor = self._cursor
+        with cursor.changed:
+            cursor.changed.wait_for(lambda: cursor.ready is not None or cursor.is_closed, timeout_s)
+            news, cursor.ready = cursor.ready, None
+            cursor.changed.notify_all()
+        if isinstance(news, Exception):
+            raise news
+        return news
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,73 @@
+"""Any pytree in and out of a set, with its arrays sharded as the reader wants them.
+
+`Store.publish_tree` knows only Python's own containers. These calls take whatever JAX can flatten,
+such as an optimizer's named tuples, and so the reader must supply the structure.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensord import InvalidArgument, Store, Version
+
+__all__ = ["fetch_pytree", "publish_pytree"]
+
+
+def publish_pytree(store: Store, prefix: str, tree: Any, **options: Any) -> int | None:
+    """Stores each leaf under its path, and returns the revision.
+
+    The options are those of `Store.draft`. Each process puts the shards that it has.
+    """
+    leaves, _ = _flatten(tree)
+    with store.draft(prefix, **options) as draft:
+        draft.put_all([(k, jax.random.key_data(v) if _is_key(v) else v) for k, v in leaves.items()])
+    return draft.revision
+
+
+def fetch_pytree(store: Store, prefix: str, like: Any, *, revision: int | None = None) -> Any:
+    """A tree from one version, with the structure, shapes, dtypes and shardings of `like`.
+
+    Its leaves may be those of `jax.eval_shape`. A process reads only the shards that it gets.
+    """
+    leaves, structure = _flatten(like)
+    with store.open(prefix, revision=revision) as version:
+        return structure.unflatten([_fetch(version, key, leaf) for key, leaf in leaves.items()])
+
+
+def _flatten(tree: Any) -> tuple[dict[str, Any], Any]:
+    pairs, structure = jax.tree_util.tree_flatten_with_path(tree)
+    leaves: dict[str, Any] = {}
+    for path, leaf in pairs:
+        if (key := jax.tree_util.keystr(path, simple=True, separator="/") or "value") in leaves:
+            raise InvalidArgument(f"two leaves of the tree have the path {key!r:.200}")
+        leaves[key] = leaf
+    return leaves, structure
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _fetch(version: Version, key: str, like: Any) -> Any:
+    if _is_key(like):
+        keys = jax.random.wrap_key_data(version.fetch(key, framework="jax"), dtype=like.dtype)
+        _check(key, keys, like)
+        return keys if like.sharding is None else jax.device_put(keys, like.sharding)
+    if not hasattr(like, "dtype"):
+        return version.fetch(key).tolist()
+    _check(key, version.info(key), like)
+    if isinstance(like, np.ndarray | np.generic):
+        return version.fetch(key, copy=True)[()] if np.isscalar(like) else version.fetch(key)
+    if like.sharding is None or jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
+        return version.fetch(key, framework="jax")
+    return jax.make_array_from_callback(like.shape, like.sharding, partial(version.fetch, key))
+
+
+def _check(key: str, found: Any, like: Any) -> None:
+    if (found.dtype, found.shape) != (like.dtype, tuple(like.shape)):
+        raise InvalidArgument(
+            f"{key!r:.200}: the set has {found.dtype} {found.shape}, and the tree {like.dtype} "
+            f"{tuple(like.shape)}"
+        )

@@ -1,0 +1,129 @@
+"""The real JAX, on four CPU devices. `make test-jax` runs it."""
+
+import os
+from typing import NamedTuple
+
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tensord
+from clusters import free_port, stepped
+from harness import assert_same, finish, python, random_bytes
+from tensord.integrations.jax import fetch_pytree, publish_pytree
+
+MESH = Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
+WHOLE = random_bytes(1 << 19).view(jnp.bfloat16).reshape(512, 512)
+
+
+class State(NamedTuple):
+    count: object
+    moments: object
+
+
+def spread(value, *axes):
+    return jax.device_put(value, NamedSharding(MESH, P(*axes)))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float32", "int8", "complex64"])
+@pytest.mark.parametrize("size", [0, 16, 1 << 18])
+def test_every_bit_goes_in_and_comes_out(store, dtype, size):
+    value = random_bytes(size).view(getattr(jnp, dtype))
+    store.feed("x", jax.device_put(value))
+    for copy in (False, True):
+        found = store.fetch("x", framework="jax", copy=copy)
+        assert isinstance(found, jax.Array)
+        assert_same(np.asarray(found), value)
+    assert store["x"][::-2].fetch(framework="jax").shape == value[::-2].shape
+
+
+def test_a_fetched_array_shares_the_servers_pages_and_survives_donation(store):
+    store.feed("x", value := np.arange(1 << 18, dtype="float32"))
+    found = store.fetch("x", framework="jax")
+    assert store.transport != "local" or store.stats().pinned_bytes == value.nbytes
+    doubled = jax.jit(lambda x: x * 2, donate_argnums=0)(found)
+    assert_same(np.asarray(doubled), value * 2)
+    assert_same(store.fetch("x"), value)
+
+
+def test_what_jax_would_change_is_refused(store):
+    store.publish("m", {"wide": [2**40], "words": ["a"]})
+    for key, cause in (("wide", "jax_enable_x64"), ("words", "no string")):
+        with pytest.raises(tensord.InvalidArgument, match=cause):
+            store.fetch(f"m/{key}", framework="jax")
+    with jax.enable_x64():
+        assert store.fetch("m/wide", framework="jax").tolist() == [2**40]
+    with pytest.raises(tensord.InvalidArgument, match="key_data"):
+        store.feed("key", jax.random.key(0))
+
+
+@pytest.mark.parametrize("axes", [(), ("x",), (None, "y"), ("x", "y"), (("y", "x"),)], ids=str)
+def test_sharded_arrays_as_values(store, axes):
+    value = spread(WHOLE, *axes)
+    for options in ({}, {"keep": 1}):  # A plain publish, and a draft.
+        store.publish("m", {"w": value, "tied": value}, **options)
+        assert_same(store.fetch("m/w"), WHOLE)
+        assert store["m/w"].is_shared_with(store["m/tied"])
+    store.publish("m", {"w": spread(np.ones((4, 4), "float32"), *axes)}, dtype="bfloat16")
+    assert_same(store.fetch("m/w"), np.ones((4, 4), jnp.bfloat16))
+
+
+def test_a_plain_tree_and_an_update(store):
+    store.publish_tree("m", {"layers": [{"w": spread(WHOLE, "x")}], "step": 3}, keep=2)
+    found = store.fetch_tree("m")
+    w = found["layers"][0]["w"]
+    assert (isinstance(w, jax.Array), found["step"]) == (True, 3)
+    assert_same(np.asarray(w), WHOLE)
+    with tensord.follow(store, "m", framework="jax") as versions:
+        next(versions)
+        store.publish("m", new := stepped({"layers/0/w": WHOLE}))
+        assert_same(np.asarray(next(versions)["layers/0/w"]), new["layers/0/w"])
+
+
+def test_any_pytree_comes_back_sharded_as_the_reader_asks(store):
+    def tree(w, seed):
+        return {"state": State(seed, (w, None)), "key": jax.random.key(seed), "n": np.ones(2)}
+
+    publish_pytree(store, "m", tree(spread(WHOLE, "x", "y"), 7))
+    assert list(store.fetch_all("m")) == ["key", "n", "state/count", "state/moments/0"]
+    sharding = NamedSharding(MESH, P(None, ("x", "y")))
+    for like in (sharding, None):
+        found = fetch_pytree(
+            store, "m", tree(jax.ShapeDtypeStruct((512, 512), "bfloat16", sharding=like), 0)
+        )
+        assert_same(np.asarray(w := found["state"].moments[0]), WHOLE)
+        assert (found["state"].count, like in (None, w.sharding)) == (7, True)
+        assert found["key"] == jax.random.key(7)
+    with pytest.raises(tensord.InvalidArgument, match=r"moments/0': the set has bfloat16"):
+        fetch_pytree(store, "m", tree(jnp.zeros((512, 512)), 0))
+    with pytest.raises(tensord.InvalidArgument, match="two leaves"):
+        publish_pytree(store, "m", {"a/b": 1, "a": {"b": 2}})
+
+
+@pytest.mark.parametrize("transport", ["local"])
+def test_two_processes_publish_an_array_that_neither_has_whole(store):
+    script = """
+        import jax
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        from tensord.integrations.jax import fetch_pytree, publish_pytree
+        address, meeting, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
+        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": meeting}
+        jax.distributed.initialize(meeting, 2, rank, **options)
+        mesh, whole = Mesh(jax.devices(), "x"), np.arange(64, dtype="float32").reshape(8, 8)
+        rows = jax.make_array_from_callback((8, 8), NamedSharding(mesh, P("x")), whole.__getitem__)
+        assert not rows.is_fully_addressable
+        store = tensord.connect(address)
+        publish_pytree(store, "m", {"w": rows}, tag="t", writers=2, rank=rank)
+        like = jax.ShapeDtypeStruct((8, 8), "float32", sharding=NamedSharding(mesh, P(None, "x")))
+        for shard in fetch_pytree(store, "m", {"w": like})["w"].addressable_shards:
+            assert (shard.data == whole[shard.index]).all()
+    """
+    meeting, direct = f"127.0.0.1:{free_port()}", os.environ | {"no_proxy": "127.0.0.1"}
+    for process in [python(script, store.address, meeting, r, env=direct) for r in range(2)]:
+        finish(process)
+    assert_same(store.fetch("m/w"), np.arange(64, dtype="float32").reshape(8, 8))

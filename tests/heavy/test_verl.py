@@ -1,0 +1,110 @@
+"""verl's own registry and base class, in the order of its manager's calls, with no Ray started.
+
+`make test-verl` runs it.
+"""
+
+import asyncio
+import json
+
+import pytest
+import torch
+from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
+from verl.utils.import_utils import import_external_libs
+
+import tensord
+from clusters import Cluster, Etcd
+from harness import finish, python
+
+MODULE = "tensord.integrations.verl"
+WORKER = f"""
+import asyncio, inspect, json, torch
+from verl.checkpoint_engine import CheckpointEngineRegistry
+from verl.utils.import_utils import import_external_libs
+import_external_libs({MODULE!r})
+engine = CheckpointEngineRegistry.new("tensord", bucket_size=1 << 20, **json.loads(sys.argv[1]))
+
+def generated(seed, walked):
+    buffer = torch.empty(300, 300, dtype=torch.bfloat16)
+    for layer in range(3):
+        walked.append(layer)
+        yield f"layers.{{layer}}.weight", buffer.fill_(seed + layer)
+
+async def send(step, seed):
+    await engine.send_weights(generated(seed, walked := []), global_steps=step)
+    return walked
+
+async def receive(step):
+    return {{k: v.unique().tolist() async for k, v in engine.receive_weights(global_steps=step)}}
+
+for line in sys.stdin:
+    method, options = json.loads(line)
+    call = {{"send": send, "receive": receive}}.get(method) or getattr(engine, method)
+    if inspect.iscoroutine(result := call(**options)):
+        result = asyncio.run(result)
+    print("=", json.dumps(result), flush=True)
+"""
+
+
+def tell(process, method, **options):
+    print(json.dumps([method, options]), file=process.stdin, flush=True)
+
+
+def answer(process):
+    return json.loads(next(line for line in process.stdout if line.startswith("= "))[2:])
+
+
+def test_a_trainer_reaches_two_receivers_on_another_server(tmp_path):
+    import_external_libs(MODULE)
+    kind = CheckpointEngineRegistry.get("tensord")
+    assert issubclass(kind, CheckpointEngine)
+    with Etcd(tmp_path) as etcd, Cluster(etcd) as cluster:
+        near, far = ({"address": cluster.embed().address, "replicas": 1} for _ in range(2))
+        options = [near | {"is_master": True}, near | {"is_master": False}, far, far]
+        workers = [
+            python(WORKER, json.dumps(o), modules=["verl.checkpoint_engine"]) for o in options
+        ]
+        try:
+            for step, seed in ((0, 10), (1, 20), (1, 30), (None, 40)):  # A resumed job repeats one.
+                for worker in workers:
+                    tell(worker, "prepare")
+                actors, rollouts = kind.build_topology(2, 2, list(map(answer, workers)))
+                for at, worker in enumerate(workers):
+                    own = {k: v[at % 2] for k, v in (rollouts if at > 1 else actors).items()}
+                    tell(worker, "init_process_group", **own)
+                    answer(worker)
+                for worker in workers[2:]:
+                    tell(worker, "receive", step=step)
+                for worker in workers[:2]:
+                    tell(worker, "send", step=step, seed=seed)
+                expected = {f"layers.{layer}.weight": [seed + layer] for layer in range(3)}
+                assert list(map(answer, workers)) == [[0, 1, 2]] * 2 + [expected] * 2
+                for worker in workers:
+                    tell(worker, "finalize")
+                    answer(worker)
+        finally:
+            for worker in workers:
+                finish(worker)
+
+
+def test_without_a_topology_and_after_a_failure(store):
+    import_external_libs(MODULE)
+    sender, receiver = (
+        CheckpointEngineRegistry.new("tensord", bucket_size=1, address=store.address, **more)
+        for more in ({"is_master": True, "dtype": "bfloat16"}, {"timeout": 0.2})
+    )
+
+    async def collected(pairs):
+        return {key: (value.dtype, value.tolist()) async for key, value in pairs}
+
+    async def main():
+        expected = {"w": (torch.bfloat16, [1, 1])}
+        await sender.send_weights(iter([("w", torch.ones(2))]), global_steps=5)
+        assert await collected(receiver.receive_weights(global_steps=5)) == expected
+        with pytest.raises(ZeroDivisionError):
+            await sender.send_weights(((f"w{n}", 1 / n) for n in (1, 0)), global_steps=6)
+        for step in (6, None):
+            with pytest.raises(tensord.Timeout, match="has not published this update"):
+                await collected(receiver.receive_weights(global_steps=step))
+        assert await collected(receiver.get_weights()) == expected
+
+    asyncio.run(main())

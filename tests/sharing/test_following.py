@@ -1,0 +1,117 @@
+"""`follow`: each newest version once, whatever happens to the server in between."""
+
+import asyncio
+import gc
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tensord
+from clusters import Cluster, Etcd, assert_set, free_port, succeeds, weights
+from harness import ServerProcess, until
+
+
+def threads():
+    return [thread for thread in threading.enumerate() if thread.name == "tensord-follow"]
+
+
+def test_it_skips_what_it_missed_and_reuses_what_has_not_changed(store):
+    first = store.publish("m", weights(0))
+    with tensord.follow(store, "m", timeout=30) as versions:
+        old = next(versions)
+        assert old.revision == first
+        kept = old.pop("w1")
+        for step in (1, 2):
+            newest = store.publish("m", {"w0": weights(step)["w0"]}, replace=False)
+        assert_set(new := next(versions), weights(0) | {"w0": weights(2)["w0"]})
+        assert (new.revision, new["w1"] is kept) == (newest, True)
+        store.delete_all("m")
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(next, versions)
+            assert store.publish("m", {"a": 1}) == waiting.result().revision
+    assert list(versions) == []
+
+
+def test_after_and_timeout(store):
+    revision = store.publish("m", {"a": 1})
+    for poll in (False, True):
+        with tensord.follow(store, "m", after=revision, timeout=0.05) as versions:
+            assert not poll or versions.poll() is None
+            with pytest.raises(tensord.Timeout, match="no new 'm'"):
+                next(versions)
+    for options in ({"framework": "moon"}, {"timeout": -1}):
+        with pytest.raises(tensord.InvalidArgument):
+            tensord.follow(store, "m", **options)
+
+
+def test_poll_never_waits_and_its_thread_ends_with_the_follower(store):
+    versions = tensord.follow(store, "m")
+    assert versions.poll() is None
+    revision = store.publish("m", weights(0))
+    assert until(versions.poll).revision == revision
+    assert versions.poll() is None
+    assert store.publish("m", weights(1)) == next(versions).revision
+    store.delete_all("m")
+    del versions
+    gc.collect()
+    until(lambda: not (threads() or store.stats().allocated_bytes))
+
+
+def test_what_no_retry_would_mend_is_raised(store, server, transport):
+    with tensord.follow(store, "a//b") as versions, pytest.raises(tensord.InvalidArgument):
+        until(versions.poll)
+    client = tensord.connect(server.address, transport=transport)
+    with tensord.follow(client, "m") as versions:
+        versions.poll()
+        client.close()
+        with pytest.raises(tensord.Unavailable, match="closed"):
+            next(versions)
+
+
+def test_asyncio(store, transport):
+    async def main():
+        async with tensord.aio.connect(store.address, transport=transport) as client:
+            await client.publish("m", {"step": 0})
+            async for version in tensord.aio.follow(client, "m"):
+                if (step := int(version["step"])) == 2:
+                    break
+                await client.publish("m", {"step": step + 1})
+            parked = asyncio.ensure_future(anext(tensord.aio.follow(client, "absent")))
+            await client.stats()
+            parked.cancel()
+            return step
+
+    assert asyncio.run(main()) == 2
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_it_rides_out_a_restart_of_the_server(transport, how, caplog):
+    address = f"127.0.0.1:{free_port()}"
+    server = ServerProcess(listen=address)
+    with tensord.connect(address, transport=transport) as store:
+        store.publish("m", weights(0))
+        with tensord.follow(store, "m") as versions:
+            old = until(versions.poll)
+            server.stop(how)
+            until(lambda: "will retry" in caplog.text)
+            with ServerProcess(listen=address), tensord.connect(address) as trainer:
+                trainer.publish("m", weights(1))
+                assert_set(until(versions.poll), weights(1))
+        assert_set(old, weights(0))
+
+
+def test_it_rides_out_a_restart_of_etcd(tmp_path, caplog):
+    with Etcd(tmp_path) as etcd, Cluster(etcd) as cluster, ThreadPoolExecutor() as pool:
+        trainer, worker = cluster.embed(), cluster.embed()
+        trainer.store.publish("m", {"step": np.int8(0)}, replicas=2)
+        etcd.stop()
+        versions = tensord.follow(worker.store, "m", timeout=60)
+        waiting = pool.submit(next, versions)
+        until(lambda: "will retry" in caplog.text)
+        etcd.start()
+        assert waiting.result()["step"] == 0
+        succeeds(lambda: trainer.store.publish("m", {"step": np.int8(1)}, replicas=1))
+        assert next(versions)["step"] == 1
