@@ -47,7 +47,7 @@ test-jax:
 
 # With transformers 5.10 as verl has it, the oldest that tensord admits.
 test-verl:
-	$(call heavy,verl,torch==2.13.0 verl==0.9.1) PYTEST_ADDOPTS=tests/sharing/test_transformers.py
+	$(call heavy,verl,torch==2.13.0 verl==0.9.1 fastapi uvicorn) PYTEST_ADDOPTS=tests/sharing/test_transformers.py
 
 test-vllm: .venv-vllm/vllm
 	$(call heavy,vllm,torch==2.13.0)

@@ -54,7 +54,8 @@ def serving(model, *options, **environment):
         until(is_up, 600)
         yield post
     finally:
-        os.killpg(engine.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(engine.pid, signal.SIGKILL)
         engine.wait()
 
 
