@@ -107,6 +107,18 @@ def test_boxes_are_tied_only_if_every_rank_ties_them(store, ranks):
     assert [store["set/a"].is_shared_with(store[f"set/{key}"]) for key in "bc"] == [True, False]
 
 
+@pytest.mark.parametrize("transport", ["local"])
+def test_a_higher_ranks_mapping_never_reaches_what_a_lower_one_puts(store):
+    drafts = [store.draft("set", tag="t", writers=3, rank=r, wait=False) for r in range(3)]
+    out = drafts[2].empty("w", WHOLE.shape, "int32")
+    drafts[1].put_all(dict.fromkeys("vw", Shard(WHOLE + 1, (0, 0), WHOLE.shape)))
+    drafts[0].put("w", WHOLE)
+    out[:] = 2
+    for draft in drafts:
+        draft.finish()
+    assert_set(store.fetch_all("set"), {"v": WHOLE + 1, "w": WHOLE})
+
+
 def test_empty_is_zeros_and_cannot_change_the_version_afterwards(store):
     store.feed("dirt", WHOLE)
     store.delete("dirt")

@@ -55,6 +55,7 @@ class Assembled:
     parts: dict[Box, Part] = field(default_factory=dict)  # The lowest rank's of each box.
     holder: Holder | None = None
     awaits_memory: bool = False
+    is_mapped: bool = False  # A writer may go on storing into the holder.
     lod: Lod = ()
     like: str = ""
 
@@ -108,8 +109,9 @@ class Assembly:
             return None
         if part.like:
             tensor.like = part.like
-        if tensor.holder is None or part.is_mapped or (other and not _can_overwrite(other)):
-            tensor.value, tensor.awaits_memory = form.whole, True
+        can_overwrite = not (tensor.is_mapped or tensor.dtype.is_string)
+        if tensor.holder is None or part.is_mapped or (other and not can_overwrite):
+            tensor.value, tensor.awaits_memory, tensor.is_mapped = form.whole, True, part.is_mapped
         part.is_arriving = True
         return tensor
 
@@ -229,10 +231,6 @@ class Assembly:
     def _equal(self, keys: Sequence[str]) -> bool:
         first, *others = (self.tensors[key].holder for key in keys)
         return all(first and other and are_equal(first, other) for other in others)
-
-
-def _can_overwrite(part: Part) -> bool:
-    return not (part.is_mapped or part.form.whole.dtype.is_string)
 
 
 def _flaw(boxes: Sequence[Box], shape: Shape) -> tuple[Box, ...]:
