@@ -119,6 +119,19 @@ def test_a_higher_ranks_mapping_never_reaches_what_a_lower_one_puts(store):
     assert_set(store.fetch_all("set"), {"v": WHOLE + 1, "w": WHOLE})
 
 
+def test_a_put_may_overtake_that_of_the_weight_it_is_tied_to(store):
+    weight = np.arange(4)
+    with store.draft("set") as draft:
+
+        def pairs():
+            yield "first", weight  # It is small, so it waits for the end of its batch.
+            draft.put("second", weight)
+
+        draft.put_all(pairs())
+    assert_set(store.fetch_all("set"), {"first": weight, "second": weight})
+    assert store["set/first"].is_shared_with(store["set/second"])
+
+
 def test_empty_is_zeros_and_cannot_change_the_version_afterwards(store):
     store.feed("dirt", WHOLE)
     store.delete("dirt")

@@ -145,7 +145,7 @@ class Assembly:
 
     def _check_source(self, part: Part, tensor: Assembled) -> None:
         """A part may refer only to an earlier one, so following the references comes to an end."""
-        if key := part.same_as or part.like:
+        if key := part.same_as:
             source = self.tensors.get(key)
             earlier = source and source.parts.get(part.form.box)
             if (
@@ -224,13 +224,19 @@ class Assembly:
                 groups.setdefault(tensor.like, []).append(key)
         found = {}
         for first, keys in groups.items():
-            if first not in ties and not self.tensors[first].like and self._equal([first, *keys]):
+            source = self.tensors.get(first)  # Threads put in any order, so it is checked late.
+            if source and first not in ties and not source.like and self._equal(source, keys):
                 found.update(dict.fromkeys(keys, first))
         return found
 
-    def _equal(self, keys: Sequence[str]) -> bool:
-        first, *others = (self.tensors[key].holder for key in keys)
-        return all(first and other and are_equal(first, other) for other in others)
+    def _equal(self, first: Assembled, keys: Sequence[str]) -> bool:
+        return all(
+            (other.dtype, other.value.shape) == (first.dtype, first.value.shape)
+            and first.holder
+            and other.holder
+            and are_equal(first.holder, other.holder)
+            for other in map(self.tensors.__getitem__, keys)
+        )
 
 
 def _flaw(boxes: Sequence[Box], shape: Shape) -> tuple[Box, ...]:
