@@ -36,12 +36,13 @@ class Batch:
 
 
 class Batcher:
-    """For one run of values. If they all exist at once, the run is `steady`."""
+    """For one writer's run of values. If they all exist at once, the run is `steady`."""
 
     def __init__(
-        self, lease: bytes, dtype: DType | None, likeness: ties.Likeness, *, steady: bool
+        self, lease: bytes, rank: int, dtype: DType | None, likeness: ties.Likeness, *, steady: bool
     ) -> None:
         self._lease = lease
+        self._rank = rank
         self._dtype = dtype
         self._likeness = likeness
         self._steady = steady
@@ -70,7 +71,10 @@ class Batcher:
             box = tuple(integers(value.offset, "an offset")), tuple(integers(value.shape, "a size"))
             value = value.value
         mark = (ties.identity(value), box) if self._steady else None
-        if (first := self._firsts.get(mark)) is not None and first[0] != key:
+        first = self._firsts.get(mark)
+        # A lower rank may win the first key with other bytes, so this one needs its own. Equal
+        # boxes are replicas of one shard, and a large one must not travel twice.
+        if first is not None and first[0] != key and (box or not self._rank):
             part = self._part(key, box, first[2], lod_levels(lod))
             part.same_as, part.value.dtype = first[0], first[1].code
             part.value.shape.extend(first[2])
@@ -81,7 +85,9 @@ class Batcher:
         if is_copy or type(payload) is not Payload:
             self._batch.copied_bytes += payload.nbytes
         if payload.nbytes and not payload.lod:
-            if self._steady:
+            if first is not None:
+                part.like = first[0]
+            elif self._steady:
                 self._firsts[mark] = key, payload.dtype, payload.shape, value
             elif (like := self._likeness.first_key(key, value, box)) != key:
                 part.like = like

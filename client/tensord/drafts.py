@@ -118,7 +118,7 @@ class Draft:
             self._put(lease, pairs, self._lod, steady=steady)
 
     def _put(self, lease: bytes, pairs: Pairs, lod: Mapping[str, Lod], *, steady: bool) -> None:
-        batcher = Batcher(lease, self._dtype, self._likeness, steady=steady)
+        batcher = Batcher(lease, self._request.rank, self._dtype, self._likeness, steady=steady)
         for key, value in pairs_of(pairs):
             self._send(batcher.add(key, value, lod.get(key)))
             if key in self._lod:

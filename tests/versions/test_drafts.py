@@ -132,6 +132,18 @@ def test_a_put_may_overtake_that_of_the_weight_it_is_tied_to(store):
     assert store["set/first"].is_shared_with(store["set/second"])
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_tie_gives_no_key_another_ranks_bytes(store, order):
+    drafts = [store.draft("set", tag="t", writers=2, rank=r, wait=False) for r in range(2)]
+    for rank in order:
+        drafts[rank].put_all(dict.fromkeys(["loss", f"loss{rank}"], np.full(3, rank)))
+        drafts[rank].put_all(dict.fromkeys(["in", "out"][: rank + 1], WHOLE))
+        drafts[rank].finish()
+    losses = {"loss": [0] * 3, "loss0": [0] * 3, "loss1": [1] * 3}
+    assert_set(store.fetch_all("set"), losses | {"in": WHOLE, "out": WHOLE})
+    assert store["set/in"].is_shared_with(store["set/out"])
+
+
 def test_empty_is_zeros_and_cannot_change_the_version_afterwards(store):
     store.feed("dirt", WHOLE)
     store.delete("dirt")
