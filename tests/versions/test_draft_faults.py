@@ -87,10 +87,12 @@ def test_a_rank_that_never_comes(store):
         ({"rank": 1, "writers": 3}, InvalidArgument, "disagree on writers: rank 1 has 3"),
         ({"rank": 1, "keep": 2}, InvalidArgument, "disagree on keep"),
         ({"rank": 1, "dtype": "float16"}, InvalidArgument, "disagree on dtype"),
+        ({"rank": 2}, InvalidArgument, "writers=2 and rank=2"),
+        ({"rank": 1, "if_revision": 1}, Conflict, "if_revision"),
     ],
 )
 def test_a_writer_that_does_not_fit_ends_the_draft(store, options, kind, cause):
-    first = store.draft("set", tag="t", writers=2).begin()
+    first = store.draft("set", tag="t", writers=2, timeout=20).begin()
     first.put("w", random_bytes(MIB))
     for call in (store.draft("set", **{"tag": "t", "writers": 2} | options).begin, first.finish):
         with pytest.raises(kind, match=cause):

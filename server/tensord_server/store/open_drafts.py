@@ -182,7 +182,7 @@ class OpenDraft:
         try:
             self._end(self._commit(), None)
         except Exception as error:
-            self._end(0, self._explained(error))
+            self._end(0, self.explained(error))
             if not isinstance(error, TensordError):
                 raise
 
@@ -229,10 +229,10 @@ class OpenDraft:
         if self._error is not None:
             raise type(self._error)(str(self._error))
 
-    def _explained(self, error: Exception) -> TensordError:
+    def explained(self, error: Exception, context: str = "") -> TensordError:
         kind = type(error) if isinstance(error, TensordError) else TensordError
         return (OutOfMemory if issubclass(kind, OutOfMemory) else kind)(
-            f"{self} has ended: {error}"
+            f"{self} has ended: {context}{error}"
         )
 
     @contextmanager
@@ -244,7 +244,7 @@ class OpenDraft:
             if writer and (not isinstance(error, TensordError) or isinstance(error, Unavailable)):
                 self.abandon(writer, f"its upload broke off ({error or 'connection lost'})")
                 raise
-            self.fail(self._explained(error))
+            self.fail(self.explained(error))
             self._raise_error()
             raise
 
@@ -343,7 +343,7 @@ class OpenDrafts:
         attrs: Mapping[str, str],
         timeout_s: float,
     ) -> Writer:
-        key = (terms.prefix, terms.tag) if terms.tag or terms.writers > 1 else object()
+        key = _key(terms)
         with self._lock:
             while True:
                 if (draft := self._drafts.get(key)) and (
@@ -353,6 +353,13 @@ class OpenDrafts:
                 if draft:  # It may still be committing, and so stays listed.
                     self._drafts[object()] = self._drafts.pop(key)
                 self._drafts[key] = OpenDraft(self._pool, terms, publication)
+
+    def refuse(self, terms: Terms, rank: int, error: TensordError) -> None:
+        """Ends the draft that a writer could not join, or the others would wait for it."""
+        with self._lock:
+            draft = self._drafts.get(_key(terms))
+        if draft:
+            draft.fail(draft.explained(error, f"rank {rank} could not join it: "))
 
     def close(self) -> None:
         self._sweeper.stop()
@@ -364,6 +371,10 @@ class OpenDrafts:
             self._drafts = {key: d for key, d in self._drafts.items() if not d.is_over}
         for draft in self:
             draft.check_deadline()
+
+
+def _key(terms: Terms) -> object:
+    return (terms.prefix, terms.tag) if terms.tag or terms.writers > 1 else object()
 
 
 def _ranks(ranks: Sequence[int]) -> str:

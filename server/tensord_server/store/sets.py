@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tensord.errors import InvalidArgument, NotFound
+from tensord.errors import InvalidArgument, NotFound, TensordError
 from tensord.limits import MAX_KEEP, MAX_TAG_BYTES, MAX_WRITERS
 from tensord_server.catalog import Attrs, Catalog, Merge, Version, check_revision
 from tensord_server.catalog.names import check_prefix
@@ -40,6 +40,16 @@ def publish(store: Store, members: Members, receiver: Receiver, options: Publish
 
 def begin_draft(store: Store, terms: Terms, rank: int, timeout_s: float | None) -> Writer:
     """Joins a draft. What would fail its commit fails now, if it can be known."""
+    try:
+        publication = _publication(store, terms, rank, timeout_s)
+    except TensordError as error:
+        store.drafts.refuse(terms, rank, error)
+        raise
+    attrs, terms = terms.options.attrs, replace(terms, options=replace(terms.options, attrs={}))
+    return store.drafts.join(terms, publication, rank, attrs, timeout_s or math.inf)
+
+
+def _publication(store: Store, terms: Terms, rank: int, timeout_s: float | None) -> Publication:
     prefix, options = terms.prefix, terms.options
     if not 1 <= terms.writers <= MAX_WRITERS or rank >= terms.writers:
         raise InvalidArgument(
@@ -62,12 +72,10 @@ def begin_draft(store: Store, terms: Terms, rank: int, timeout_s: float | None) 
         place = options.place
     else:
         place = store.resolver.place_for(prefix, options)
-    publication = Publication(
+    return Publication(
         _placer(store, prefix, place),
         lambda members, options: publish(store, members, lambda _: None, options),
     )
-    terms = replace(terms, options=replace(options, attrs={}))
-    return store.drafts.join(terms, publication, rank, options.attrs, timeout_s or math.inf)
 
 
 def _check_options(options: PublishOptions) -> None:
