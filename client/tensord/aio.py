@@ -19,6 +19,7 @@ from collections.abc import (
     Iterator,
     KeysView,
 )
+from contextlib import asynccontextmanager
 from contextvars import Context
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -186,6 +187,17 @@ class StringTensor(Tensor):
     """A handle on strings or bytes."""
 
 
+def _putting(
+    method: Callable[Concatenate[Any, P], R],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
+    @functools.wraps(method)
+    async def run(self: Draft, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        async with self._failing():
+            return await _run(lambda: method(self._blocking, *args, **kwargs))
+
+    return run
+
+
 class Draft(_Twin[drafts.Draft]):
     """As `tensord.Draft`, for `async with`."""
 
@@ -206,15 +218,26 @@ class Draft(_Twin[drafts.Draft]):
 
     async def put_all(self, pairs: Pairs | AsyncIterable[tuple[str, Any]]) -> None:
         """It takes an asynchronous iterable too."""
-        if not isinstance(pairs, AsyncIterable):
-            return await _run(lambda: self._blocking.put_all(pairs))
-        async for pair in pairs:
-            await self.put(*next(pairs_of([pair])))
-        return None
+        async with self._failing():
+            if isinstance(pairs, AsyncIterable):
+                async for pair in pairs:
+                    await self.put(*next(pairs_of([pair])))
+            else:
+                await _run(lambda: self._blocking.put_all(pairs))
+
+    @asynccontextmanager
+    async def _failing(self) -> AsyncIterator[None]:
+        """An iterable's error, or a cancellation, may never reach the blocking draft by itself."""
+        try:
+            yield
+        except (Exception, asyncio.CancelledError) as error:
+            cause = self._blocking._note_failure(error)
+            await _run(lambda: self._blocking.abort(cause))
+            raise
 
     begin = __aenter__
-    put = _plain(drafts.Draft.put)
-    empty = _plain(drafts.Draft.empty)
+    put = _putting(drafts.Draft.put)
+    empty = _putting(drafts.Draft.empty)
     finish = _plain(drafts.Draft.finish)
     abort = _plain(drafts.Draft.abort)
 

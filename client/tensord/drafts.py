@@ -202,13 +202,17 @@ class Draft:
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
-        """The first error stays, so a draft that lacks a value is never committed."""
         try:
             yield
         except BaseException as error:
-            self._failure = self._failure or _detached(error)
-            self.abort(cause_of(error))
+            self.abort(self._note_failure(error))
             raise
+
+    def _note_failure(self, error: BaseException) -> str:
+        """The first error stays, so a draft that lacks a value is never committed."""
+        if not self._is_over:
+            self._failure = self._failure or _detached(error)
+        return cause_of(error)
 
 
 def _detached(error: BaseException) -> BaseException:

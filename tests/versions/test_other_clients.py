@@ -49,6 +49,24 @@ def test_asyncio(store, transport):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("fault", [ZeroDivisionError, asyncio.CancelledError])
+def test_a_failed_asynchronous_iterable_cannot_be_passed_over(store, transport, fault):
+    async def pairs():
+        yield "x", 1
+        raise fault
+
+    async def main():
+        client = await tensord.aio.connect(store.address, transport=transport)
+        async with client, client.draft("set") as draft:
+            with pytest.raises(fault):
+                await draft.put_all(pairs())
+            assert not await client.drafts()
+
+    with pytest.raises(tensord.Conflict, match=fault.__name__):
+        asyncio.run(main())
+    assert not store.list()
+
+
 @pytest.mark.parametrize("transport", ["grpc"])
 def test_the_protos_alone(store, monkeypatch):
     monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
