@@ -63,6 +63,17 @@ def test_a_rollback_is_a_new_version_on_the_old_bytes(store):
     assert_same(store.fetch_all("set", revision=good)["b"], tied)
 
 
+@pytest.mark.parametrize("name", ["before", "set", "then"])
+def test_a_rollback_ties_no_member_to_a_name_outside_the_set(store, name):
+    first = store.publish("set", weights(0), keep=2)
+    store.publish("set", {}, replace=False)
+    moved, kept = store["set/w1"].rename(name), store["set/w2"].info.holder_id
+    store.rollback("set", first)
+    moved.fill(0)
+    assert_set(store.fetch_all("set"), weights(0))
+    assert store["set/w2"].info.holder_id == kept
+
+
 def test_a_change_to_a_member_amends_the_newest_version(store):
     first = store.publish("set", {"a": 1}, keep=3)
     store.publish("set", {"a": 2})

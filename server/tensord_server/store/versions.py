@@ -17,7 +17,7 @@ from tensord_server.catalog import (
     check_revision,
 )
 from tensord_server.catalog.leaves import Row
-from tensord_server.catalog.names import check_prefix
+from tensord_server.catalog.names import check_prefix, span
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
@@ -114,10 +114,22 @@ def rollback(
         if (options := store.resolver.options_of(version.prefix)) is not None:
             options = replace(options, attrs=version.attrs, if_revision=if_revision)
             return _publish_again(store, version, options)
+        for holder in _named_elsewhere(store, version):
+            copies.detach(store, version, holder)
         while (new := _bind_again(store, version, if_revision)) is None:
             continue
     copies.detach_history(store, version.prefix)
     return new
+
+
+def _named_elsewhere(store: Store, version: Frozen) -> set[Holder]:
+    """Its holders that a name outside the set can write to, as after a rename."""
+    if not (live := {h for h in version.names.holders() if not (h.is_history or h.digest)}):
+        return live
+    names, (low, high) = store.catalog.under(""), span(version.prefix)
+    assert high is not None
+    outside = itertools.chain(names.between("", low).holders(), names.between(high, None).holders())
+    return live.intersection(outside)
 
 
 @contextmanager
