@@ -18,6 +18,7 @@ from collections.abc import (
     Generator,
     Iterator,
     KeysView,
+    Mapping,
 )
 from contextlib import asynccontextmanager
 from contextvars import Context
@@ -27,7 +28,7 @@ from typing_extensions import Self
 
 from tensord import drafts, following, handles, store, versions
 from tensord._common.threads import ElasticThreads
-from tensord._requests import Pairs, pairs_of
+from tensord._requests import Lod, Pairs, pairs_of
 from tensord._transport.cancel import Cancellation, cancellation
 from tensord.expressions import Name, Node, Operations
 from tensord.results import TensorInfo, TensorSet
@@ -340,9 +341,19 @@ class Store(_Twin[store.Store]):
         prefix: str,
         mapping: Pairs | AsyncIterable[tuple[str, Any]],
         place: str | None = None,
-        **options: Any,
+        *,
+        replace: bool = True,
+        attrs: Mapping[str, str] | None = None,
+        lod: Mapping[str, Lod] | None = None,
+        ttl: float | None = None,
+        if_revision: int | None = None,
+        replicas: int | None = None,
+        keep: int | None = None,
+        dtype: object = None,
     ) -> int:
         """As `tensord.Store.publish`. It takes an asynchronous iterable too."""
+        options: dict[str, Any] = {"replace": replace, "attrs": attrs, "lod": lod, "ttl": ttl}
+        options.update(if_revision=if_revision, replicas=replicas, keep=keep, dtype=dtype)
         if not isinstance(mapping, AsyncIterable):
             return await _run(lambda: self._blocking.publish(prefix, mapping, place, **options))
         async with self.draft(prefix, place, timeout=None, **options) as draft:

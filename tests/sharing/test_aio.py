@@ -32,7 +32,10 @@ def test_every_public_method_has_its_twin(name):
     for method in public(blocking):
         if inspect.isfunction(function := getattr(blocking, method)):
             other = getattr(twin, method)
-            assert inspect.signature(other).parameters == inspect.signature(function).parameters
+            found, expected = (dict(inspect.signature(f).parameters) for f in (other, function))
+            if method == "publish":  # It takes an asynchronous iterable too.
+                found["mapping"] = found["mapping"].replace(annotation="Pairs")
+            assert found == expected
             only_builds = method in ("topk", "draft", "open") or hasattr(handles.Operations, method)
             assert inspect.iscoroutinefunction(other) != only_builds, method
     for special, method in SPELLED_OUT.items():
