@@ -90,7 +90,8 @@ class Leases:
             if lease is None or not isinstance(lease.subject, kind):
                 raise Conflict(
                     "the lease of this draft or open version has ended: it was closed, it ran "
-                    "out, the connection was lost, or the server has restarted"
+                    "out, the connection was lost, or the server has restarted. A draft whose "
+                    "writers had all finished may have been committed"
                 )
             lease.holds += 1
         try:
