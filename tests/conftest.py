@@ -23,7 +23,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--soak-kills", type=int, default=8, help="The soak test runs until it has killed so many."
+        "--soak-kills",
+        type=int,
+        default=8,
+        help="The soak tests run until they have killed so many.",
+    )
+    parser.addoption(
+        "--soak-calls", type=int, default=300, help="The calls between two kills of the server."
     )
 
 

@@ -23,7 +23,8 @@ ROOT = Path(__file__).parent.parent
 TENSORD = str(Path(sys.executable).with_name("tensord"))
 
 
-_SERVER_MODULES = [f"tensord_server.{name}" for name in ("cli.app", "server", "cluster", "monitor")]
+_SERVER_PARTS = ("cli.app", "server", "cluster", "monitor")
+SERVER_MODULES = (*(f"tensord_server.{name}" for name in _SERVER_PARTS), "ml_dtypes")
 
 
 def command(*arguments, **popen):
@@ -31,7 +32,7 @@ def command(*arguments, **popen):
     if popen.keys() - {"stdin", "stdout", "stderr", "text"}:
         return subprocess.Popen([TENSORD, *map(str, arguments)], **popen)
     source = "from tensord_server.cli import main; main()"
-    return Forked((*_SERVER_MODULES, "ml_dtypes"), source, arguments, **popen)
+    return Forked(SERVER_MODULES, source, arguments, **popen)
 
 
 def prepared(statement):

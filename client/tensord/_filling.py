@@ -94,7 +94,7 @@ def run(link: Link, lease: bytes, fills: Sequence[Fill]) -> None:
         for group in (on_host, others):
             for batch in _batches(group):
                 request = _request(lease, batch)
-                if link.transport().name != "local":
+                if link.patiently().name != "local":
                     link.download_into("ReadVersion", request, lambda got, b=batch: _land(b, got))  # type: ignore[misc]
                 elif group is on_host:
                     _copy(batch, link.download("ReadVersion", request, "read").arrays)

@@ -165,7 +165,7 @@ class Store(SetCalls, AdminCalls):
         process sees too, "torch" gives a CUDA tensor, which must not be written to unless `copy`.
         """
         is_plain = framework == "numpy" and not copy and isinstance(name, str)
-        if fetch_cache := self._link.transport().fetch_cache if is_plain else None:
+        if fetch_cache := self._link.patiently().fetch_cache if is_plain else None:
             revision = fetch_cache.revision(name)
             if (current := fetch_cache.get(name, revision)) is not None:
                 return current

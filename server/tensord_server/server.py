@@ -24,6 +24,8 @@ from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.unix_listener import UnixListener
+from tensord_server.store.memory_dir import MemoryDir
+from tensord_server.store.snapshots import Snapshotter
 from tensord_server.store.store import Store
 
 if TYPE_CHECKING:
@@ -66,6 +68,7 @@ class Server:
         lease: int = DEFAULT_LEASE_S,
         etcd_tls: Tls | None = None,
         peer_ca: str | os.PathLike[str] | None = None,
+        memory_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(places, Mapping | None):
             raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {places!r:.80}')
@@ -88,15 +91,26 @@ class Server:
         self._stopping = threading.Lock()  # The steps of a stop must run in their order.
         self.http_address: str | None = None
         with ExitStack() as cleanup:
-            self._store = store = Store(places or {"cpu": memory_limit() // 2}, max_tensors, folder)
+            places, memory = places or {"cpu": memory_limit() // 2}, None
+            if memory_dir is not None:
+                memory = MemoryDir(memory_dir, places, max_tensors, folder)
+                cleanup.callback(memory.close)
+                socket = socket or memory.path / "socket"  # Where its clients will look again.
+            backings = memory.backings if memory else None
+            self._store = store = Store(places, max_tensors, folder, backings)
             cleanup.callback(store.close)
             _warn_of_odd_places(self.capacities)
             snapshots = None
             if folder is not None:
-                from tensord_server.store.snapshots import Snapshotter
-
                 snapshots = Snapshotter(store, folder, snapshot_every)
                 cleanup.callback(snapshots.close)
+            if memory is not None:
+                cleanup.callback(memory.stop)
+                memory.adopt(store, snapshots)
+            elif snapshots is not None:
+                snapshots.restore()
+            if snapshots is not None:
+                snapshots.start()
             # Filled once the server is up: one that fails to start writes nothing.
             after_last_call = cleanup.enter_context(ExitStack())
             if release_after is not None:
@@ -105,6 +119,9 @@ class Server:
             self._node = node = None
             if etcd is None:
                 store.catalog.unshare()
+                for version, _ in store.durability.take_staged():
+                    store.durability.unstage(version.id)
+                    store.pool.ledger.release(version.members.holders())
             else:
                 self._node = node = _node_class()(
                     store,
@@ -118,10 +135,11 @@ class Server:
             take_snapshot = snapshots.take if snapshots else None
             service = Service(store, access, take_snapshot, node and node.handlers)
             self._hello = service.hello
+            service.hello.outlives_server = memory is not None
             if hasattr(os, "memfd_create"):
                 listener = UnixListener(socket, socket_mode, socket_group)
                 cleanup.callback(listener.close)
-                local = LocalShell(service, listener)
+                local = LocalShell(service, listener, memory)
                 cleanup.callback(local.stop)
                 service.hello.socket_path = str(listener.path)
                 service.before_hello = local.mend_socket
@@ -161,7 +179,10 @@ class Server:
         return {name: place.allocator.capacity_bytes for name, place in places.items()}
 
     def stop(self) -> None:
-        """Ends all calls, takes a last snapshot, and returns all memory that no client pins."""
+        """Ends all calls, takes a last snapshot, and returns all memory that no client pins.
+
+        With a memory folder, the tensors stay there.
+        """
         if os.getpid() != self._pid:
             return  # A forked child shares the sockets and the memory, but they are its parent's.
         with self._stopping:

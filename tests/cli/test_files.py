@@ -158,7 +158,8 @@ def test_a_sharded_checkpoint(cli, store, checkpoint, way):
     cli("load", index if way == "index" else checkpoint, "m")
     found = store.fetch_all("m")
     assert_same_set(found, {"a": ONE, "b": ONE * 2})
-    assert (found.attrs, set(found.revisions.values())) == ({"format": "pt"}, {found.revision})
+    assert found.attrs == {"format": "pt", "tensord.config": "{}\n"}
+    assert set(found.revisions.values()) == {found.revision}
 
 
 def test_a_broken_checkpoint(cli, store, checkpoint):

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,9 @@ import pytest
 
 import tensord
 from clusters import Cluster, Etcd, assert_set, stepped, weights
-from harness import ServerProcess, flip_a_bit_in, until
+from harness import ServerProcess, finish, flip_a_bit_in, python, until
+from restarts.support import Host
+from restarts.test_clients import READER, VALUE, ask, trample, wait_until_empty
 from snapshots.support import check_populated, populate
 
 PROGRAM = Path(__file__).with_name("program.py")
@@ -111,3 +115,19 @@ def test_a_step_goes_whole_with_a_released_server_at_either_end(released, cluste
         assert_set(member.store.fetch_all("m"), given)
     assert members[1].metric("pulled_bytes_total") == 8 << 20
     assert (members[2].metric("pulled_bytes_total") < 5 << 20) == bool(old)
+
+
+def test_a_released_clients_arrays_outlive_a_server(released, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, ExitStack() as cleanup:
+        host = Host(Path(folder), tmp_path / "log", capacity="16MiB")
+        host.start()
+        cleanup.callback(host.stop)
+        store = cleanup.enter_context(host.connect())
+        store.feed("w", VALUE)
+        reader = python(READER, host.address, env=released)
+        assert reader.stdout.readline() == "fetched\n"
+        host.restart()
+        trample(store)
+        assert ask(reader) == "True\n"
+        finish(reader)
+        wait_until_empty(host, store)

@@ -21,9 +21,7 @@ Extent = tuple[int, int]
 _MIN_WINDOW_BYTES = 256 << 20
 _MAX_WINDOWS = 4096  # Of a range. A process may have some 65,000 mappings in all.
 
-_regions: "weakref.WeakValueDictionary[tuple[int, int, int], Region]" = (
-    weakref.WeakValueDictionary()
-)
+_regions: "weakref.WeakValueDictionary[tuple[int, ...], Region]" = weakref.WeakValueDictionary()
 _filling = weakref.WeakKeyDictionary[mmap.mmap, tuple["Region", int, int, int]]()
 
 
@@ -44,7 +42,7 @@ class Region:
 
         file = os.fstat(descriptor)
         key = file.st_dev, file.st_ino, fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-        return _regions.setdefault(key, Region(descriptor, nbytes))
+        return _regions.setdefault((*key, nbytes), Region(descriptor, nbytes))
 
     def shared(self, low: int, high: int, access: str) -> Mapping:
         """A mapping that has these bytes, to "read" or to "write"."""

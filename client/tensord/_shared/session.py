@@ -11,6 +11,9 @@ is queued only once this process's queued work there is over.
 
 A fork asks nothing of the server. The child starts out on its parent's pins, and gets copies of
 them in the background. Until it closes a pipe to say so, or ends, the parent drops none of them.
+
+If the server has a memory folder, the next one still has the pins. The session then serves no more
+calls, but it joins that server to end them as its arrays die.
 """
 
 import logging
@@ -142,6 +145,7 @@ class Session:
             for descriptor in descriptors:
                 os.close(descriptor)
         self.id = joined.session
+        self.outlives_server = joined.outlives_server
         self.gpus = Gpus(joined.cards, self.fetch_cache.gpu_releases) if joined.cards else None
         self._wake: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._settling = threading.RLock()
@@ -265,29 +269,43 @@ class Session:
         """The work of the session's own thread."""
         if self._borrowed and not self._inherit():
             return
-        while self.add_unpins(request := pb.LocalRequest()):
-            with suppress(OSError):  # A server that has gone keeps no pins.
-                self._connection.send(request.SerializeToString())
-                self._connection.receive()
+        # An idle client must not keep a dead server's memory.
+        if not self._connection.is_open() and (on_loss := self._on_loss()) is not None:
+            on_loss()
+        while self.add_unpins(request := pb.LocalRequest()) and self._send_unpins(request):
             self.answered(request)
         self._children -= {child for child in self._children.copy() if child.has_let_go()}
         if self.gpus is not None:
             self.gpus.drop_stale_imports()
-        # An idle client must not keep a dead server's memory.
-        if not self._connection.is_open() and (on_loss := self._on_loss()) is not None:
-            on_loss()
+
+    def _send_unpins(self, request: pb.LocalRequest) -> bool:
+        """False if they must wait for the next server. Any other that has gone keeps no pins."""
+        try:
+            if self.outlives_server and not self._connection.is_open():
+                self._connection = self._rejoin(pb.Join(session=self.id))[0]
+            self._connection.send(request.SerializeToString())
+            self._connection.receive()
+        except TensordError:  # That server knows nothing of them.
+            self.outlives_server = False
+        except OSError:
+            return not self.outlives_server
+        return True
+
+    def _rejoin(self, join: pb.Join) -> tuple[Connection, pb.Joined]:
+        instance = "" if self.outlives_server else self._instance
+        return open_connection(self.path, instance, join, None)[:2]
 
     def _inherit(self) -> bool:
         """In a child: moves from the parent's pins to copies of them."""
         self._settle()
-        if (live := list(self._live)) and self._connection.is_open():
+        if (live := list(self._live)) and (self.outlives_server or self._connection.is_open()):
             try:
-                join = pb.Join(session=self.id, inherit=live)
-                connection, joined, _ = open_connection(self.path, self._instance, join, None)
+                connection, joined = self._rejoin(pb.Join(session=self.id, inherit=live))
             except (OSError, TensordError):
                 return False
         else:  # Nothing is left to keep, and the parent's connection is not this process's to use.
             connection, joined = _closed_connection(), pb.Joined()
+            self.outlives_server = False
         with _fork_lock:
             self._connection.close()
             self._connection, self.id, self._borrowed = connection, joined.session, []

@@ -17,6 +17,7 @@ from tensord._common.addresses import host_id, split_address
 from tensord._common.payload import Payload
 from tensord._common.rpcs import RPCS
 from tensord._transport.base import Backoff, Delivery, Landing, Lost, Transport, connect_timeout
+from tensord._transport.cancel import interruptible
 from tensord._transport.fork_gate import Displaced
 from tensord._transport.local import LocalTransport
 from tensord._transport.remote import GrpcTransport
@@ -27,6 +28,9 @@ from tensord.v1.tensor_service_pb2 import HelloRequest, HelloResponse, WaitReque
 T = TypeVar("T")
 
 TRANSPORTS = ("auto", "local", "remote", "grpc")
+RESTART_S = 30.0
+_RESTART_PAUSE_S = 0.05
+_STOPPING = re.compile("the server (is stopping|stopped|has stopped)")
 _MAX_LOCAL_PAUSE_S = 60.0  # Between two tries at the socket, for a client that has fallen back.
 
 log = logging.getLogger("tensord")
@@ -64,8 +68,12 @@ class Options:
 class Link:
     """Connects when first used. Pickled, it is its options."""
 
-    def __init__(self, options: Options, advice: str = "") -> None:
-        """`advice` replaces what a client's user is told when no server answers."""
+    def __init__(self, options: Options, advice: str = "", *, is_patient: bool = True) -> None:
+        """`advice` replaces what a client's user is told when no server answers.
+
+        Unless it `is_patient`, no call waits for a server to restart.
+        """
+        self._is_patient = is_patient
         self.options = options
         self._advice = advice
         self._lock = threading.Lock()
@@ -73,6 +81,7 @@ class Link:
         self._lane: tuple[str, str] | None = None  # The last local lane: its path and instance.
         self._fallback: Backoff | None = None  # Set while it copies, though on the server's host.
         self._has_warned = False
+        self._is_back_soon = False  # The server has a memory folder, so a restart loses nothing.
         self._closed = False
         # Objects that need a last call, each with the function that makes it.
         self.before_close = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
@@ -101,6 +110,12 @@ class Link:
             if self._transport is None:
                 self._transport = self._open()
             return self._transport
+
+    def patiently(self) -> Transport:
+        """The transport for a read, which waits as the read would for a server to restart."""
+        if (transport := self._transport) is not None and self._fallback is None:
+            return transport
+        return self._attempt("Hello", lambda transport: transport)
 
     def call(self, method: str, request: Message, streamed: Sequence[Payload] = ()) -> Any:
         if RPCS[method].parks:
@@ -146,16 +161,41 @@ class Link:
                     if timed.HasField("timeout_seconds"):
                         timed.timeout_seconds = max(0.0, round(deadline - time.monotonic(), 3))
 
-        return self._attempt(method, send)
+        return self._attempt(method, send, deadline if timed.HasField("timeout_seconds") else None)
 
-    def _attempt(self, method: str, action: Callable[[Transport], T]) -> T:
+    def _attempt(
+        self, method: str, action: Callable[[Transport], T], deadline: float | None = None
+    ) -> T:
+        """A call rides out the restart of a server that keeps its memory, if that is safe."""
+        until = None
+        while True:
+            try:
+                return self._try(method, action)
+            except Unavailable as error:
+                may_wait = self._is_patient and self._is_back_soon and not self._closed
+                if not (may_wait and _can_wait(method, error)):
+                    raise
+                until = until or time.monotonic() + min(
+                    RESTART_S, self.options.timeout_s or RESTART_S
+                )
+                if deadline is not None and time.monotonic() >= deadline:
+                    raise Timeout(f"the wait ran out while the server was away: {error}") from None
+                if time.monotonic() >= until:
+                    raise
+            with interruptible((woken := threading.Event()).set):
+                woken.wait(_RESTART_PAUSE_S)
+
+    def _try(self, method: str, action: Callable[[Transport], T]) -> T:
         """After a lost connection, tries once more, unless that could make a change twice."""
         address = self.options.address
         unknown = (
             "" if RPCS[method].is_retried else f"; whether the {method} took effect is unknown"
         )
         for is_last in (False, True):
-            transport = self.transport()
+            try:
+                transport = self.transport()
+            except Unavailable as error:
+                raise _mark(error, sent=False)  # noqa: B904  It is the same error.
             try:
                 return action(transport)
             except Lost as lost:
@@ -164,7 +204,7 @@ class Link:
                         self._transport = None
                 if is_last or (lost.sent and unknown):
                     message = f"lost the server at {address}: {lost}{unknown * lost.sent}"
-                    raise Unavailable(message) from lost.__cause__
+                    raise _mark(Unavailable(message), sent=lost.sent) from lost.__cause__
             except TensordError:
                 raise
             except TimeoutError as error:
@@ -212,6 +252,7 @@ class Link:
     def _greet(self, remote: Transport) -> HelloResponse:
         timeout_s = connect_timeout(self.options.timeout_s)
         hello: HelloResponse = remote.call("Hello", HelloRequest(), timeout_s, ())
+        self._is_back_soon = hello.outlives_server
         return hello
 
     def _upgrade(self, hello: HelloResponse) -> Transport:
@@ -253,16 +294,33 @@ class Link:
         try:
             timeout_s = connect_timeout(self.options.timeout_s)
             may_copy = self.options.transport != "local"
-            return LocalTransport(path, instance, self.options.token, timeout_s, may_copy=may_copy)
+            local = LocalTransport(path, instance, self.options.token, timeout_s, may_copy=may_copy)
         except (OSError, DecodeError, InvalidArgument) as error:
             if isinstance(error, TensordError) and isinstance(error, OSError):
                 raise
             raise _no_server(f"unix:{path}", getattr(error, "strerror", None) or error) from error
+        self._is_back_soon = local.outlives_server
+        return local
 
     def _forget(self) -> None:
         if isinstance(self._transport, GrpcTransport):
             _inherited.append(self._transport)
         self._lock, self._transport = threading.Lock(), None
+
+
+def _mark(error: Unavailable, *, sent: bool) -> Unavailable:
+    """As the error of a server that is away, and not one that a server has answered with."""
+    vars(error)["_was_sent"] = sent
+    return error
+
+
+def _can_wait(method: str, error: Unavailable) -> bool:
+    rpc, was_sent = RPCS[method], vars(error).get("_was_sent")
+    if "Lease" in method:  # They end with their server.
+        return False
+    if was_sent is None:
+        return rpc.is_retried and bool(_STOPPING.search(str(error)))
+    return rpc.is_retried or not was_sent
 
 
 def _is_here(hello: HelloResponse) -> bool:

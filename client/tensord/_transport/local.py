@@ -59,6 +59,7 @@ class LocalTransport:
         self._waiting: set[Connection] = set()  # Those with a parked wait, which `close` ends.
         self._calls = itertools.count(1)
         self._session: Session | None = Session(path, instance, token, timeout_s, self.close)
+        self.outlives_server = self._session.outlives_server
 
     @property
     def fetch_cache(self) -> FetchCache | None:
@@ -259,8 +260,8 @@ class LocalTransport:
             result = finish(session, connection, _receive(connection))
         except BaseException as error:
             connection.close()
-            if pinned is not None:
-                session.abandon(envelope.call, pinned)
+            if pinned is not None or (sent and session.outlives_server):  # An upload's slots too.
+                session.abandon(envelope.call, pinned or ())
             if isinstance(error, _NoMapping):
                 raise Unavailable(str(error)) from error.__cause__
             if isinstance(error, ConnectionError):

@@ -25,14 +25,16 @@ class Join(_message.Message):
     def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ..., stamps: bool = ...) -> None: ...
 
 class Joined(_message.Message):
-    __slots__ = ("session", "regions", "cards")
+    __slots__ = ("session", "regions", "cards", "outlives_server")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     CARDS_FIELD_NUMBER: _ClassVar[int]
+    OUTLIVES_SERVER_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     cards: _containers.RepeatedCompositeFieldContainer[CardRegion]
-    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ...) -> None: ...
+    outlives_server: bool
+    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ..., outlives_server: bool = ...) -> None: ...
 
 class CardRegion(_message.Message):
     __slots__ = ("place", "uuid", "nbytes", "page_bytes")

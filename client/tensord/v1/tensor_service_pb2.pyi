@@ -12,16 +12,18 @@ class HelloRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class HelloResponse(_message.Message):
-    __slots__ = ("version", "instance", "socket_path", "host_id")
+    __slots__ = ("version", "instance", "socket_path", "host_id", "outlives_server")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTLIVES_SERVER_FIELD_NUMBER: _ClassVar[int]
     version: str
     instance: str
     socket_path: str
     host_id: str
-    def __init__(self, version: _Optional[str] = ..., instance: _Optional[str] = ..., socket_path: _Optional[str] = ..., host_id: _Optional[str] = ...) -> None: ...
+    outlives_server: bool
+    def __init__(self, version: _Optional[str] = ..., instance: _Optional[str] = ..., socket_path: _Optional[str] = ..., host_id: _Optional[str] = ..., outlives_server: bool = ...) -> None: ...
 
 class CreateRequest(_message.Message):
     __slots__ = ("name", "dtype", "shape", "place", "layout")

@@ -5,6 +5,7 @@ from tensord_server.catalog.changes import Change, Contents
 from tensord_server.catalog.entries import Attrs, Binding, Entry, SetRecord, Status, check_revision
 from tensord_server.catalog.frozen import Frozen, Retained
 from tensord_server.catalog.leaves import Leaf, Names
+from tensord_server.catalog.recorder import Commit
 from tensord_server.catalog.rewrites import Merge
 from tensord_server.catalog.versions import Version
 
@@ -13,6 +14,7 @@ __all__ = [
     "Binding",
     "Catalog",
     "Change",
+    "Commit",
     "Contents",
     "Entry",
     "Frozen",

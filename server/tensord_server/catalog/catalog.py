@@ -7,7 +7,7 @@ is freezing a version, which takes its references at one moment: some 5 ms for 1
 
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -19,6 +19,7 @@ from tensord_server.catalog.frozen import Freezer, Frozen
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.catalog.lookups import Lookups
 from tensord_server.catalog.names import common_parent, heap_bytes, parent, span
+from tensord_server.catalog.recorder import Commit, Recorder
 from tensord_server.catalog.rewrites import Expiry, Merge
 from tensord_server.catalog.versions import Version
 from tensord_server.memory.holders import Holder
@@ -37,6 +38,7 @@ class _Reader:
 class Catalog(Lookups):
     def __init__(self, pool: Pool, max_tensors: int) -> None:
         super().__init__(max_tensors)
+        self.recorder: Recorder | None = None
         self._ledger = pool.ledger
         self._heap = pool.heap
         self._name_bytes = self._lent_bytes = 0  # Of the heap: for names, and with the sets.
@@ -120,6 +122,7 @@ class Catalog(Lookups):
             for prefix, record in contents.sets.items():
                 older = [Frozen(prefix, *version) for version in contents.history.get(prefix, ())]
                 self._prefixes.put(prefix, record, record.revision, older)
+            self._prefixes.describe_changes(None)
             self._name_bytes = contents.names.heap_bytes
             self._turn_over(Change(self.revision))
             self._lent_bytes = self._name_bytes + self._prefixes.heap_bytes
@@ -129,9 +132,8 @@ class Catalog(Lookups):
 
     def unshare(self) -> None:
         """Makes restored replicas of cluster sets this server's own, for one in no cluster."""
-        with self._lock:
-            sets = self._prefixes.sets
-            sets.update({p: record._replace(version="") for p, record in sets.items()})
+        with self.transaction() as transaction:
+            transaction.unshare()
 
     def next_expiry(self) -> float:
         """On the monotonic clock. It looks at every leaf."""
@@ -186,16 +188,19 @@ class Catalog(Lookups):
 class Transaction:
     """Each method is one commit, which checks first, and so happens whole or not at all."""
 
-    __slots__ = ("_adding", "_catalog", "_thawed", "_unread")
+    __slots__ = ("_adding", "_catalog", "_commit", "_thawed", "_unread")
 
     def __init__(self, catalog: Catalog, adding: Version | None) -> None:
         self._catalog = catalog
         self._adding = adding
         self._unread: list[Leaf] = []  # What it has removed, and no reader needs.
         self._thawed: list[Leaf] = []
+        self._commit: Commit | None = None  # The next, as far as it is known, for a recorder.
 
     def __enter__(self) -> "Transaction":
         if self._adding is not None:
+            if recorder := self._catalog.recorder:
+                self._commit = Commit(rows=recorder.encode(self._adding.members.leaves))
             self._catalog._ledger.retain(self._adding.members.holders())
         self._catalog._lock.acquire()
         return self
@@ -221,6 +226,8 @@ class Transaction:
         catalog = self._catalog
         old = Leaf.single(name, catalog.get(name))
         catalog.check_unshared(parent(name), removal=True)
+        if commit := self._recording():
+            commit.dropped.append(name)
         revision = self._begin(0, -heap_bytes(name))
         self._remove(name, revision)
         self._end(Change(revision, (name,), removed=(old,)))
@@ -228,24 +235,41 @@ class Transaction:
     def touch(self, holder: Holder, name: str) -> None:
         """Records a write in place through that name, which all the holder's aliases see."""
         holder.revision = revision = self._begin(0, 0)
+        if recorder := self._catalog.recorder:
+            recorder.written(holder)
         if leaf := self._catalog._table.leaf_with(name, holder):
             leaf.latest = revision
         self._end(Change(revision, (name,), written=holder))
 
     def detach(self, holder: Holder, copy: Holder) -> None:
         """Gives the frozen versions a copy in place of a holder. The caller has both alone."""
+        # A mapped holder has no one value at its revision.
+        copy.revision = self._catalog.revision + 1 if holder.mappings else holder.revision
+        if recorder := self._catalog.recorder:
+            recorder.detach(holder, copy)
         gained, lost = self._catalog._freezer.substitute(holder, copy)
         if gained or holder.mappings:
-            revision = self._begin(0, 0)
-            self._end(Change(revision, retained=gained, forgotten=lost))
-        # A mapped holder has no one value at its revision.
-        copy.revision = revision if holder.mappings else holder.revision
+            self._end(Change(self._begin(0, 0), retained=gained, forgotten=lost))
 
     def forget(self, version: Frozen) -> None:
         """Takes a version out of its set's history."""
         others = [one for one in self._catalog.older(version.prefix) if one is not version]
+        self._recording()
+        revision = self._begin(0, 0, texts=self._attrs_of([version.prefix]))
         self._catalog._prefixes.set_older(version.prefix, others)
-        self._end(Change(self._begin(0, 0)))
+        self._end(Change(revision))
+
+    def unshare(self) -> None:
+        prefixes = self._catalog._prefixes
+        shared = {
+            p: record._replace(version="") for p, record in prefixes.sets.items() if record.version
+        }
+        if shared and self._recording():
+            revision = self._begin(0, 0, texts=self._attrs_of(shared))
+            prefixes.sets.update(shared)
+            prefixes.changed_sets.update(shared)
+            self._end(Change(revision))
+        prefixes.sets.update(shared)
 
     def replace(self, version: Version) -> int:
         """Puts the version in place of all that lies under its prefix."""
@@ -275,7 +299,9 @@ class Transaction:
         growth = added.heap_bytes - gone.heap_bytes
         keep, older, more = self._succession(version, present) if as_set else (1, [], 0)
         count = len(added) - len(gone) + is_new + more
-        revision = self._begin(count, growth, prefix if is_new else "")
+        if commit := self._recording():
+            commit.dropped += merge.dropped
+        revision = self._begin(count, growth, prefix if is_new else "", _texts(version.attrs))
         self._take_up(version, outcome.gaining, revision)
         catalog._table.replace(outcome.low, outcome.high, outcome.leaves)
         if as_set:  # Other members keep the record for as long as they last.
@@ -294,7 +320,14 @@ class Transaction:
         gone, scopes = Names(outcome.removed), list(sets)
         if not (gone or sets):
             return
-        revision = self._begin(0, -gone.heap_bytes)
+        if commit := self._recording():
+            commit.expired = expiry.now
+        texts = (
+            [*sets, *sets, *prefixes.known_among(expiry.prefixes), *outcome.losers]
+            if commit
+            else ()
+        )
+        revision = self._begin(0, -gone.heap_bytes, texts=texts)
         for prefix in sets:
             prefixes.drop(prefix)
         if gone:
@@ -318,6 +351,9 @@ class Transaction:
             catalog.check_unshared(parent(renamed), removal=True)
             removed.append(Leaf.single(renamed, catalog.get(renamed)))
             growth -= heap_bytes(renamed)
+        if (recorder := catalog.recorder) is not None:
+            dropped = [] if renamed is None else [renamed]
+            self._commit = Commit(dropped=dropped, rows=recorder.encode((added,)))
         entry.binding.revision = revision = self._begin(1 - len(removed), growth)
         table.put(name, entry.untracked())
         if (holder := added.holders[0]) is not None:
@@ -345,7 +381,11 @@ class Transaction:
         keep, older, more = self._succession(version, under) if version else (1, [], 0)
         count = len(added) + is_new + more - len(gone) - len(prefixes.sets_under(prefix))
         growth = added.heap_bytes - under.heap_bytes - (heap_bytes(prefix) if itself else 0)
-        revision = self._begin(count, growth, prefix if is_new else "")
+        if commit := self._recording():
+            commit.cleared, commit.bound_at = prefix, shared_at or 0
+            commit.dropped += [prefix] * (itself is not None)
+        texts = _texts(version.attrs) if version else ()
+        revision = self._begin(count, growth, prefix if is_new else "", texts)
         if version is not None:
             self._take_up(version, added.leaves, shared_at or revision)
         catalog._table.replace(*span(prefix), added.leaves)
@@ -373,6 +413,8 @@ class Transaction:
             revision = catalog.set_revision(prefix, present)
             last = catalog._freezer.newest(prefix, revision, present, record.attrs)
             older = [last, *before[: keep - 2]]
+            if (commit := self._recording()) and catalog.recorder:
+                commit.retained = last, catalog.recorder.encode(last.names.leaves)
         gained, lost = older[:1], before[max(0, len(older) - 1) :]
         return keep, older, sum(len(v.names) for v in gained) - sum(len(v.names) for v in lost)
 
@@ -405,19 +447,38 @@ class Transaction:
         for leaf in leaves:
             leaf.latest = revision
 
-    def _begin(self, added: int, heap_growth: int, new_set: str = "") -> int:
-        """The last checks. From here on nothing fails."""
+    def _recording(self) -> Commit | None:
+        if self._commit is None and self._catalog.recorder:
+            self._commit = Commit()
+        return self._commit
+
+    def _attrs_of(self, prefixes: Iterable[str]) -> list[str]:
+        sets = self._catalog._prefixes.sets
+        return [text for prefix in prefixes for text in (prefix, *_texts(sets[prefix].attrs))]
+
+    def _begin(
+        self, added: int, heap_growth: int, new_set: str = "", texts: Collection[str] = ()
+    ) -> int:
+        """The last checks. From here on nothing fails. `texts` will be in the sets' records."""
         catalog = self._catalog
         if added > 0:
             catalog.check_room(added)
         if (wanted := heap_growth + (heap_bytes(new_set) if new_set else 0)) > 0:
             catalog._heap.check_free(wanted)
+        if (commit := self._commit) is not None and catalog.recorder:
+            catalog.recorder.make_room(commit, texts, grows=bool(commit.rows))
         catalog._name_bytes += heap_growth
         catalog.revision += 1
         return catalog.revision
 
     def _end(self, change: Change) -> None:
         catalog = self._catalog
+        commit, self._commit = self._commit, None
+        if catalog._prefixes.changed_sets or catalog._prefixes.changed_removals:
+            catalog._prefixes.describe_changes(commit)
+        if commit is not None and catalog.recorder:
+            commit.revision = change.revision
+            catalog.recorder.record(commit)
         if catalog._prefixes.turnover:
             self._thawed += catalog._turn_over(change)
         if growth := catalog._name_bytes + catalog._prefixes.heap_bytes - catalog._lent_bytes:
@@ -426,3 +487,7 @@ class Transaction:
         catalog._tell(change)
         if change.removed and not (catalog._readers and catalog._keep(change)):
             self._unread += change.removed
+
+
+def _texts(attrs: Mapping[str, str]) -> list[str]:
+    return [*attrs, *attrs.values()]

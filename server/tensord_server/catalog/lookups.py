@@ -30,6 +30,10 @@ class Lookups:
     def __len__(self) -> int:
         return self._table.count
 
+    def count_all(self) -> int:
+        """The names, the sets, and the members of their older versions."""
+        return self._table.count + len(self._prefixes.sets) + self._older_names
+
     def __contains__(self, name: str) -> bool:
         return self.find(name) is not None
 

@@ -9,6 +9,7 @@ from sortedcontainers import SortedDict, SortedList
 from tensord_server.catalog.entries import SetRecord
 from tensord_server.catalog.frozen import Frozen
 from tensord_server.catalog.names import heap_bytes, parent, prefixes, span
+from tensord_server.catalog.recorder import Commit
 from tensord_server.catalog.table import Table
 
 
@@ -21,6 +22,9 @@ class Prefixes:
         self.older: dict[str, Sequence[Frozen]] = {}  # By prefix, newest first.
         # 1 for each older version that has come since the last commit ended, and -1 if it has gone.
         self.turnover: Counter[Frozen] = Counter()
+        # For a recorder: the prefixes whose records, and whose removals, have changed since then.
+        self.changed_sets: set[str] = set()
+        self.changed_removals: set[str] = set()
         self._table = table
         self._deadlines = SortedList()  # (time, prefix)
 
@@ -55,9 +59,11 @@ class Prefixes:
         if record.expires is not None:
             self._deadlines.add((record.expires, prefix))
         for above in prefixes(parent(prefix)):
+            self.changed_removals.add(above)
             self.removals[above] = max(revision, self.removals.get(above, 0))
 
     def set_older(self, prefix: str, older: Sequence[Frozen]) -> None:
+        self.changed_sets.add(prefix)
         if older or prefix in self.older:
             self.turnover.subtract(self.older.pop(prefix, ()))
             self.turnover.update(older)
@@ -77,10 +83,12 @@ class Prefixes:
             self.drop(nested)
         for nested in (prefix, *self.removals.irange(*span(prefix), inclusive=(False, False))):
             self.removals.pop(nested, None)
+        self.changed_sets.clear()  # A recorder is told of the whole, which comes first in a commit.
 
     def note_removal(self, parents: Iterable[str], revision: int, *, of_names: bool = True) -> None:
         """A prefix that loses anything has changed, and a set that loses its last name is gone."""
         for prefix in sorted({p for name in parents for p in prefixes(name)}, reverse=True):
+            self.changed_removals.add(prefix)
             has_names = self._table.first_between(*span(prefix)) is not None
             if of_names and not has_names:
                 self.drop(prefix)
@@ -88,6 +96,19 @@ class Prefixes:
                 self.removals[prefix] = revision
             else:
                 self.removals.pop(prefix, None)
+
+    def describe_changes(self, commit: Commit | None) -> None:
+        """Puts them in the commit, and forgets them."""
+        if commit is not None:
+            commit.removals = {p: self.removals.get(p, 0) for p in self.changed_removals}
+            commit.sets = {
+                p: (record, [one.revision for one in self.older.get(p, ())])
+                if (record := self.record(p))
+                else None
+                for p in self.changed_sets
+            }
+        self.changed_sets.clear()
+        self.changed_removals.clear()
 
     def has_sets_under(self, prefix: str) -> bool:
         return any(self.sets.irange(*span(prefix), inclusive=(False, False)))

@@ -52,7 +52,7 @@ class Merge:
     """Adds a version's members to the names under its prefix, and drops the names in `drop`."""
 
     def __init__(self, version: Version, drop: Collection[str] = ()) -> None:
-        self.version = version
+        self.version, self.dropped = version, drop
         self._names = sorted([*version.members, *drop]) if drop else list(version.members)
         self._memory = _Memory()
 

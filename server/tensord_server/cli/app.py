@@ -10,12 +10,23 @@ from typing import Annotated, Any
 import typer
 
 from tensord import TensordError
-from tensord_server.cli import cluster, names, places, serve, snapshot, top, transfer, versions
+from tensord_server.cli import (
+    cluster,
+    free,
+    names,
+    places,
+    serve,
+    snapshot,
+    top,
+    transfer,
+    versions,
+)
 from tensord_server.cli.client import client_command
 from tensord_server.cli.output import complain
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(serve.serve)
+app.command()(free.free)
 for _command in (
     *(names.ls, names.stat, names.rm),
     *(transfer.load, transfer.save, versions.history, versions.rollback),

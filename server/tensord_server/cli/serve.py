@@ -61,6 +61,10 @@ def serve(
     data_dir: Annotated[
         Path | None, _option("data-dir", "The folder for snapshots and the disk place.")
     ] = None,
+    memory_dir: Annotated[
+        Path | None,
+        _option("memory-dir", "A folder on a tmpfs, in which the memory outlives the server."),
+    ] = None,
     snapshot_every: Annotated[
         float | None, _option("snapshot-every", "Take snapshots this often.", metavar="SECONDS")
     ] = None,
@@ -134,6 +138,7 @@ def serve(
         max_tensors=max_tensors,
         release_after=release_after,
         data_dir=data_dir,
+        memory_dir=memory_dir,
         snapshot_every=snapshot_every,
         http=http,
         tokens={role: read_tokens(path) for role, path in token_files.items() if path},

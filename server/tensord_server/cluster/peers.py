@@ -27,7 +27,8 @@ class Peers:
     def link(self, address: str, timeout_s: float | None = None) -> Link:
         """Never by shared memory, which would tie this server to another's lifetime."""
         advice = "if it runs, check its --advertise, and --tls-cert and --peer-ca on both"
-        return Link(Options(address, "remote", timeout_s, self._token, self._tls), advice)
+        options = Options(address, "remote", timeout_s, self._token, self._tls)
+        return Link(options, advice, is_patient=False)
 
     @contextmanager
     def calling(self, address: str) -> Iterator[Link]:

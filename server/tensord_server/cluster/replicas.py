@@ -82,6 +82,14 @@ class Replicas:
                     seal(members)
                 self._add(Replica(version))
         catalog.announce({replica.prefix: 0 for replica in self._versions.values()})
+        for version, is_own in store.durability.take_staged():
+            if version.id in self._versions:  # It was bound, just before the last server died.
+                store.durability.unstage(version.id)
+            else:
+                with self._claimed(members := distinct(version)):
+                    seal(members)
+                self._add(Replica(version, is_own=is_own))
+            self._ledger.release(version.members.holders())
 
     def ids(self, *, leaving: bool = True) -> set[str]:
         with self._lock:
@@ -165,6 +173,9 @@ class Replicas:
     def stage(self, version: Replica, revision: int = 0) -> None:
         """With its revision, a version is bound even if a newer one has been named meanwhile."""
         with self._lock:
+            # etcd may name it the newest before it is bound here, and this may be its only copy.
+            if not revision and version.id not in self._versions:
+                self._store.durability.stage(version.version, version.is_own)
             self._add(version)
             if revision and version.prefix in self._view.sets:
                 with suppress(TensordError):
@@ -347,6 +358,7 @@ class Replicas:
             if not version.is_own:
                 self.check_free(prefix)
             transaction.replace_shared(prefix, version.version, revision)
+            self._store.durability.unstage(version.id)
         if before:
             self._drop(self._versions[before])
 
@@ -358,6 +370,7 @@ class Replicas:
         if self._is_bound(version):
             with self._catalog.transaction() as transaction:
                 transaction.replace_shared(version.prefix, None)
+        self._store.durability.unstage(version.id)
         del self._versions[version.id]
         if version.deltas is not None:
             version.deltas.drop()

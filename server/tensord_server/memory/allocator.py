@@ -24,6 +24,7 @@ from tensord.errors import OutOfMemory
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.blocks import Block, Blocks
 from tensord_server.memory.ranges import Range, Ranges
+from tensord_server.memory.witness import NO_WITNESS
 
 OVERSHOOT_PAGES = 2  # How far past the capacity a slide may go.
 _COMMIT_RETRY_S = 0.1
@@ -63,6 +64,7 @@ class Allocator:
         self.reserved_bytes = self.peak_reserved_bytes = 0
         self.pinned_bytes = 0  # The `Ledger` keeps it.
         self.last_freed: dict[int, float] | None = None  # By page, if `release_idle` is in use.
+        self.witness = NO_WITNESS
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._lent_bytes = 0
@@ -100,6 +102,31 @@ class Allocator:
         with self._lock:
             self._warm.add(site.start + size, site.cold_end)
             return self._register(site.start, size)
+
+    def adopt(self, extents: Sequence[Range]) -> list[Block]:
+        """For a new allocator: blocks that the backing has already, in order. All else is freed."""
+        page, gaps, reached = self.page_bytes, [], 0
+        for start, end in (*extents, (self.backing.span_bytes,) * 2):
+            if start > reached:
+                gaps.append((reached, start))
+            reached = max(reached, end)
+        self._cold = Ranges()
+        self._count_reserved(self.backing.span_bytes)
+        empty = []
+        for start, end in gaps:
+            if (low := self._page_up(start)) < (high := end - end % page):
+                empty.append((low, high))
+                self._warm.add(start, low)
+                start = high
+            self._warm.add(start, end)
+        for low, high in empty:  # They may be half committed, so none counts as warm.
+            self.backing.decommit(low, high - low)
+            self._cold.add(low, high)
+            self.reserved_bytes -= high - low
+        self._blocks.add_all(blocks := [Block(self, start, end - start) for start, end in extents])
+        self.peak_allocated_bytes = self.allocated_bytes = sum(block.size for block in blocks)
+        self.peak_reserved_bytes = self.reserved_bytes
+        return blocks
 
     def split(self, block: Block, sizes: Sequence[int]) -> list[Block]:
         """Cuts a new block into blocks of these aligned sizes, which add up to its own."""
@@ -199,6 +226,8 @@ class Allocator:
         self.backing.copy(target, source, size)
         with self._lock:
             block.offset = target
+        self.witness.moved(self, block.holder)
+        with self._lock:
             self._warm.add(source, source + size)
         return True
 
@@ -219,9 +248,10 @@ class Allocator:
             return [(start, end) for start, end in runs if start < end], list(self._warm)
 
     def close(self) -> None:
-        """Returns all but the pinned pages, which their readers keep for as long as they like."""
+        """Returns all pages but those that last, and the pinned ones, which their readers keep."""
         blocks = self.blocks()
-        self.free(*(block for block in blocks if not block.pins))
+        if not self.backing.is_lasting:
+            self.free(*(block for block in blocks if not block.pins))
         for block in blocks:  # No collector sees these cycles.
             block.holder = None
         self._blocks.close()
@@ -352,7 +382,9 @@ class Allocator:
                 try:
                     self._trade(spare, page, committed)
                 except (OutOfMemory, OSError) as error:
+                    holder = block.holder
                     way_out([(target, start), (source + done, source + size)])
+                    self.witness.moved(self, holder)
                     with self._lock:
                         self._blocks.remove(block)
                         self.allocated_bytes -= size
@@ -360,9 +392,10 @@ class Allocator:
                     raise OutOfMemory(
                         f"{self.place} could not be compacted, and no tensor is lost: {error}"
                     ) from error
-            self.backing.copy(start, source + done, end - start)
+            self.witness.slide(block, target, done, end - start)
         with self._lock:
             block.offset = target
+        self.witness.moved(self, block.holder)
         self._hand_back(target + size, source + size, committed)
         return True
 

@@ -32,6 +32,7 @@ class Backing(ABC):
     alignment: int
     span_bytes: int  # The length of the range, in whole pages.
     fd: int | None = None  # A descriptor through which another process can map the range.
+    is_lasting = False  # Its bytes outlive the server.
     device: Any = None  # The `DeviceBacking` itself, for operations and the local lane.
 
     @abstractmethod

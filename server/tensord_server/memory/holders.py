@@ -21,6 +21,7 @@ from tensord.errors import OutOfMemory
 from tensord.results import PinInfo
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.views import View
+from tensord_server.memory.witness import NO_WITNESS
 from tensord_server.untracked import untrack
 
 _ALONE = -1  # As a count of readers.
@@ -43,6 +44,7 @@ class Holder:
         "readers",
         "refs",
         "revision",
+        "slot",
         "used",
     )
 
@@ -54,6 +56,7 @@ class Holder:
         self.nbytes = nbytes  # Every one of these was fed or zeroed; the block's padding was not.
         self.revision = 0  # Of the last write in place. The catalog sets it.
         self.digest = b""  # Set while it is in a cluster set, and so must not be written.
+        self.slot = 0  # Its number in a memory folder, once the journal has named it.
         self.refs = 1
         self.frozen = 0  # Of those references, the ones that older or open versions have.
         self.readers = _ALONE
@@ -130,6 +133,7 @@ class Pin:
     since: float
     mapped: Holder | None  # Set for a live mapping, which keeps the holder on this block.
     call: int = 0  # The local call that made it.
+    cell: int = 0  # Where a memory folder lists it.
 
     def info(self) -> PinInfo:
         return PinInfo(
@@ -162,6 +166,8 @@ class Ledger:
     """The counts of every holder and block, under one short lock."""
 
     def __init__(self) -> None:
+        self.witness = NO_WITNESS
+        self.free_slots: list[int] = []  # Those of holders that have died.
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
         self._queue: list[Claim] = []
@@ -257,11 +263,15 @@ class Ledger:
                     self._serve_queue()
 
     def swap(self, first: Holder, second: Holder) -> None:
-        """Exchanges the blocks of two holders that the caller has alone. Pins stay on blocks."""
+        """Exchanges the blocks of a holder and a new one, which the caller has alone.
+
+        Pins stay on blocks.
+        """
         with self._lock:
             first.block, second.block = second.block, first.block
             first.nbytes, second.nbytes = second.nbytes, first.nbytes
             first.block.holder, second.block.holder = first, second
+        self.witness.swapped(first)
 
     def pin(self, holder: Holder, owner: Owner, label: str, *, mutable: bool = False) -> Pin:
         """Pins the block of a holder that the caller has claimed."""
@@ -273,12 +283,18 @@ class Ledger:
         with self._lock:
             return [self._pin(holder.block, owner, label, None) for holder, label in holders]
 
+    def pin_block(self, block: Block, owner: Owner, label: str, *, mutable: bool) -> Pin:
+        """For a pin that an earlier server granted. The block may have no holder."""
+        with self._lock:
+            return self._pin(block, owner, label, block.holder if mutable else None)
+
     def duplicate(self, pin: Pin, owner: Owner) -> Pin:
         with self._lock:
             return self._pin(pin.block, owner, pin.label, pin.mapped)
 
     def unpin(self, pins: Iterable[Pin]) -> None:
         for some in _slices(pins):
+            self.witness.unpinning(some)
             with self._lock:
                 for pin in some:
                     self._unpin(pin)
@@ -316,6 +332,8 @@ class Ledger:
         for holder in holders:
             holder.refs -= 1
             if not holder.refs:
+                if holder.slot:
+                    self.free_slots.append(holder.slot)
                 block = holder.block
                 block.holder = None
                 if not block.pins:
@@ -352,8 +370,8 @@ class Ledger:
         self._queue = waiting
 
 
-def _slices(items: Iterable[T]) -> Iterable[Iterable[T]]:
-    if type(items) in (tuple, list, set) and len(items) <= _SLICE:  # type: ignore[arg-type]
+def _slices(items: Iterable[T]) -> Iterable[Collection[T]]:
+    if isinstance(items, (tuple, list, set)) and len(items) <= _SLICE:
         return (items,)
     remaining = iter(items)
     return iter(lambda: list(itertools.islice(remaining, _SLICE)), [])

@@ -24,8 +24,8 @@ from tensord._common.sizes import format_size
 from tensord.errors import OutOfMemory
 from tensord_server.memory.backing import ADDRESS_FACTOR, Backing
 
-_COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
-_MADV_COLLAPSE = 25
+COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
+MADV_COLLAPSE = 25
 _MADV_REMOVE = 9
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it requires.
 
@@ -73,11 +73,15 @@ class HostBacking(Backing):
     def close(self) -> None:
         del self._bytes  # The range is unmapped with its last view.
 
+    def offset_of(self, array: Array) -> int | None:
+        """Where an array's first element lies in the range, if it does."""
+        offset: int = array.__array_interface__["data"][0] - self._address
+        return offset if 0 <= offset < self.span_bytes else None
+
     def punch(self, fd: int, offset: int, nbytes: int) -> None:
         """Frees a part of the file that is mapped here. Sandboxes such as gVisor lack one way."""
         if self._advise(offset, nbytes, _MADV_REMOVE):
-            span = ctypes.c_int64(offset), ctypes.c_int64(nbytes)
-            checked(libc.fallocate(fd, _PUNCH_HOLE, *span))
+            punch_file(fd, offset, nbytes)
 
     def _advise(self, offset: int, nbytes: int, advice: int) -> int:
         return int(libc.madvise(self._address + offset, nbytes, advice))
@@ -108,12 +112,12 @@ class SharedBacking(HostBacking):
 
         def collapse(start: int) -> None:
             # MADV_COLLAPSE makes huge pages even where they are set to `never`, but not empty ones.
-            length = min(_COMMIT_STEP_BYTES, offset + nbytes - start)
+            length = min(COMMIT_STEP_BYTES, offset + nbytes - start)
             self._bytes[start : start + length : HUGE_PAGE_BYTES] = 0
-            if self._advise(start, length, _MADV_COLLAPSE):
+            if self._advise(start, length, MADV_COLLAPSE):
                 refused.append(start)
 
-        starts = range(offset, offset + nbytes, _COMMIT_STEP_BYTES)
+        starts = range(offset, offset + nbytes, COMMIT_STEP_BYTES)
         run_all([partial(collapse, start) for start in starts], threads_for(nbytes))
         if not refused:
             return
@@ -133,6 +137,10 @@ class SharedBacking(HostBacking):
     def close(self) -> None:
         super().close()
         os.close(self.fd)
+
+
+def punch_file(fd: int, offset: int, nbytes: int) -> None:
+    checked(libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(nbytes)))
 
 
 def host_backing(capacity_bytes: int) -> HostBacking:

@@ -8,11 +8,13 @@ from typing import TypeVar
 
 from typing_extensions import Self
 
+from tensord._common.mapping import HUGE_PAGE_BYTES
 from tensord._common.places import DEFAULT_PLACE, gpu_ordinal, parse_place
 from tensord._common.sizes import parse_size
 from tensord.errors import InvalidArgument, OutOfMemory, Unavailable
 from tensord_server.cgroup import memory_limit
-from tensord_server.memory.backings import open_backing
+from tensord_server.memory.backing import Backing
+from tensord_server.memory.backings import check_capacity, open_backing
 from tensord_server.memory.holders import Claim, Holder, Ledger
 from tensord_server.memory.place import Place
 from tensord_server.memory.spill import Spill
@@ -30,8 +32,13 @@ _CALLER_CHECK_S = 0.05
 
 class Pool:
     def __init__(
-        self, capacities: Mapping[str, int | str], disk_folder: Path | None = None
+        self,
+        capacities: Mapping[str, int | str],
+        disk_folder: Path | None = None,
+        backings: Mapping[str, Callable[[int], Backing]] | None = None,
     ) -> None:
+        """`backings` makes those of some places, given their capacities."""
+        self._backings = backings or {}
         self.ledger = Ledger()
         self.places: dict[str, Place] = {}
         wanted = [(parse_place(name), parse_size(size)) for name, size in capacities.items()]
@@ -53,7 +60,11 @@ class Pool:
     def _open(self, name: str, capacity_bytes: int, disk_folder: Path | None, gpu: int) -> None:
         if name in self.places:
             raise InvalidArgument(f"the place {name} is given twice")
-        backing = open_backing(name, capacity_bytes, disk_folder, gpu)
+        if name in self._backings:
+            check_capacity(name, capacity_bytes, HUGE_PAGE_BYTES)
+            backing = self._backings[name](capacity_bytes)
+        else:
+            backing = open_backing(name, capacity_bytes, disk_folder, gpu)
         self.places[name] = Place(name, backing, capacity_bytes, self.ledger)
 
     def place(self, name: str) -> Place:
@@ -182,8 +193,8 @@ class Scope:
         """Moves a holder that this scope has alone to a copy. Readers keep the old block."""
         copy = self.allocate(place, holder.nbytes)
         copy_block(copy.block, holder.block, holder.nbytes)
-        self.pool.ledger.swap(holder, copy)
         holder.place = copy.place
+        self.pool.ledger.swap(holder, copy)
 
     def copy_if_pinned(self, holder: Holder) -> None:
         """Makes a holder that this scope has alone safe to write to."""

@@ -8,6 +8,7 @@ replaces the old one.
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,22 @@ from tensord_server.ops.workspace import Workspace
 from tensord_server.tensors.crossing import carry
 from tensord_server.tensors.geometry import check_rank
 from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor, check_numbers
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """A last step that is safe to repeat."""
+
+    view: DenseTensor  # Its holder may still move.
+    rows: Array | None
+    source: Array
+
+    def target(self) -> Array:
+        return self.view.bits()
+
+    def __call__(self) -> None:
+        self.target()[... if self.rows is None else self.rows] = self.source
+
 
 Prepared: TypeAlias = Callable[[], None] | Holder
 _Reader: TypeAlias = Callable[[DenseTensor], Array]
@@ -46,7 +63,7 @@ def assign(work: Workspace, x: Tensor, index: Index, value: Operand | StringTens
         is_long = source.size > max(view.size, work.step_size())
         if rows is not None and (work.device is not None or is_long):
             rows, source = _last_of_each(work, rows, source)
-        return lambda: view.bits().__setitem__(... if rows is None else rows, source)
+        return Assignment(view, rows, source)
     if isinstance(value, Tensor) and not value.size:  # An empty list has no dtype to speak of.
         _spread(np, np.empty(value.shape), shape)
         return lambda: None
@@ -71,6 +88,8 @@ def scatter_add(work: Workspace, x: DenseTensor, rows: DenseTensor, values: Oper
     work.need_host(x.dtype.name not in _ATOMIC_DTYPES)
     read = DenseTensor.bits if x.dtype is dtypes.INT64 else DenseTensor.array
     source = _spread(work.xp, _converted(work, values, x, read), (*chosen.shape, *x.shape[1:]))
+    if x.holder.block.backing.is_lasting:  # Half of an addition could not be done again.
+        return _add_aside(work, x, chosen, source, read)
     if source.size > work.step_size():
         try:
             return _add_aside(work, x, chosen, source, read)
@@ -99,7 +118,7 @@ def _add_aside(
     for box in work.boxes(source.shape, work.step_size(_ADD_AT_SPEED)):
         columns = read(totals)[(slice(None), *box[rows.ndim :])]
         work.xp.add.at(columns, positions[box[: rows.ndim]], source[box])
-    return lambda: x.bits().__setitem__(distinct, totals.bits())
+    return Assignment(x, distinct, totals.bits())
 
 
 def _last_of_each(work: Workspace, rows: Array, source: Array) -> tuple[Array, Array]:

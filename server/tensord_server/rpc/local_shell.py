@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tensord._common.frames import Connection
 from tensord._common.rpcs import Role
-from tensord.errors import InvalidArgument, TensordError, Unavailable
+from tensord.errors import InvalidArgument, OutOfMemory, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, Item
@@ -30,6 +30,8 @@ from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
 from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.leases import Lease
+from tensord_server.store.memory_dir import MemoryDir
+from tensord_server.store.memory_dir.pins import locked_copy
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.revision_table import RevisionTable
 
@@ -38,6 +40,7 @@ LANE = "local"
 _JOIN_TIMEOUT_S = 30.0
 _SOCKET_CHECK_S = 1.0
 _SLOTS_AT_ONCE = 4096
+_WRITABLE = ("MutableData", "MapDraft")
 _REFUSAL_TIMEOUT_S = 1.0  # For a connection past the limit, which is only told so.
 
 
@@ -46,13 +49,16 @@ class _Broken(Exception):
 
 
 class LocalShell:
-    def __init__(self, service: Service, listener: UnixListener) -> None:
+    def __init__(
+        self, service: Service, listener: UnixListener, memory_dir: MemoryDir | None = None
+    ) -> None:
         self.service = service
-        self.sessions = Sessions(service.store)
+        self.sessions = Sessions(service.store, memory_dir)
+        self.sessions.end_deserted()
         allocators = (place.allocator for place in service.store.pool.places.values())
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
         self.regions: dict[Allocator, int] = {a: number for number, a in enumerate(mappable)}
-        self._revisions = RevisionTable()
+        self._revisions = RevisionTable(memory_dir.revisions_fd if memory_dir else None)
         self.gpus = LocalGpus(service.store.pool, self._revisions.note_gpu_release)
         service.store.catalog.follow(self._revisions.on_change)
         self._acceptor = Acceptor(listener.socket, self._serve, LANE)
@@ -60,7 +66,11 @@ class LocalShell:
         self._listener = listener
         self._mending = threading.Lock()
         self._stopped = False
-        self._upkeep = Periodic("check of the socket", self.mend_socket, _SOCKET_CHECK_S)
+        self._upkeep = Periodic("check of the socket", self._look_after, _SOCKET_CHECK_S)
+
+    def _look_after(self) -> None:
+        self.sessions.end_deserted()
+        self.mend_socket()
 
     def mend_socket(self) -> None:
         """Listens anew if the socket's file has been removed. Open connections go on."""
@@ -110,19 +120,25 @@ class LocalShell:
     def _welcome(self, connection: Connection, session: Session, join: pb.Join) -> None:
         afresh = not join.session
         gpus = self.gpus.describe(session.role) if afresh else ()
-        joined = pb.Joined(session=session.id, cards=gpus)
+        lasts = self.sessions.listed is not None
+        joined = pb.Joined(session=session.id, cards=gpus, outlives_server=lasts)
         descriptors = []
         with ExitStack() as opened:
             for allocator in self.regions if afresh else ():
                 joined.regions.add(place=allocator.place, nbytes=allocator.backing.span_bytes)
                 fd = allocator.backing.fd
                 assert fd is not None
-                if session.role < Role.write:
-                    fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
-                    opened.callback(os.close, fd)
+                flags = os.O_RDONLY if session.role < Role.write else os.O_RDWR
+                if lasts and not join.stamps:
+                    opened.callback(os.close, fd := locked_copy(fd, flags, session.lock))
+                elif session.role < Role.write:
+                    opened.callback(os.close, fd := os.open(f"/proc/self/fd/{fd}", flags))
                 descriptors.append(fd)
             if afresh and join.stamps:
-                descriptors.append(self._revisions.fd)
+                fd = self._revisions.fd
+                if lasts:
+                    opened.callback(os.close, fd := locked_copy(fd, os.O_RDONLY, session.lock))
+                descriptors.append(fd)
             reply = pb.LocalReply(body=joined.SerializeToString())
             connection.send(reply.SerializeToString(), descriptors)
 
@@ -137,22 +153,25 @@ class _Conversation:
         self._shell = shell
         self._connection = connection
         self._session = session
+        self._call = 0
         self._gpus: dict[str, int] = {}  # Those that the present call names, by place.
 
     def answer(self, request: pb.LocalRequest) -> None:
         service, name = self._shell.service, request.method
         if request.unpin or request.abandon:
             self._shell.sessions.drop(self._session, request.unpin, request.abandon)
-        body = b""
+        body, self._call = b"", request.call
         if request.cards or self._gpus:
             self._gpus = self._shell.gpus.chosen(self.role, request.cards)
         try:
+            if name and self._session.is_orphan:
+                raise Unavailable("this session is an earlier server's; start another")
             if name == "ExportPages":
                 return self._export(parse(pb.ExportPagesRequest, request.body))
             if name:
                 result = service.call(name, parse(service.method(name).request, request.body), self)
                 if isinstance(result, Readings):
-                    return self._download(result, request.call)
+                    return self._download(result, request.call, name in _WRITABLE)
                 body = _bounded(result.SerializeToString())
         except _Broken:
             raise
@@ -181,16 +200,20 @@ class _Conversation:
             self._shell.gpus.settle(set(on_gpus.values()))
             self._session.reserved[self] = on_gpus
         try:
-            self._connection.send(b"".join(parts))
+            with self._shell.sessions.reserving(self._session, self._call, targets):
+                self._await_upload(b"".join(parts), unmapped)
+        finally:
+            self._session.reserved.pop(self, None)
+
+    def _await_upload(self, reservation: bytes, unmapped: Sequence[Target]) -> None:
+        try:
+            self._connection.send(reservation)
             for buffer in inlets(unmapped):
                 self._connection.receive_bytes(buffer)
             if self._connection.receive():
                 raise InvalidArgument("an upload must end with an empty frame")
         except (OSError, TensordError) as error:
-            self._shell.sessions.keep_reserved(self._session, targets)
             raise _Broken from error
-        finally:
-            self._session.reserved.pop(self, None)
 
     def _locate(self, target: Target, slot: pb.Slot, on_gpus: dict[Block, int]) -> bool:
         """Says where the client is to copy a payload. False if it must send the bytes."""
@@ -240,7 +263,7 @@ class _Conversation:
                     item.card = gpu
             yield page
 
-    def _download(self, readings: Readings, call: int) -> None:
+    def _download(self, readings: Readings, call: int, is_writable: bool) -> None:
         regions = self._shell.regions
         mapped: list[Pin] = []
 
@@ -260,6 +283,14 @@ class _Conversation:
 
         streamed: list[Reading] = []
         with readings:
+            if readings.pins and self._shell.sessions.listed:
+                try:
+                    numbered = [(pin.id, pin) for pin in readings.pins]
+                    self._shell.sessions.list_pins(self._session, call, numbered)
+                except OutOfMemory:  # With the memory folder full, a read still gets copies.
+                    if is_writable:
+                        raise
+                    regions = {}
             messages = encode.download(readings, streamed, locate)
             if self._gpus:
                 messages = self._marked(messages, readings)

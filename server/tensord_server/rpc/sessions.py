@@ -1,24 +1,34 @@
-"""Local clients' pins and leases. A session has no timer: it lasts while it has a connection."""
+"""Local clients' pins and leases. A session has no timer: it lasts while it has a connection.
+
+One that an earlier server began, on a memory folder, is an orphan. It lasts while its client keeps
+its lock, and the client may come back to end its pins, but can do nothing else with it.
+"""
 
 import secrets
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from tensord._common.rpcs import Role
-from tensord.errors import Unavailable
+from tensord.errors import OutOfMemory, Unavailable
+from tensord_server.crash_points import reach
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import Section, Target
 from tensord_server.store.leases import GONE, Lease
+from tensord_server.store.memory_dir import MemoryDir
+from tensord_server.store.memory_dir.pins import CALLS, Client
 from tensord_server.store.store import Store
 
 _ABANDONED_CALLS = 4096  # How many are remembered, in case they have yet to make their pins.
 
 
 class Session:
-    def __init__(self, owner: Owner, role: Role) -> None:
+    def __init__(self, owner: Owner, role: Role, parent: "Session | None" = None) -> None:
         self.id = secrets.token_bytes(16)
+        self.lock: int = parent.lock if parent else secrets.randbits(62)
+        self.is_orphan: bool = parent is not None and parent.is_orphan
         self.owner = owner
         self.role = role
         self.connections = 0
@@ -29,13 +39,39 @@ class Session:
         self.reserved: dict[object, Collection[Block]] = {}
         self.leases: list[Lease] = []
 
+    @property
+    def client(self) -> Client:
+        return Client(self.id, self.lock, self.owner.pid)
+
 
 class Sessions:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, memory_dir: MemoryDir | None) -> None:
+        self.listed = memory_dir.pins if memory_dir else None
         self._store = store
         self._lock = threading.Lock()
         self._sessions: dict[bytes, Session] = {}
         self._frozen = False
+        self._orphans: list[Session] = []
+        while memory_dir and memory_dir.orphans:
+            client, pins = (orphan := memory_dir.orphans.pop()).client, orphan.pins
+            session = Session(Owner(client.pid, ""), Role.read)
+            session.id, session.lock, session.pins = client.session, client.lock, pins
+            session.is_orphan = True
+            self._orphans.append(session)
+            self._sessions[session.id] = session
+
+    def end_deserted(self) -> None:
+        """Ends the orphans whose clients have gone, or have dropped their last arrays."""
+        for session in self._orphans.copy():
+            if self.listed and not self.listed.is_alive(session.lock):
+                with session.dropping:
+                    with self._lock:
+                        if self._frozen:
+                            return
+                        self._orphans.remove(session)
+                        del self._sessions[session.id]
+                        pins, session.pins = list(session.pins.values()), {}
+                    self._store.unpin(pins)
 
     def start(self, owner: Owner, role: Role) -> Session:
         with self._lock:
@@ -49,16 +85,51 @@ class Sessions:
                 raise Unavailable("that session has ended")
             if inherit:
                 parent = session
-                session = Session(Owner(owner.pid, f"fork of {owner.process}"), parent.role)
+                session = Session(Owner(owner.pid, f"fork of {owner.process}"), parent.role, parent)
                 for number in parent.pins.keys() & inherit:
                     pin = parent.pins[number]
                     session.pins[number] = self._store.pool.ledger.duplicate(pin, session.owner)
+                try:
+                    self.list_pins(session, 0, list(session.pins.items()))
+                except OutOfMemory:  # The child goes on relying on its parent.
+                    self._store.pool.ledger.unpin(list(session.pins.values()))
+                    raise
+                self._orphans += [session] * session.is_orphan
             return self._enter(session)
+
+    def list_pins(self, session: Session, call: int, pins: Sequence[tuple[int, Pin]]) -> None:
+        """Has them outlive this server, if its memory does. It may raise OutOfMemory."""
+        if self.listed is not None:
+            self.listed.list_pins(session.client, call, pins)
+
+    @contextmanager
+    def reserving(self, session: Session, call: int, targets: Sequence[Target]) -> Iterator[None]:
+        """In its block the client may be filling the targets. It may raise OutOfMemory.
+
+        If the upload breaks off and that is the server's doing, the client may still be copying. So
+        those blocks are pinned for good, and no call that is still running can be given them.
+        """
+        listed, cells = self.listed, []
+        if listed is not None:
+            blocks = (holder.block for holder in _holders(targets))
+            cells = listed.list_reservation(session.client, call, blocks)
+            reach("feed.reserved")
+        try:
+            yield
+        except BaseException:
+            if self._frozen:
+                self._store.pool.ledger.pin_all(((h, "") for h in _holders(targets)), session.owner)
+                cells = []
+            raise
+        finally:
+            if listed is not None:
+                reach("feed.filled")
+                listed.erase(cells)
 
     def leave(self, session: Session) -> None:
         with self._lock:
             session.connections -= 1
-            if session.connections or self._frozen:
+            if session.connections or self._frozen or session.is_orphan:
                 return
             del self._sessions[session.id]
         for lease in session.leases:
@@ -88,6 +159,7 @@ class Sessions:
                 pins = [held.pop(number) for number in numbers if number in held]
                 if calls:
                     session.abandoned.extend(lost := set(calls))
+                    lost = {call % CALLS for call in lost} if session.is_orphan else lost
                     pins += [held.pop(n) for n, pin in list(held.items()) if pin.call in lost]
             self._store.unpin(pins)
 
@@ -102,17 +174,12 @@ class Sessions:
         with self._lock:
             self._frozen = True
 
-    def keep_reserved(self, session: Session, reserved: Iterable[Target]) -> None:
-        """An upload has broken off. If that is the server's doing, its client may still be copying.
-
-        So those blocks are pinned for good, and no call that is still running can be given them.
-        """
-        if self._frozen:
-            holders = (x.holder if isinstance(x, Section) else x for x in reserved)
-            labelled = ((holder, "") for holder in holders if isinstance(holder, Holder))
-            self._store.pool.ledger.pin_all(labelled, session.owner)
-
     def _enter(self, session: Session) -> Session:
         session.connections += 1
         self._sessions[session.id] = session
         return session
+
+
+def _holders(targets: Sequence[Target]) -> Iterator[Holder]:
+    found = (target.holder if isinstance(target, Section) else target for target in targets)
+    return (holder for holder in found if isinstance(holder, Holder))

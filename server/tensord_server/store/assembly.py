@@ -104,6 +104,11 @@ class Assembly:
             what = "" if form.view is None else f"the box {box} of "
             raise InvalidArgument(f"rank {part.rank} has put {what}{part.key!r} twice")
         self._check_source(part, tensor)
+        if part.is_mapped and (others := tensor.parts.keys() - {box}):  # Their memory would go.
+            raise InvalidArgument(
+                f"{part.key!r} has an overlap: all of it, from rank {part.rank}, meets the box "
+                f"{min(others)}"
+            )
         tensor.parts[box] = part
         if part.same_as:
             return None

@@ -12,14 +12,17 @@ _MAX_LEAVES = 32
 
 
 class RevisionTable:
-    def __init__(self) -> None:
-        writable = os.memfd_create("revisions", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    def __init__(self, file: int | None = None) -> None:
+        """It lies in that file, which stays the caller's, or else in memory with no name."""
+        flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
+        writable = os.memfd_create("revisions", flags) if file is None else os.dup(file)
         try:
             os.posix_fallocate(writable, 0, revision_table.TABLE_BYTES)
-            fcntl.fcntl(writable, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
             mapping = map_file(writable, 0, revision_table.TABLE_BYTES, "write")
             self.fd = os.open(f"/proc/self/fd/{writable}", os.O_RDONLY)
-            os.fchmod(writable, 0o400)
+            if file is None:
+                fcntl.fcntl(writable, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+                os.fchmod(writable, 0o400)
         finally:
             os.close(writable)
         self._table = mapping.bytes_at(0, revision_table.TABLE_BYTES).data.cast("Q")

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from tensord.errors import Conflict
 from tensord_server.catalog import Catalog, Entry
+from tensord_server.memory.backing import Backing
 from tensord_server.memory.holders import Claim, Pin
 from tensord_server.memory.pool import Pool, Scope
+from tensord_server.store.durability import Durability
 from tensord_server.store.expiry import Reaper
 from tensord_server.store.leases import Leases
 from tensord_server.store.open_drafts import OpenDrafts
@@ -17,9 +19,14 @@ from tensord_server.store.waits import Waits
 
 class Store:
     def __init__(
-        self, capacities: Mapping[str, int | str], max_tensors: int, disk_folder: Path | None = None
+        self,
+        capacities: Mapping[str, int | str],
+        max_tensors: int,
+        disk_folder: Path | None = None,
+        backings: Mapping[str, Callable[[int], Backing]] | None = None,
     ) -> None:
-        self.pool = Pool(capacities, disk_folder)
+        self.pool = Pool(capacities, disk_folder, backings)
+        self.durability = Durability()
         self.instance = secrets.token_hex(16)  # A revision means something only together with this.
         self.catalog = Catalog(self.pool, max_tensors)
         self.resolver = Resolver()

@@ -65,15 +65,16 @@ def _try_write(
         if not isinstance(prepared, Holder):
             scope.copy_if_pinned(holder)
         # The write happens here, as far as anyone can tell: its readers wait for the claim.
-        with catalog.transaction() as transaction:
-            if not (catalog.still_has(name, entry) and _detached(transaction, holder, copy)):
-                return None
-            transaction.touch(holder, name)
-            status = catalog.status(name)
-        if isinstance(prepared, Holder):
-            store.pool.ledger.swap(holder, prepared)
-        else:
-            prepared()
+        with store.durability.logged(scope, holder, prepared):
+            with catalog.transaction() as transaction:
+                if not (catalog.still_has(name, entry) and _detached(transaction, holder, copy)):
+                    return None
+                transaction.touch(holder, name)
+                status = catalog.status(name)
+            if isinstance(prepared, Holder):
+                store.pool.ledger.swap(holder, prepared)
+            else:
+                prepared()
         return status
 
 

@@ -10,9 +10,9 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import numpy as np
 from tensord._common.dtypes import parse_dtype
 from tensord.errors import InvalidArgument
 from tensord_server.catalog import Binding, Contents, Entry, Names, SetRecord
+from tensord_server.catalog.names import prefixes
 from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
 from tensord_server.store.snapshots.folder import create, sync, unreadable
@@ -57,6 +58,21 @@ class Manifest:
     # By the position of their version in `older`. Those of the present names are under None.
     tensor_lines: dict[int | None, list[bytes]] = field(default_factory=dict)
 
+    def part(self, wants: Callable[[str, int], bool], sets: Collection[str]) -> "Manifest":
+        """The names that are wanted at their revisions, and the sets at or under those prefixes."""
+        lines = []
+        for line in self.tensor_lines.get(None, ()):
+            rows = [
+                row
+                for row in json.loads(line)[1]
+                if wants(row[0], max(row[1], self.extents[row[4][0]].revision if row[4] else 0))
+            ]
+            lines.append(json.dumps(["tensors", rows]).encode())
+        records = self.contents.sets.items()
+        kept = {p: record for p, record in records if any(x in sets for x in prefixes(p))}
+        tensor_lines = {**self.tensor_lines, None: lines}
+        return replace(self, contents=Contents(sets=kept), tensor_lines=tensor_lines)
+
     def tensors(self, version: int | None = None) -> Iterator[tuple[str, Entry, View | None]]:
         """Each entry is a blank, which belongs on a holder if it has a view.
 
@@ -72,7 +88,7 @@ class Manifest:
                     expires = _shifted(expires, self.lag_s) if version is None else None
                     binding = Binding(expires, bound)
                     entry = entries[form] = Entry(
-                        _blank(meta), declared and _blank(declared), binding
+                        blank_of(meta), declared and blank_of(declared), binding
                     )
                 if view is not None and not 0 <= view[0] < len(self.extents):
                     raise ValueError(f"{name!r} lies on the unknown holder {view[0]}")
@@ -126,9 +142,9 @@ def _lines(
                 place = extents[holder].place  # The holder may have moved since.
                 slots = tensor.slots if isinstance(tensor, StringTensor) else 0
                 view = (positions[holder], *tensor.geometry[1:], slots)
-            declared = entry.declared and _meta_row(entry.declared, entry.declared.place)
+            declared = entry.declared and meta_row(entry.declared, entry.declared.place)
             expires = _shifted(entry.expires, lead)
-            yield name, entry.binding.revision, expires, _meta_row(tensor, place), view, declared
+            yield name, entry.binding.revision, expires, meta_row(tensor, place), view, declared
 
     keeps = [(prefix, record.keep) for prefix, record in contents.sets.items() if record.keep > 1]
     older = [(prefix, one) for prefix, versions in contents.history.items() for one in versions]
@@ -155,7 +171,7 @@ def _lines(
             yield json.dumps([table, rows], separators=(",", ":"))
 
 
-def _meta_row(meta: Tensor | Blank, place: str) -> tuple[Any, ...]:
+def meta_row(meta: Tensor | Blank, place: str) -> tuple[Any, ...]:
     lod = [base64.b64encode(level.astype("<i8").tobytes()).decode() for level in meta.lod]
     return meta.dtype.name, meta.shape, place, meta.layout, lod
 
@@ -226,7 +242,7 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any]) -> None:
             raise ValueError(f"it has the unknown table {table!r}")
 
 
-def _blank(row: list[Any]) -> Blank:
+def blank_of(row: list[Any]) -> Blank:
     dtype, shape, place, layout, levels = row
     lod = tuple(np.frombuffer(base64.b64decode(level), "<i8") for level in levels)
     return Blank(parse_dtype(dtype), tuple(shape), sys.intern(place), sys.intern(layout), lod)

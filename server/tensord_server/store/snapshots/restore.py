@@ -3,12 +3,13 @@
 import hashlib
 import itertools
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
-from tensord_server.catalog import Attrs, Entry, Names, Retained, SetRecord
+from tensord_server.catalog import Attrs, Contents, Entry, Names, Retained, SetRecord
 from tensord_server.catalog.names import sort_order
 from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
@@ -31,10 +32,28 @@ class Restored(NamedTuple):
     same_at: int | None  # The store's revision, unless something has changed already.
 
 
-def restore(store: Store, folder: Folder) -> Restored:
-    manifest = manifests.read(folder.manifest)
-    catalog, contents, now = store.catalog, manifest.contents, time.monotonic()
-    wanted = _check_fit(store, folder, manifest, now)
+class Loaded(NamedTuple):
+    contents: Contents
+    extents: HolderMap[Extent]
+    mapped: dict[Holder, str]  # A name for each holder that was mapped.
+
+
+def restore(store: Store, folder: Folder, manifest: Manifest) -> Restored:
+    catalog, now = store.catalog, time.monotonic()
+    with loaded(store, folder, manifest, now) as (contents, extents, mapped):
+        # What has expired goes in as blanks and out again, so that its prefixes see the removal.
+        revision = catalog.restore(contents)
+        catalog.expire(now)
+        for holder, name in mapped.items():  # The mapping has ended, which counts as a write.
+            with catalog.transaction() as transaction:
+                transaction.touch(holder, name)
+        return Restored(manifest.packs, extents, revision if catalog.revision == revision else None)
+
+
+@contextmanager
+def loaded(store: Store, folder: Folder, manifest: Manifest, now: float) -> Iterator[Loaded]:
+    """Reads the bytes into new holders, which live until the block ends."""
+    contents, wanted = manifest.contents, _check_fit(store, folder, manifest, now)
     holders: dict[int, Holder] = {}
     try:
         _load(store.pool, folder, manifest, wanted, holders)
@@ -50,19 +69,22 @@ def restore(store: Store, folder: Folder) -> Restored:
         for prefix, record in contents.sets.items():
             attrs = Attrs(record.attrs).charge(store.pool, force=True)
             contents.sets[prefix] = record._replace(attrs=attrs)
-        # What has expired goes in as blanks and out again, so that its prefixes see the removal.
-        revision = catalog.restore(contents)
-        catalog.expire(now)
-        for holder, name in mapped.items():  # The mapping has ended, which counts as a write.
-            with catalog.transaction() as transaction:
-                transaction.touch(holder, name)
-        same_at = revision if catalog.revision == revision else None
+        extents = HolderMap[Extent]()
+        for position, holder in holders.items():
+            extents[holder] = wanted[position]
+        yield Loaded(contents, extents, mapped)
     finally:
         store.pool.ledger.release(holders.values())
+
+
+def saved_extents(store: Store, manifest: Manifest) -> HolderMap[Extent]:
+    """For a store that was filled in another way: the holders whose bytes the snapshot has."""
     extents = HolderMap[Extent]()
-    for position, holder in holders.items():
-        extents[holder] = wanted[position]
-    return Restored(manifest.packs, extents, same_at)
+    for name, saved, view in manifest.tensors():
+        entry = store.catalog.find(name)
+        if view and entry and entry.holder and entry.binding.revision == saved.binding.revision:
+            extents[entry.holder] = manifest.extents[view.holder]  # It has its own revision.
+    return extents
 
 
 def _names(
@@ -107,7 +129,8 @@ def _names(
 def _live_history(manifest: Manifest, now: float) -> list[tuple[int, tuple[str, int, Any]]]:
     """The older versions of the sets that have not expired, each with its position."""
     sets = manifest.contents.sets
-    return [(at, one) for at, one in enumerate(manifest.older) if _is_live(sets[one[0]], now)]
+    older = enumerate(manifest.older)
+    return [(at, one) for at, one in older if one[0] in sets and _is_live(sets[one[0]], now)]
 
 
 def _is_live(mortal: Entry | SetRecord, now: float) -> bool:

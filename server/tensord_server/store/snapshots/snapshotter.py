@@ -4,7 +4,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,14 +21,14 @@ from tensord_server.store.snapshots.capture import Capture
 from tensord_server.store.snapshots.catalog_copy import CatalogCopy
 from tensord_server.store.snapshots.folder import Folder, is_full, remove, unreadable, unwritable
 from tensord_server.store.snapshots.packs import Extent, PackWriter, wasteful
-from tensord_server.store.snapshots.restore import restore
+from tensord_server.store.snapshots.restore import loaded, restore, saved_extents
 from tensord_server.store.store import Store
 
 log = logging.getLogger(__name__)
 
 
 class Snapshotter:
-    """Locks the folder and restores its snapshot into the store, which must be empty."""
+    """Locks the folder and reads its manifest. Then call `restore` or `resume`, and `start`."""
 
     def __init__(self, store: Store, folder: Path, interval_s: float | None) -> None:
         if interval_s is not None and not (
@@ -46,14 +47,55 @@ class Snapshotter:
         self._result = SnapshotResult(0, 0, 0, 0)
         self._same_at: int | None = None
         self._manifest_bytes = 0
+        self._interval_s = interval_s
+        self._manifest: manifest.Manifest | None = None
         self._folder = Folder(folder)
         try:
-            self._restore()
-            if interval_s is not None:
-                self._timer = Periodic("snapshot", self._take_if_open, interval_s)
+            if self._folder.manifest.exists():
+                self._manifest = manifest.read(self._folder.manifest)
+                self._manifest_bytes = self._folder.manifest.stat().st_size
+            elif self._folder.packs():
+                cause = "it is missing, though the folder has data files"
+                raise unreadable(self._folder.manifest, cause)
         except BaseException:
             self._folder.close()
             raise
+
+    @property
+    def saved_revision(self) -> int:
+        """That of the snapshot that it found, or 0."""
+        return self._manifest.contents.revision if self._manifest else 0
+
+    def restore(self) -> None:
+        """Fills the store, which must be empty."""
+        if (found := self._manifest) is not None:
+            self._packs, self._extents, self._same_at = restore(self._store, self._folder, found)
+            self._result = self._describe(self._store.catalog.contents(), 0)
+            size, path = format_size(self._result.total_bytes), self._folder.path
+            log.info("restored %d tensors, %s, from %s", self._result.tensors, size, path)
+
+    @contextmanager
+    def part(self, wants: Callable[[str, int], bool], sets: Collection[str]) -> Iterator[Contents]:
+        """Loads what `Manifest.part` leaves, for the block."""
+        assert self._manifest is not None
+        with manifest.well_formed(self._folder.manifest):
+            part = self._manifest.part(wants, sets)
+        with loaded(self._store, self._folder, part, time.monotonic()) as found:
+            yield found.contents
+
+    def resume(self) -> None:
+        """For a store that is newer than the snapshot. What they share is not written again."""
+        if (found := self._manifest) is not None:
+            with manifest.well_formed(self._folder.manifest):
+                self._packs, self._extents = found.packs, saved_extents(self._store, found)
+
+    def start(self) -> None:
+        self._manifest = None
+        trim_heap()
+        self._folder.sync()  # A killed server's rename must be durable before the older packs go.
+        self._folder.sweep(self._packs)
+        if self._interval_s is not None:
+            self._timer = Periodic("snapshot", self._take_if_open, self._interval_s)
 
     def take(self) -> SnapshotResult:
         """Returns once the folder durably holds every change made before the call."""
@@ -105,20 +147,6 @@ class Snapshotter:
                 raise
         return write()
 
-    def _restore(self) -> None:
-        folder = self._folder
-        if folder.manifest.exists():
-            self._packs, self._extents, self._same_at = restore(self._store, folder)
-            self._manifest_bytes = folder.manifest.stat().st_size
-            self._result = self._describe(self._store.catalog.contents(), 0)
-            trim_heap()
-            size = format_size(self._result.total_bytes)
-            log.info("restored %d tensors, %s, from %s", self._result.tensors, size, folder.path)
-        elif folder.packs():
-            raise unreadable(folder.manifest, "it is missing, though the folder has data files")
-        folder.sync()  # A killed server's rename must be durable before the older packs go.
-        folder.sweep(self._packs)
-
     def _begin(self) -> None:
         """Saves an empty store. So packs without a manifest are damage, and never leftovers."""
         folder = self._folder
@@ -143,6 +171,7 @@ class Snapshotter:
                     sparse = wasteful(self._packs, kept)
                 copy.forget(lost | sparse)
                 Capture(self._store, copy, writer).run()
+            self._store.durability.note_revision()
             writer.finish()
             used = {extent.pack for extent in copy.extents.values()}
             packs = {n: size for n, size in (self._packs | writer.sizes).items() if n in used}

@@ -1,0 +1,26 @@
+"""What must hear of every change to where a holder's bytes lie, if they are to outlive a server."""
+
+from collections.abc import Collection
+from typing import Any
+
+from tensord_server.memory.blocks import Block
+
+
+class Witness:
+    """This one keeps nothing. Each call comes before the bytes' old place can be used again."""
+
+    def slide(self, block: Block, target: int, done: int, nbytes: int) -> None:
+        """Copies the next piece of a block that is sliding down, perhaps over its own bytes."""
+        block.backing.copy(target + done, block.offset + done, nbytes)
+
+    def moved(self, allocator: Any, holder: Any) -> None:
+        """Compact has moved the holder's block of that allocator."""
+
+    def swapped(self, holder: Any) -> None:
+        """The holder has another block."""
+
+    def unpinning(self, pins: Collection[Any]) -> None:
+        """These pins are about to end."""
+
+
+NO_WITNESS = Witness()

@@ -1,0 +1,66 @@
+"""Where each holder lies. The journal names a holder by its cell, so a move needs no record."""
+
+import struct
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from tensord._common.places import gpu_ordinal
+from tensord_server.crash_points import reach
+from tensord_server.memory.holders import Holder, Ledger
+from tensord_server.store.memory_dir.cells import CHECKSUM_BYTES, Cells
+from tensord_server.store.memory_dir.folder import HOLDERS, Folder
+
+LASTING = ("cpu", "disk")
+ELSEWHERE = 0xFFFF  # On a place that ends with its server.
+
+_CELL = struct.Struct("<QQQHH")
+CELL_BYTES = _CELL.size + CHECKSUM_BYTES
+_HOMES = (*LASTING, "gpu_pinned")  # The GPUs follow.
+_CODES = {name: code for code, name in enumerate(LASTING)}
+
+
+class Location(NamedTuple):
+    offset: int
+    nbytes: int
+    revision: int  # Of its last write in place.
+    lies_on: int  # A position in LASTING, or ELSEWHERE.
+    home: int
+
+    @staticmethod
+    def of(holder: Holder) -> "Location":
+        block, home = holder.block, holder.place
+        code = _HOMES.index(home) if home in _HOMES else len(_HOMES) + (gpu_ordinal(home) or 0)
+        lies_on = _CODES.get(block.allocator.place, ELSEWHERE)
+        return Location(block.offset, holder.nbytes, holder.revision, lies_on, code)
+
+    @staticmethod
+    def unpack(payload: bytes) -> "Location":
+        return Location._make(_CELL.unpack(payload))
+
+    @property
+    def place(self) -> str:
+        return _HOMES[self.home] if self.home < len(_HOMES) else f"gpu:{self.home - len(_HOMES)}"
+
+
+class Locations:
+    def __init__(self, folder: Folder, ledger: Ledger, used: Collection[int]) -> None:
+        self._cells = Cells(folder, HOLDERS, CELL_BYTES, used, ledger.free_slots)
+
+    def number(self, holders: Iterable[Holder | None]) -> list[int]:
+        """The slot of each of a few live holders, or 0 for none. It may raise OutOfMemory."""
+        with self._cells.lock:  # So a move comes wholly before, or finds the slot.
+            if new := list(dict.fromkeys(h for h in holders if h is not None and not h.slot)):
+                slots = self._cells.take(len(new))
+                self._cells.write_all(slots, [_CELL.pack(*Location.of(holder)) for holder in new])
+                for holder, slot in zip(new, slots, strict=True):
+                    holder.slot = slot
+                reach("commit.located")
+        return [holder.slot if holder else 0 for holder in holders]
+
+    def update(self, holder: Holder) -> None:
+        with self._cells.lock:
+            if holder.slot:
+                self.put(holder.slot, Location.of(holder))
+
+    def put(self, slot: int, location: Location) -> None:
+        self._cells.write(slot, _CELL.pack(*location))

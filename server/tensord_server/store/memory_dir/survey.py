@@ -1,0 +1,161 @@
+"""Reads all that an earlier server left in a folder, and checks it. It changes nothing."""
+
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensord._common.mapping import HUGE_PAGE_BYTES
+from tensord._common.sizes import format_sizes
+from tensord.errors import InvalidArgument, OutOfMemory
+from tensord_server.memory.allocator import OVERSHOOT_PAGES
+from tensord_server.memory.host import HostBacking
+from tensord_server.memory.ranges import Range
+from tensord_server.store.memory_dir import locations, writes
+from tensord_server.store.memory_dir.cells import Table
+from tensord_server.store.memory_dir.folder import (
+    CPU,
+    FILES,
+    HOLDERS,
+    JOURNAL,
+    PINS,
+    WRITES,
+    Folder,
+)
+from tensord_server.store.memory_dir.locations import ELSEWHERE, LASTING, Location
+from tensord_server.store.memory_dir.pins import Listed, is_locked, listed_pins
+from tensord_server.store.memory_dir.replay import Form, State, replay
+from tensord_server.store.memory_dir.slides import Slide, unfinished
+from tensord_server.tensors.geometry import check_within
+
+
+@dataclass(slots=True)
+class Survey:
+    state: State = field(default_factory=State)
+    # By slot, as they will be once the unfinished slides and writes are done.
+    locations: dict[int, Location] = field(default_factory=dict)
+    slides: dict[int, tuple[Slide, int]] = field(default_factory=dict)  # By place; the slot.
+    writes: dict[int, dict[str, Any]] = field(default_factory=dict)  # By cell.
+    pins: dict[int, Listed] = field(default_factory=dict)  # By cell.
+
+    @property
+    def revision(self) -> int:
+        return max([self.state.revision, *(one.revision for one in self.locations.values())])
+
+    def blocks(self, place: int) -> list[tuple[int, int, int]]:
+        """In order, each with its start, its end, and its holder's slot or 0 if only pinned."""
+        align = HostBacking.alignment
+        found = [
+            (one.offset, one.offset + one.nbytes + -one.nbytes % align, slot)
+            for slot, one in self.locations.items()
+            if one.lies_on == place
+        ]
+        if LASTING[place] == "cpu":
+            named = {(start, end) for start, end, _ in found} if self.pins else set()
+            pinned = {(pin.offset, pin.offset + pin.size) for pin in self.pins.values() if pin.size}
+            found += ((start, end, 0) for start, end in _joined(sorted(pinned - named)))
+        return sorted(found)
+
+
+def survey(folder: Folder) -> Survey:
+    if not folder.has(JOURNAL):
+        if strays := [name for name in FILES if folder.has(name)]:
+            raise folder.refusal(JOURNAL, f"it is missing, though the folder has {strays[0]!r}")
+        return Survey()
+    found = Survey(replay(folder), pins=listed_pins(folder))
+    if not folder.has(PINS) and is_locked(folder, None):
+        raise folder.refusal(PINS, "it is missing, though clients still map the memory")
+    table = Table(folder, HOLDERS, locations.CELL_BYTES)
+    slots = {slot for _, form, slot in found.state.all_rows() if form.geometry}
+    found.locations = {slot: Location.unpack(table[slot]) for slot in sorted(slots)}
+    for cell, text in Table(folder, WRITES, writes.CELL_BYTES).in_use().items():
+        what = found.writes[cell] = json.loads(text)
+        if (old := found.locations.get(what["slot"])) is not None:
+            new = Location(*what["swap"])._replace(home=old.home) if "swap" in what else old
+            found.locations[what["slot"]] = new._replace(revision=what["revision"])
+    for place in range(len(LASTING)):
+        if (slide := unfinished(folder, place)) is not None:
+            slot = _slot_at(found, place, slide.source)
+            found.slides[place] = slide, slot
+            if slot:
+                found.locations[slot] = found.locations[slot]._replace(offset=slide.target)
+    _check_views(folder, found)
+    return found
+
+
+def check_fit(folder: Folder, found: Survey, capacities: Mapping[str, int], most: int) -> None:
+    """Refuses files that are too short for their blocks, and a server that is too small."""
+    state = found.state
+    if (count := sum(1 for _ in state.all_rows()) + len(state.sets)) > most:
+        raise OutOfMemory(
+            f"cannot adopt {folder.path}: it has {count} tensors and sets, and the limit is "
+            f"{most}; raise --max-tensors"
+        )
+    homes = {one.home: one for one in found.locations.values() if one.lies_on != ELSEWHERE}
+    needed = {one.place for one in homes.values()}
+    needed |= {LASTING[at] for at in {x.lies_on for x in found.locations.values()} - {ELSEWHERE}}
+    for form in {form for _, form, _ in state.all_rows() if form.declared or not form.geometry}:
+        needed |= {meta.place for meta in (form.meta, form.declared) if meta and meta.place}
+    if lacking := needed - capacities.keys():
+        raise InvalidArgument(
+            f"cannot adopt {folder.path}: it has tensors on {min(lacking)}, a place that this "
+            f"server lacks; add --place {min(lacking)}=..."
+        )
+    for place, (name, file) in enumerate(zip(LASTING, (CPU, state.disk), strict=True)):
+        blocks = [block[:2] for block in found.blocks(place) if block[0] < block[1]]
+        if any(first[1] > second[0] for first, second in itertools.pairwise(blocks)):
+            raise folder.refusal(HOLDERS, f"it is damaged: two blocks of {name} overlap")
+        if blocks and (not file or folder.size(file) < blocks[-1][1]):
+            raise folder.refusal(file, "it is missing or truncated")
+        page = HUGE_PAGE_BYTES
+        pages = _joined([(start - start % page, end + -end % page) for start, end in blocks])
+        reserved, allocated = (sum(end - start for start, end in x) for x in (pages, blocks))
+        capacity = capacities.get(name, 0) // page * page
+        if allocated > capacity or reserved > capacity + OVERSHOOT_PAGES * page:
+            has, given = format_sizes(reserved, capacity)
+            raise OutOfMemory(
+                f"cannot adopt {folder.path}: {name} has {has} of pages in use, and the capacity "
+                f"is {given}. Start with --place {name}={reserved}, and then delete and compact "
+                "before you lower it"
+            )
+
+
+def _slot_at(found: Survey, place: int, offset: int) -> int:
+    for slot, one in found.locations.items():
+        if one.nbytes and (one.lies_on, one.offset) == (place, offset):
+            return slot
+    return 0
+
+
+def _check_views(folder: Folder, found: Survey) -> None:
+    if {one.lies_on for one in found.locations.values()} - {*range(len(LASTING)), ELSEWHERE}:
+        raise folder.refusal(HOLDERS, "it is damaged: a holder lies on no place")
+    seen: set[tuple[int, int]] = set()
+    for name, form, slot in found.state.all_rows():
+        if form.geometry and (key := (id(form.geometry), found.locations[slot].nbytes)) not in seen:
+            seen.add(key)
+            if not _lies_within(form, key[1]):
+                raise folder.refusal(JOURNAL, f"it is damaged: {name!r} lies outside its holder")
+
+
+def _lies_within(form: Form, nbytes: int) -> bool:
+    assert form.geometry is not None
+    itemsize = form.meta.dtype.itemsize
+    room = form.string_slots * itemsize if form.meta.dtype.is_string else nbytes
+    try:
+        check_within(form.geometry, itemsize, room)
+    except InvalidArgument:
+        return 0 in form.geometry.shape
+    return room <= nbytes
+
+
+def _joined(ranges: list[Range]) -> list[Range]:
+    """They are in order. Those that overlap become one."""
+    joined: list[Range] = []
+    for start, end in ranges:
+        if joined and start < joined[-1][1]:
+            start, reached = joined.pop()
+            end = max(end, reached)
+        joined.append((start, end))
+    return joined
