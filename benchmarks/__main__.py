@@ -7,7 +7,7 @@ from benchmarks.measure import HEADER
 
 SUITES = (
     *("local", "same_host", "remote", "transforms", "weights", "training"),
-    *("scale", "cluster", "deltas", "serving", "floors"),
+    *("scale", "cluster", "deltas", "serving", "restarts", "floors"),
 )
 ON_REQUEST = ("release", "gpu")  # One takes long, and the other needs a GPU.
 

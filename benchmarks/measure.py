@@ -50,7 +50,9 @@ class Row:
     def __str__(self) -> str:
         verdict = ""
         if self.target is not None:
-            verdict = f"{self.target:.2g}, {'met' if self.ratio >= self.target else 'MISSED'}"
+            verdict = (
+                f"{round(self.target, 2):g}, {'met' if self.ratio >= self.target else 'MISSED'}"
+            )
         if self.limit is not None:
             limit = str(Sample("under", [self.limit], self.ours.unit))
             verdict = f"{limit}, {'met' if self.ours.median < self.limit else 'MISSED'}"
