@@ -63,6 +63,12 @@ class Cells:
                 self._count = total
             return [self._free.pop() for _ in range(count)]
 
+    def add(self, payload: bytes) -> int:
+        """Takes a cell and writes it, with the lock held."""
+        number = self._free.pop() if self._free else self.take(1)[0]
+        os.pwrite(self._fd, _sealed(payload), (number - 1) * self._size)
+        return number
+
     def write(self, number: int, payload: bytes) -> None:
         os.pwrite(self._fd, _sealed(payload), (number - 1) * self._size)
 

@@ -28,10 +28,7 @@ class Location(NamedTuple):
 
     @staticmethod
     def of(holder: Holder) -> "Location":
-        block, home = holder.block, holder.place
-        code = _HOMES.index(home) if home in _HOMES else len(_HOMES) + (gpu_ordinal(home) or 0)
-        lies_on = _CODES.get(block.allocator.place, ELSEWHERE)
-        return Location(block.offset, holder.nbytes, holder.revision, lies_on, code)
+        return Location.unpack(_packed(holder))
 
     @staticmethod
     def unpack(payload: bytes) -> "Location":
@@ -51,16 +48,32 @@ class Locations:
         with self._cells.lock:  # So a move comes wholly before, or finds the slot.
             if new := list(dict.fromkeys(h for h in holders if h is not None and not h.slot)):
                 slots = self._cells.take(len(new))
-                self._cells.write_all(slots, [_CELL.pack(*Location.of(holder)) for holder in new])
+                self._cells.write_all(slots, list(map(_packed, new)))
                 for holder, slot in zip(new, slots, strict=True):
                     holder.slot = slot
                 reach("commit.located")
         return [holder.slot if holder else 0 for holder in holders]
 
+    def number_one(self, holder: Holder | None) -> int:
+        if holder is None:
+            return 0
+        with self._cells.lock:
+            if not holder.slot:
+                holder.slot = self._cells.add(_packed(holder))
+                reach("commit.located")
+        return holder.slot
+
     def update(self, holder: Holder) -> None:
         with self._cells.lock:
             if holder.slot:
-                self.put(holder.slot, Location.of(holder))
+                self._cells.write(holder.slot, _packed(holder))
 
     def put(self, slot: int, location: Location) -> None:
         self._cells.write(slot, _CELL.pack(*location))
+
+
+def _packed(holder: Holder) -> bytes:
+    block, home = holder.block, holder.place
+    code = _HOMES.index(home) if home in _HOMES else len(_HOMES) + (gpu_ordinal(home) or 0)
+    lies_on = _CODES.get(block.allocator.place, ELSEWHERE)
+    return _CELL.pack(block.offset, holder.nbytes, holder.revision, lies_on, code)

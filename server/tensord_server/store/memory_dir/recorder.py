@@ -62,14 +62,16 @@ class JournalRecorder:
         return self._encoder.rows(leaves)
 
     def make_room(self, commit: Commit, texts: Collection[str], *, grows: bool) -> None:
-        nbytes, texts = len(commit.rows.encode()), [*texts, *commit.dropped]
+        nbytes = len(commit.rows.encode())
+        if not (texts or commit.dropped or commit.retained):
+            return self._journal.make_room(nbytes, RESERVE_BYTES if grows else _UNTOLD_BYTES)
+        texts = [*texts, *commit.dropped]
         if commit.retained is not None:
             version, rows = commit.retained
             nbytes += len(rows.encode())
             texts += [*version.attrs, *version.attrs.values()]
-        if texts:
-            nbytes += _TEXT_FACTOR * sum(map(len, texts)) + _TEXT_BYTES * len(texts)
-        self._journal.make_room(nbytes, RESERVE_BYTES if grows else _UNTOLD_BYTES)
+        nbytes += _TEXT_FACTOR * sum(map(len, texts)) + _TEXT_BYTES * len(texts)
+        return self._journal.make_room(nbytes, RESERVE_BYTES if grows else _UNTOLD_BYTES)
 
     def record(self, commit: Commit) -> None:
         self._weight += 1
