@@ -109,7 +109,7 @@ class Client:
             self.accept(after, call())
         except tensord.OutOfMemory:
             assert self.matches(self.model), "a refused change has left a trace"
-        except tensord.Unavailable:
+        except (tensord.Unavailable, tensord.Conflict):  # The second is for a draft that has ended.
             self.doubts += 1
             if not self.matches(self.model):
                 revisions = [info.revision for info in self.store.list(f"{self.prefix}/t")]

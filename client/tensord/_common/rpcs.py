@@ -36,6 +36,12 @@ class Rpc:
     upload: Any = None
     parks: bool = False  # It may wait for others, so a client's timeout does not apply.
 
+    @property
+    def needs_lease(self) -> bool:
+        """Its request names a lease that exists already."""
+        field = self.request.DESCRIPTOR.fields_by_name.get("lease")
+        return field is not None and field.type == field.TYPE_BYTES
+
 
 SERVICES = [
     service

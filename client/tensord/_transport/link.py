@@ -316,7 +316,7 @@ def _mark(error: Unavailable, *, sent: bool) -> Unavailable:
 
 def _can_wait(method: str, error: Unavailable) -> bool:
     rpc, was_sent = RPCS[method], vars(error).get("_was_sent")
-    if "Lease" in method:  # They end with their server.
+    if rpc.needs_lease:  # That has ended with its server.
         return False
     if was_sent is None:
         return rpc.is_retried and bool(_STOPPING.search(str(error)))

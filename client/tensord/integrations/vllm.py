@@ -54,7 +54,15 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         if model_config.runner != "draft":  # A speculator lies on the last stage alone.
             groups.append(get_pp_group())
         with ExitStack() as opened:
-            version = self._agree(opened, groups, model_config, model)
+            try:
+                version = self._agree(opened, groups, model_config, model)
+            except TensordError:
+                # vLLM reads the workers' replies only up to the first error, and would take the
+                # others for those of its next call. So all but the last one reload nothing.
+                is_last = all(group.rank_in_group == group.world_size - 1 for group in groups)
+                if is_last or not hasattr(model, "tensord_revision"):
+                    raise
+                return iter(())
             log.info("Loading %s at revision %d from tensord", version.prefix, version.revision)
             return _weights(version, model, opened.pop_all())
 
