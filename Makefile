@@ -40,6 +40,11 @@ test-oldest:
 test-examples:
 	$(MAKE) test EXTRAS=dev,lint,transformers JOBS=0 ARGS="tests/heavy/test_examples.py $(ARGS)"
 
+# Kills a server 1,000 times under a million calls, and fuzzes its journal. It takes half an hour.
+.PHONY: soak
+soak: install
+	$(BIN)/pytest -s --timeout 0 tests/restarts -k "soak or fuzz" --soak-kills 1000 --soak-calls 1000 $(ARGS)
+
 # Each of these packages has an environment of its own. $(1) is its name, and $(2) what pip gets.
 heavy = $(MAKE) test VENV=.venv-$(1) EXTRAS=dev JOBS=0 PINS="$(2)" ARGS="tests/heavy/test_$(1).py $(ARGS)"
 test-jax:

@@ -12,6 +12,17 @@ x-image: &image
   secrets: [token]
 
 services:
+  own-folder: # Docker makes a host's folder for root.
+    <<: *image
+    entrypoint: [chown, "10001:10001", /memory]
+    user: "0:0"
+    cap_add: [CHOWN]
+    volumes:
+      - &memory /dev/shm/tensord:/memory # A tmpfs volume would be emptied with the container.
+    network_mode: none
+    healthcheck:
+      disable: true
+
   server:
     <<: *image
     command:
@@ -20,6 +31,7 @@ services:
       - --socket-group=10001
       - --token-file=/run/secrets/token
       - --data-dir=/var/lib/tensord
+      - --memory-dir=/memory
     ports:
       - 127.0.0.1:7465:7465 # gRPC
       - 127.0.0.1:7466:7466 # The page, /metrics and /healthz
@@ -27,6 +39,10 @@ services:
     volumes:
       - socket:/run/tensord
       - data:/var/lib/tensord
+      - *memory
+    depends_on:
+      own-folder:
+        condition: service_completed_successfully
     mem_limit: 4g # With no --place, cpu gets half of this.
     stop_grace_period: 5m # SIGTERM writes a snapshot.
     restart: unless-stopped

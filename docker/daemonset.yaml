@@ -32,7 +32,7 @@ spec:
       initContainers:
         - name: own-folders # The kubelet makes host folders for root.
           image: &image tensord:0.1.0
-          command: [chown, "10001:10001", /run/tensord, /var/lib/tensord]
+          command: [chown, "10001:10001", /run/tensord, /var/lib/tensord, /memory]
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
@@ -44,6 +44,7 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /run/tensord}
             - {name: data, mountPath: /var/lib/tensord}
+            - {name: memory, mountPath: /memory}
       containers:
         - name: tensord
           image: *image
@@ -55,15 +56,15 @@ spec:
             - --token-file=/etc/tensord/token
             - --admin-token-file=/etc/tensord/admin-token
             - --data-dir=/var/lib/tensord
+            - --memory-dir=/memory
             - --log-format=json
           ports:
             - {name: grpc, containerPort: 7465}
             - {name: http, containerPort: 7466}
             - {name: direct, containerPort: 7467}
-          # Twice the capacity and the heap: a killed server's pages count while clients map them.
-          resources:
-            requests: {cpu: "1", memory: 10Gi}
-            limits: {cpu: "4", memory: 10Gi}
+          resources: # The capacity and the heap.
+            requests: {cpu: "1", memory: 5Gi}
+            limits: {cpu: "4", memory: 5Gi}
           startupProbe: # Nothing answers until the snapshot is restored: allow 30 minutes.
             httpGet: &healthz {path: /healthz, port: http}
             periodSeconds: 5
@@ -73,7 +74,7 @@ spec:
             httpGet: *healthz
             periodSeconds: 5
             timeoutSeconds: 5
-          livenessProbe: # Patient, because a kill loses all that came after the last snapshot.
+          livenessProbe: # Patient, because a kill ends the drafts that are open.
             httpGet: *healthz
             periodSeconds: 10
             timeoutSeconds: 10
@@ -85,6 +86,7 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /run/tensord}
             - {name: data, mountPath: /var/lib/tensord}
+            - {name: memory, mountPath: /memory}
             - {name: tokens, mountPath: /etc/tensord, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
@@ -92,6 +94,8 @@ spec:
           hostPath: {path: /run/tensord, type: DirectoryOrCreate}
         - name: data
           hostPath: {path: /var/lib/tensord, type: DirectoryOrCreate}
+        - name: memory # An emptyDir would end with the pod.
+          hostPath: {path: /dev/shm/tensord, type: DirectoryOrCreate}
         - name: tokens
           secret: {secretName: tensord, defaultMode: 0440}
         - name: tmp

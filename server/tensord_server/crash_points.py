@@ -1,6 +1,6 @@
 """The steps between which the server's death leaves a memory folder in different states.
 
-The tests set `hook`, and kill the server at each of them. docs/restarts.md lists them.
+The tests set `hook`, and kill the server at each of them. docs/memory-folder.md lists them.
 """
 
 from collections.abc import Callable

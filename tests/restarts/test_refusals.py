@@ -108,6 +108,17 @@ def test_a_folder_that_is_no_tmpfs(tmp_path):
     assert_refused(tmp_path, "is not on a tmpfs")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+def test_another_users_folder(filled):
+    for path in filled.iterdir():
+        os.chown(path, 12345, 12345)
+    assert_refused(filled, "is not a file of this user's")
+    os.chown(filled, 12345, 12345)
+    assert_refused(filled, "belongs to another user")
+    assert run_command("free", filled).returncode == 0
+    assert not filled.exists()
+
+
 def test_bad_options(folder):
     with pytest.raises(tensord.InvalidArgument, match="give --place cpu"):
         Server({"disk": "64MiB"}, memory_dir=folder)

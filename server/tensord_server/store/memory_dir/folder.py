@@ -28,6 +28,7 @@ class Folder:
         self.path = Path(path).absolute()
         self.release: Callable[[], int] = lambda: 0  # Gives back pages that hold nothing.
         self._open: dict[Path, int] = {}
+        self._is_served = create  # Root may free any user's folder, but serves only its own.
         try:
             if create:
                 self._check_tmpfs()
@@ -39,6 +40,9 @@ class Folder:
             raise InvalidArgument(
                 f"cannot use {self.path} as the memory folder: {error.strerror}"
             ) from None
+        if create and os.fstat(self._fd).st_uid not in (0, os.geteuid()):
+            os.close(self._fd)  # Its owner could replace the files, and the socket.
+            raise InvalidArgument(f"the memory folder {self.path} belongs to another user")
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -69,7 +73,8 @@ class Folder:
                 raise self.full() from None
             raise InvalidArgument(f"cannot open {path}: {error.strerror}") from None
         found = os.fstat(fd)
-        if found.st_uid != os.geteuid() or not stat.S_ISREG(found.st_mode):
+        is_own = found.st_uid == os.geteuid() or not (self._is_served or os.geteuid())
+        if not (is_own and stat.S_ISREG(found.st_mode)):
             os.close(fd)
             raise InvalidArgument(f"{path} is not a file of this user's; run as its owner")
         return fd

@@ -25,7 +25,7 @@ def free(path: str | os.PathLike[str]) -> tuple[int, int]:
     with closing(Folder(path, create=False)) as folder:
         own = [folder.path / name for name in (JOURNAL, NEW_JOURNAL, *FILES) if folder.has(name)]
         with suppress(InvalidArgument):  # A damaged journal is a reason to be here.
-            if (disk := replay(folder).disk) and folder.has(disk):
+            if (disk := replay(folder).disk) and _same_owner(disk, folder.path / JOURNAL):
                 own.append(Path(disk))
         if not own:
             raise InvalidArgument(f"{folder.path} is no memory folder, or has been freed already")
@@ -45,6 +45,10 @@ def free(path: str | os.PathLike[str]) -> tuple[int, int]:
                 (folder.path / left).unlink(missing_ok=True)
             folder.path.rmdir()
     return before - kept, kept
+
+
+def _same_owner(first: str, second: Path) -> bool:
+    return os.path.lexists(first) and os.lstat(first).st_uid == second.stat().st_uid
 
 
 def _held(folder: Folder, file: Path) -> int:
