@@ -6,7 +6,7 @@ import importlib
 from benchmarks.measure import HEADER
 
 SUITES = (
-    *("local", "same_host", "remote", "transforms", "weights", "training"),
+    *("local", "same_host", "small", "remote", "transforms", "weights", "training"),
     *("scale", "cluster", "deltas", "serving", "restarts", "floors"),
 )
 ON_REQUEST = ("release", "gpu")  # One takes long, and the other needs a GPU.

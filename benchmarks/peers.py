@@ -26,7 +26,7 @@ class Peer(NamedTuple):
 
 
 @contextmanager
-def redis_peer() -> Iterator[Peer]:
+def redis_client() -> Iterator[Any]:
     """On its Unix socket, which is faster than TCP, with persistence off and hiredis parsing."""
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/redis"
@@ -45,11 +45,16 @@ def redis_peer() -> Iterator[Peer]:
             process(command, r"(?i)(ready) to accept"),
             redis.Redis(unix_socket_path=path, single_connection_client=True) as connected,
         ):
-            client: Any = connected
-            yield Peer(
-                lambda array: client.set("x", array.data),
-                lambda: np.frombuffer(client.get("x"), np.uint8),
-            )
+            yield connected
+
+
+@contextmanager
+def redis_peer() -> Iterator[Peer]:
+    with redis_client() as client:
+        yield Peer(
+            lambda array: client.set("x", array.data),
+            lambda: np.frombuffer(client.get("x"), np.uint8),
+        )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The local lane beside Redis and Vineyard."""
+"""The local lane beside Vineyard."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 import tensord
 from benchmarks.measure import KIB, MIB, Row, Sample, take_turns
-from benchmarks.peers import Peer, redis_peer, vineyard_client, vineyard_peer
+from benchmarks.peers import Peer, vineyard_client, vineyard_peer
 from benchmarks.servers import first_fetch, tensord_server
 from tensord._common.dtypes import Array
 
@@ -52,17 +52,10 @@ def run() -> Iterator[Row]:
     with (
         tensord_server("2GiB") as server,
         tensord.connect(server.address) as store,
-        redis_peer() as redis,
         vineyard_peer() as vineyard,
     ):
         ours = tensord_peer(store)
         peers = {"": ours, "first": Peer(ours.put, first_fetch(store, "x")), "Vineyard": vineyard}
-        puts, gets = both_ways({**peers, "Redis": redis}, large[:KIB], repeats=500, get_repeats=500)
-        first = Sample("", gets.pop("first").values)
-        del puts["first"]
-        yield Row("fetch 1 KiB again, unchanged", gets[""], best(gets), 1.5)
-        yield Row("fetch 1 KiB, first time", first, best(gets), 1.5)
-        yield Row("feed 1 KiB", puts[""], best(puts), 1.3)
         puts, gets = both_ways(peers, large, rounds=11, get_repeats=50)
         first = Sample("", gets["first"].values)
         yield Row("fetch 256 MiB again, unchanged and still held", gets[""], gets["Vineyard"], 10)

@@ -56,11 +56,11 @@ def process(
 
 @contextmanager
 def tensord_server(
-    capacity: str, *more: str, env: Mapping[str, str] | None = None
+    capacity: str, *more: str, env: Mapping[str, str] | None = None, ready: str = r" on (\S+)"
 ) -> Iterator[Running]:
     command = [str(Path(sys.executable).with_name("tensord")), "serve", "--log-level", "warning"]
     options = ["--listen", "127.0.0.1:0", "--place", f"cpu={capacity}"]
-    with process([*command, *options, *more], r" on (\S+)", env) as running:
+    with process([*command, *options, *more], ready, env) as running:
         yield running
 
 

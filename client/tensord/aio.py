@@ -368,6 +368,8 @@ class Store(_Twin[store.Store]):
     declare = _twin(store.Store.declare, _tensor)
     feed = _twin(store.Store.feed, _tensor)
     fetch = _plain(store.Store.fetch)
+    feed_many = _plain(store.Store.feed_many)
+    fetch_many = _plain(store.Store.fetch_many)
     list = _plain(store.Store.list)
     delete = _plain(store.Store.delete)
     delete_all = _plain(store.Store.delete_all)

@@ -12,12 +12,14 @@ from typing_extensions import Self
 
 from tensord._common import dtypes
 from tensord._common.dtypes import Array, Shape
+from tensord._common.payload import Payload
 from tensord._convert import values
 from tensord._convert.payloads import Upload, put_inline
 from tensord._requests import build, fill_expression, lod_levels, optional_place
 from tensord._transport.link import Link
 from tensord.errors import InvalidArgument
 from tensord.expressions import Name, Node, Operations, integer, integers, node
+from tensord.limits import MAX_RANK
 from tensord.results import TensorInfo, tensor_info
 from tensord.v1 import local_pb2, tensor_pb2
 from tensord.v1 import tensor_service_pb2 as pb
@@ -28,6 +30,29 @@ def evaluate(link: Link, sources: Sequence[Node | Name], framework: str, copy: b
     fill_expression(request.expression, sources, put_inline)
     delivery = link.download("FetchStream", request, values.access_for(framework, copy))
     return values.convert_all(delivery, framework, copy)
+
+
+def stat(link: Link, name: str) -> tensor_pb2.TensorInfo:
+    index = link.patiently().index if type(name) is str else None
+    if index and (info := index.describe(name, index.find(name))) is not None:
+        return info
+    infos: pb.TensorInfos = link.call("Stat", build(pb.StatRequest, names=[name]))
+    return infos.tensors[0]
+
+
+def _read_part(link: Link, source: Node, framework: str, copy: bool) -> Any:
+    """The value of an `index` of a stored tensor, or None if the server must be asked."""
+    stored, items = source.arguments
+    if type(stored) is not Name or (index := link.patiently().index) is None:
+        return None
+    if len(items) == 1 and type(items[0]) is Payload:
+        items = items[0].parts
+    elif any(isinstance(item, Payload | Node | Name) for item in items):
+        return None
+    if (found := index.find(stored.name)) is None or (array := index.part(found, items)) is None:
+        return None
+    values.access_for(framework, copy)
+    return values.convert(found[2].item, array, framework, copy) if array.ndim <= MAX_RANK else None
 
 
 class Expression(Operations["Expression"]):
@@ -53,6 +78,9 @@ class Expression(Operations["Expression"]):
 
     def fetch(self, *, copy: bool = False, framework: str = "numpy") -> Any:
         """The value. The options are those of `Store.fetch`."""
+        if self._node.operation == "index":  # noqa: SIM102
+            if (value := _read_part(self._link, self._node, framework, copy)) is not None:
+                return value
         return evaluate(self._link, [self._source], framework, copy)[0]
 
     def save(self, name: str, *, if_revision: int | None = None) -> Tensor:
@@ -187,11 +215,17 @@ class Tensor(Described, Expression):
 
     def refresh(self) -> Self:
         """Renews the meta."""
-        return self._update(self._link.call("Stat", pb.StatRequest(names=[self.name])).tensors[0])
+        return self._update(stat(self._link, self.name))
 
     def fetch(self, *, copy: bool = False, framework: str = "numpy") -> Any:
-        request = pb.FetchRequest(name=self.name, with_info=True)
-        delivery = self._link.download("FetchStream", request, values.access_for(framework, copy))
+        access, name = values.access_for(framework, copy), self.name
+        if (index := self._link.patiently().index) and (found := index.find(name)):
+            array = index.value(found) if found[2].is_described else None
+            if array is not None and (info := index.describe(name, found)) is not None:
+                self._update(info)
+                return values.convert(found[2].item, array, framework, copy)
+        request = pb.FetchRequest(name=name, with_info=True)
+        delivery = self._link.download("FetchStream", request, access)
         # A copy, so that the handle does not keep the message that an inline value came in.
         self._update(tensor_pb2.TensorInfo.FromString(delivery.first.info.SerializeToString()))
         return values.convert_all(delivery, framework, copy)[0]

@@ -19,6 +19,7 @@ MAX_LEASES = 2048  # Drafts' writers and open versions. On gRPC each may park tw
 MAX_LEASE_S = 86_400
 MAX_LOD_OFFSETS = 8_000_000  # So many still fit one message.
 MAX_INFOS = 10_000  # The parts of a split or of a ReadVersion, or the names of a Stat.
+MAX_BATCH = 10_000  # Names in one `feed_many` or `fetch_many`.
 MAX_OPERATIONS = 1024  # In one expression, which bounds its depth too.
 MAX_ARGUMENTS = 65_536
 MAX_OPERAND_BYTES = 32 << 20  # An array inside an expression, which travels in one message.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import builtins
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from typing_extensions import Self
 
+from tensord import _batches
 from tensord._admin_calls import AdminCalls
 from tensord._common import dtypes
 from tensord._common.addresses import DEFAULT_ADDRESS
@@ -22,7 +23,7 @@ from tensord._transport.link import Link, Options
 from tensord.credentials import Tls, parse_tls, token_from_environment
 from tensord.errors import InvalidArgument, NotFound
 from tensord.expressions import integers
-from tensord.handles import Tensor
+from tensord.handles import Tensor, stat
 from tensord.results import (
     TensorInfo,
     tensor_info,
@@ -157,6 +158,28 @@ class Store(SetCalls, AdminCalls):
         upload.put(request.value, payload)
         return Tensor(self._link, self._link.call("Feed", request, upload.streamed))
 
+    def feed_many(
+        self, mapping: Mapping[str, Any], place: str | None = None, *, ttl: float | None = None
+    ) -> int:
+        """As `feed` for each name, at one revision, which it returns. The names may be any."""
+        request = build(pb.FeedManyRequest, place=optional_place(place), ttl_seconds=ttl)
+        streamed = _batches.add_columns(request, mapping)
+        return int(self._link.call("FeedMany", request, streamed).revision)
+
+    def fetch_many(
+        self, names: Iterable[str], *, copy: bool = False, framework: str = "numpy"
+    ) -> builtins.list[Any]:
+        """As `fetch` for each name, all from one revision."""
+        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+            raise InvalidArgument(f"give a list of names, not {names!r:.80}")
+        _batches.check_count(len(listed := builtins.list(names)))
+        request, access = (
+            build(pb.FetchManyRequest, names=listed),
+            values.access_for(framework, copy),
+        )
+        delivery = self._link.download("FetchMany", request, access)
+        return _batches.unstack(delivery, len(listed), framework, copy)
+
     def fetch(self, name: str, *, copy: bool = False, framework: str = "numpy") -> Any:
         """The value as it is now, which never changes afterwards. No copy on the same host.
 
@@ -164,8 +187,13 @@ class Store(SetCalls, AdminCalls):
         tensor that is safe to write to, and "arrow" a flat Arrow array. From a GPU that this
         process sees too, "torch" gives a CUDA tensor, which must not be written to unless `copy`.
         """
-        is_plain = framework == "numpy" and not copy and isinstance(name, str)
-        if fetch_cache := self._link.patiently().fetch_cache if is_plain else None:
+        transport, is_plain = self._link.patiently(), framework == "numpy" and not copy
+        if (index := transport.index) and type(name) is str and (found := index.find(name)):  # noqa: SIM102
+            if (array := index.value(found)) is not None:
+                if not is_plain:
+                    values.access_for(framework, copy)
+                return values.convert(found[2].item, array, framework, copy)
+        if fetch_cache := transport.fetch_cache if is_plain and isinstance(name, str) else None:
             revision = fetch_cache.revision(name)
             if (current := fetch_cache.get(name, revision)) is not None:
                 return current
@@ -180,10 +208,11 @@ class Store(SetCalls, AdminCalls):
 
     def __getitem__(self, name: str) -> Tensor:
         """The handle of a name."""
-        infos = self._link.call("Stat", build(pb.StatRequest, names=[name]))
-        return Tensor(self._link, infos.tensors[0])
+        return Tensor(self._link, stat(self._link, name))
 
     def __contains__(self, name: str) -> bool:
+        if (index := self._link.patiently().index) and type(name) is str and index.has(name):
+            return True
         try:
             self[name]
         except (NotFound, InvalidArgument):  # What cannot be a name is not one of the store's.

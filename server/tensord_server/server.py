@@ -18,7 +18,7 @@ from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
 from tensord_server.cgroup import memory_limit
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
-from tensord_server.memory.janitor import release_when_idle
+from tensord_server.memory.janitor import Compactor, release_when_idle
 from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
@@ -69,6 +69,7 @@ class Server:
         etcd_tls: Tls | None = None,
         peer_ca: str | os.PathLike[str] | None = None,
         memory_dir: str | os.PathLike[str] | None = None,
+        compact_after: float | None = None,
     ) -> None:
         if not isinstance(places, Mapping | None):
             raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {places!r:.80}')
@@ -116,6 +117,8 @@ class Server:
             if release_after is not None:
                 allocators = [place.allocator for place in store.pool.places.values()]
                 cleanup.callback(release_when_idle(allocators, release_after).stop)
+            if compact_after is not None:
+                cleanup.callback(Compactor(store.pool.places.values(), compact_after).stop)
             self._node = node = None
             if etcd is None:
                 store.catalog.unshare()

@@ -15,6 +15,8 @@ from tensord._common import revision_table
 from tensord._common.dtypes import Array
 from tensord._common.frames import Connection
 from tensord._common.mapping import map_file
+from tensord._shared.tally import Tally, latest_last
+from tensord.v1.local_pb2 import LocalRequest
 
 MAX_NAMES = 256  # With values of under 64 KiB, at most 16 MiB.
 
@@ -24,7 +26,15 @@ class FetchCache:
         nbytes = os.fstat(descriptor).st_size
         self._table = map_file(descriptor, 0, nbytes, "read").bytes_at(0, nbytes).data.cast("Q")
         self._connection = connection
+        self._reads = Tally[str]()
         self._values: dict[str, tuple[int, Callable[[], Array | None]]] = {}
+
+    def report(self, request: LocalRequest) -> bool:
+        """Adds the reads since the last report to a request. Says whether there were any."""
+        if reads := self._reads.drain():
+            request.reads += len(reads)
+            request.read_names.extend(latest_last(reads))
+        return bool(reads)
 
     def revision(self, name: str) -> int:
         """It rises with every change to the name. Read it before the fetch that it vouches for."""
@@ -45,6 +55,7 @@ class FetchCache:
         # A dead server's revisions stand still, whatever its successor is fed.
         if not self._connection.is_open():
             return None
+        self._reads.append(name)
         return array if array.base is None else array.view()  # A copy is the user's own already.
 
     def keep(self, name: str, revision: int, array: Array, *, pinned: bool) -> Array:

@@ -30,10 +30,12 @@ from typing import Any
 from tensord._common import dtypes
 from tensord._common.dtypes import Array
 from tensord._common.frames import Connection
+from tensord._common.index_layout import IS_ORDERED
 from tensord._common.items import array_on
 from tensord._common.mapping import Mapping
 from tensord._gpu.windows import Gpus, Lease, Window
 from tensord._shared.fetch_cache import FetchCache
+from tensord._shared.index import SharedIndex
 from tensord._shared.regions import Extent, Region, discard_writes
 from tensord.errors import TensordError, from_reason
 from tensord.v1 import local_pb2 as pb
@@ -134,19 +136,28 @@ class Session:
         self._instance = instance
         self._on_loss = weakref.WeakMethod(on_loss)
         self._connection, joined, descriptors = open_connection(
-            path, instance, pb.Join(token=token, stamps=True), timeout_s
+            path, instance, pb.Join(token=token, stamps=True, index=IS_ORDERED), timeout_s
         )
         try:
-            if len(descriptors) != len(joined.regions) + 1:
+            has_index = joined.HasField("index_region")
+            if len(descriptors) != len(joined.regions) + 1 + has_index:
                 raise OSError("the shared memory did not arrive; raise `ulimit -n`")
-            self.fetch_cache = FetchCache(descriptors[-1], self._connection)
+            self.fetch_cache = FetchCache(descriptors[len(joined.regions)], self._connection)
             self.regions = [Region.adopt(descriptors.pop(0), r.nbytes) for r in joined.regions]
+            self.index: SharedIndex | None = None
+            with suppress(OSError):  # With too few addresses for it, every read asks the server.
+                if has_index:
+                    self.index = SharedIndex(
+                        *(descriptors[-1], self.regions[joined.index_region], self._connection),
+                        may_fault=joined.outlives_server,  # Its tmpfs may be full.
+                    )
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
         self.id = joined.session
         self.outlives_server = joined.outlives_server
         self.gpus = Gpus(joined.cards, self.fetch_cache.gpu_releases) if joined.cards else None
+        self._tells_reads = True
         self._wake: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._settling = threading.RLock()
         self._live: set[int] = set()
@@ -221,6 +232,10 @@ class Session:
             request.abandon.extend(abandoned)
         return bool(dead or abandoned)
 
+    def add_reads(self, request: pb.LocalRequest) -> bool:
+        """Adds the reads that made no call. They are told once, and lost if the request is."""
+        return self.fetch_cache.report(request) | bool(self.index and self.index.report(request))
+
     def answered(self, request: pb.LocalRequest) -> None:
         self._dead.difference_update(request.unpin[:])
         if self._abandoned:
@@ -274,6 +289,8 @@ class Session:
             on_loss()
         while self.add_unpins(request := pb.LocalRequest()) and self._send_unpins(request):
             self.answered(request)
+        if self._tells_reads and self.add_reads(request := pb.LocalRequest()):
+            self._send_unpins(request)
         self._children -= {child for child in self._children.copy() if child.has_let_go()}
         if self.gpus is not None:
             self.gpus.drop_stale_imports()
@@ -325,6 +342,7 @@ class Session:
         """Only inherited arrays use this session from here on."""
         self._settling = threading.RLock()
         self._dead, self._abandoned, self._children, self.gpus = set(), set(), set(), None
+        self._tells_reads = False  # They are the parent's.
         if self._forking is not None:
             self._borrowed.append(self._forking.childs_end)
             self._forking = None

@@ -12,6 +12,7 @@ from tensord._common.payload import Payload
 from tensord._common.sizes import format_sizes
 from tensord._gpu.windows import Lease
 from tensord._shared.fetch_cache import FetchCache
+from tensord._shared.index import SharedIndex
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1.tensor_service_pb2 import Download, Item
@@ -53,6 +54,10 @@ class Transport(Protocol):
     @property
     def fetch_cache(self) -> FetchCache | None:
         """Its values fetched lately, if it can tell that they are current without asking."""
+
+    @property
+    def index(self) -> SharedIndex | None:
+        """The server's, if it can be read from here."""
 
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]

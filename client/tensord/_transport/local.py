@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,12 +24,13 @@ from tensord._shared.regions import Region
 from tensord._shared.session import Session, extent, open_connection, server_error
 from tensord._transport.base import Delivery, Lost, serialize
 from tensord._transport.cancel import interruptible
-from tensord.errors import Unavailable
+from tensord.errors import TensordError, Unavailable
 from tensord.limits import INLINE_BYTES
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, Item
 
 _MAX_IDLE_CONNECTIONS = 8
+_LAST_WORD_S = 0.5
 _PARKING = {name for name, rpc in RPCS.items() if rpc.parks}
 
 log = logging.getLogger("tensord")
@@ -60,6 +62,7 @@ class LocalTransport:
         self._calls = itertools.count(1)
         self._session: Session | None = Session(path, instance, token, timeout_s, self.close)
         self.outlives_server = self._session.outlives_server
+        self.index = self._session.index
 
     @property
     def fetch_cache(self) -> FetchCache | None:
@@ -140,7 +143,10 @@ class LocalTransport:
 
     def close(self) -> None:
         """The session lives on in the arrays that were fetched."""
-        self._session = None
+        session, self._session, self.index = self._session, None, None
+        if session is not None and session.add_reads(last := pb.LocalRequest()):
+            with suppress(Lost, OSError, TensordError):  # It waits for no reply.
+                self._connection(session, _LAST_WORD_S).send(last.SerializeToString())
         self._idle.clear()
         for connection in list(self._waiting):
             connection.interrupt()
@@ -244,6 +250,7 @@ class LocalTransport:
             envelope.cards.extend(gpus)
         # An export runs under a window's lock, which settling the unpins would need.
         has_unpins = descriptors is None and session.add_unpins(envelope)
+        session.add_reads(envelope)
         connection = self._connection(session, timeout_s)
         sent = False
         try:

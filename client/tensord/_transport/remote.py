@@ -59,6 +59,7 @@ _OPTIONS = {
 
 class GrpcTransport:
     fetch_cache = None
+    index = None
 
     def __init__(
         self, address: str, token: str | None, tls: Tls | None, *, use_direct: bool

@@ -13,28 +13,32 @@ class Greeting(_message.Message):
     def __init__(self, instance: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("session", "inherit", "token", "stamps")
+    __slots__ = ("session", "inherit", "token", "stamps", "index")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     INHERIT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     STAMPS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     inherit: _containers.RepeatedScalarFieldContainer[int]
     token: str
     stamps: bool
-    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ..., stamps: bool = ...) -> None: ...
+    index: bool
+    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ..., stamps: bool = ..., index: bool = ...) -> None: ...
 
 class Joined(_message.Message):
-    __slots__ = ("session", "regions", "cards", "outlives_server")
+    __slots__ = ("session", "regions", "cards", "outlives_server", "index_region")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     CARDS_FIELD_NUMBER: _ClassVar[int]
     OUTLIVES_SERVER_FIELD_NUMBER: _ClassVar[int]
+    INDEX_REGION_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     cards: _containers.RepeatedCompositeFieldContainer[CardRegion]
     outlives_server: bool
-    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ..., outlives_server: bool = ...) -> None: ...
+    index_region: int
+    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ..., outlives_server: bool = ..., index_region: _Optional[int] = ...) -> None: ...
 
 class CardRegion(_message.Message):
     __slots__ = ("place", "uuid", "nbytes", "page_bytes")
@@ -65,20 +69,28 @@ class Region(_message.Message):
     def __init__(self, place: _Optional[str] = ..., nbytes: _Optional[int] = ...) -> None: ...
 
 class LocalRequest(_message.Message):
-    __slots__ = ("method", "body", "call", "unpin", "abandon", "cards")
+    __slots__ = ("method", "body", "call", "unpin", "abandon", "cards", "reads", "read_cells", "read_names", "has_strayed")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     UNPIN_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
     CARDS_FIELD_NUMBER: _ClassVar[int]
+    READS_FIELD_NUMBER: _ClassVar[int]
+    READ_CELLS_FIELD_NUMBER: _ClassVar[int]
+    READ_NAMES_FIELD_NUMBER: _ClassVar[int]
+    HAS_STRAYED_FIELD_NUMBER: _ClassVar[int]
     method: str
     body: bytes
     call: int
     unpin: _containers.RepeatedScalarFieldContainer[int]
     abandon: _containers.RepeatedScalarFieldContainer[int]
     cards: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., call: _Optional[int] = ..., unpin: _Optional[_Iterable[int]] = ..., abandon: _Optional[_Iterable[int]] = ..., cards: _Optional[_Iterable[int]] = ...) -> None: ...
+    reads: int
+    read_cells: _containers.RepeatedScalarFieldContainer[int]
+    read_names: _containers.RepeatedScalarFieldContainer[str]
+    has_strayed: bool
+    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., call: _Optional[int] = ..., unpin: _Optional[_Iterable[int]] = ..., abandon: _Optional[_Iterable[int]] = ..., cards: _Optional[_Iterable[int]] = ..., reads: _Optional[int] = ..., read_cells: _Optional[_Iterable[int]] = ..., read_names: _Optional[_Iterable[str]] = ..., has_strayed: bool = ...) -> None: ...
 
 class LocalReply(_message.Message):
     __slots__ = ("body", "error", "reservation", "more")

@@ -65,6 +65,40 @@ class FeedStreamRequest(_message.Message):
     chunk: _tensor_pb2.Chunk
     def __init__(self, header: _Optional[_Union[FeedRequest, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ...) -> None: ...
 
+class FeedManyRequest(_message.Message):
+    __slots__ = ("columns", "place", "ttl_seconds")
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    place: str
+    ttl_seconds: float
+    def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., place: _Optional[str] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("names", "value", "lod")
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    LOD_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    value: _tensor_pb2.Value
+    lod: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.LodLevel]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., value: _Optional[_Union[_tensor_pb2.Value, _Mapping]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ...) -> None: ...
+
+class FeedManyStreamRequest(_message.Message):
+    __slots__ = ("header", "chunk")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    header: FeedManyRequest
+    chunk: _tensor_pb2.Chunk
+    def __init__(self, header: _Optional[_Union[FeedManyRequest, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ...) -> None: ...
+
+class FetchManyRequest(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class FetchRequest(_message.Message):
     __slots__ = ("name", "expression", "with_info")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -109,7 +143,7 @@ class Download(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card", "tag", "delta_digest")
+    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card", "tag", "delta_digest", "positions", "is_stack")
     KEY_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +161,8 @@ class Item(_message.Message):
     CARD_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     DELTA_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    IS_STACK_FIELD_NUMBER: _ClassVar[int]
     key: str
     dtype: _tensor_pb2.DType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -144,7 +180,9 @@ class Item(_message.Message):
     card: int
     tag: bytes
     delta_digest: bytes
-    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ..., tag: _Optional[bytes] = ..., delta_digest: _Optional[bytes] = ...) -> None: ...
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    is_stack: bool
+    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ..., tag: _Optional[bytes] = ..., delta_digest: _Optional[bytes] = ..., positions: _Optional[_Iterable[int]] = ..., is_stack: bool = ...) -> None: ...
 
 class StatRequest(_message.Message):
     __slots__ = ("names", "whole_lod")

@@ -10,21 +10,21 @@ class TensorServiceStub(object):
     """Every change is all or nothing, and gets the store's next revision. Revisions start at the
     clock's microseconds at boot, so they do not repeat across restarts.
 
-    Hello, Fetch, FetchStream, FetchAll, Stat, List and Wait are safe to retry. After a lost
+    Hello, Fetch, FetchStream, FetchMany, FetchAll, Stat, List and Wait are safe to retry. After a lost
     connection or a missed deadline the outcome of any other call is unknown: set `if_revision` to
     make a retry safe. A request message may have up to 64 MiB.
 
     A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
     are safe to retry take any token; the others, a write or an admin token.
 
-    An upload (FeedStream, WriteStream, Publish) is a header, its chunks, and the end of the stream:
+    An upload (FeedStream, FeedMany, WriteStream, Publish) is a header, its chunks, and the end of the stream:
 
     client:  header  chunk  chunk  ...  end
     server:                                  reply
 
     The change happens at the end, and only if exactly the announced bytes have come.
 
-    A download (FetchStream, FetchAll) is all of its items, and then the announced bytes:
+    A download (FetchStream, FetchMany, FetchAll) is all of its items, and then the announced bytes:
 
     client:  request
     server:           items  items  ...  chunk  chunk  ...  end
@@ -72,6 +72,16 @@ class TensorServiceStub(object):
         self.FetchStream = channel.unary_stream(
                 '/tensord.v1.TensorService/FetchStream',
                 request_serializer=tensord_dot_v1_dot_tensor__service__pb2.FetchRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
+                )
+        self.FeedMany = channel.stream_unary(
+                '/tensord.v1.TensorService/FeedMany',
+                request_serializer=tensord_dot_v1_dot_tensor__service__pb2.FeedManyStreamRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.PublishResponse.FromString,
+                )
+        self.FetchMany = channel.unary_stream(
+                '/tensord.v1.TensorService/FetchMany',
+                request_serializer=tensord_dot_v1_dot_tensor__service__pb2.FetchManyRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
                 )
         self.Stat = channel.unary_unary(
@@ -160,21 +170,21 @@ class TensorServiceServicer(object):
     """Every change is all or nothing, and gets the store's next revision. Revisions start at the
     clock's microseconds at boot, so they do not repeat across restarts.
 
-    Hello, Fetch, FetchStream, FetchAll, Stat, List and Wait are safe to retry. After a lost
+    Hello, Fetch, FetchStream, FetchMany, FetchAll, Stat, List and Wait are safe to retry. After a lost
     connection or a missed deadline the outcome of any other call is unknown: set `if_revision` to
     make a retry safe. A request message may have up to 64 MiB.
 
     A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
     are safe to retry take any token; the others, a write or an admin token.
 
-    An upload (FeedStream, WriteStream, Publish) is a header, its chunks, and the end of the stream:
+    An upload (FeedStream, FeedMany, WriteStream, Publish) is a header, its chunks, and the end of the stream:
 
     client:  header  chunk  chunk  ...  end
     server:                                  reply
 
     The change happens at the end, and only if exactly the announced bytes have come.
 
-    A download (FetchStream, FetchAll) is all of its items, and then the announced bytes:
+    A download (FetchStream, FetchMany, FetchAll) is all of its items, and then the announced bytes:
 
     client:  request
     server:           items  items  ...  chunk  chunk  ...  end
@@ -227,6 +237,20 @@ class TensorServiceServicer(object):
 
     def FetchStream(self, request, context):
         """Returns values of any size. They stay as they were when the call began.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FeedMany(self, request_iterator, context):
+        """Binds many names, each as Feed would, at one revision.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchMany(self, request, context):
+        """Returns the values of many names, all from one revision.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -383,6 +407,16 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.FetchRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_tensor__service__pb2.Download.SerializeToString,
             ),
+            'FeedMany': grpc.stream_unary_rpc_method_handler(
+                    servicer.FeedMany,
+                    request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.FeedManyStreamRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_tensor__service__pb2.PublishResponse.SerializeToString,
+            ),
+            'FetchMany': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchMany,
+                    request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.FetchManyRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_tensor__service__pb2.Download.SerializeToString,
+            ),
             'Stat': grpc.unary_unary_rpc_method_handler(
                     servicer.Stat,
                     request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.StatRequest.FromString,
@@ -474,21 +508,21 @@ class TensorService(object):
     """Every change is all or nothing, and gets the store's next revision. Revisions start at the
     clock's microseconds at boot, so they do not repeat across restarts.
 
-    Hello, Fetch, FetchStream, FetchAll, Stat, List and Wait are safe to retry. After a lost
+    Hello, Fetch, FetchStream, FetchMany, FetchAll, Stat, List and Wait are safe to retry. After a lost
     connection or a missed deadline the outcome of any other call is unknown: set `if_revision` to
     make a retry safe. A request message may have up to 64 MiB.
 
     A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
     are safe to retry take any token; the others, a write or an admin token.
 
-    An upload (FeedStream, WriteStream, Publish) is a header, its chunks, and the end of the stream:
+    An upload (FeedStream, FeedMany, WriteStream, Publish) is a header, its chunks, and the end of the stream:
 
     client:  header  chunk  chunk  ...  end
     server:                                  reply
 
     The change happens at the end, and only if exactly the announced bytes have come.
 
-    A download (FetchStream, FetchAll) is all of its items, and then the announced bytes:
+    A download (FetchStream, FetchMany, FetchAll) is all of its items, and then the announced bytes:
 
     client:  request
     server:           items  items  ...  chunk  chunk  ...  end
@@ -612,6 +646,40 @@ class TensorService(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/tensord.v1.TensorService/FetchStream',
             tensord_dot_v1_dot_tensor__service__pb2.FetchRequest.SerializeToString,
+            tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FeedMany(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/tensord.v1.TensorService/FeedMany',
+            tensord_dot_v1_dot_tensor__service__pb2.FeedManyStreamRequest.SerializeToString,
+            tensord_dot_v1_dot_tensor__service__pb2.PublishResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FetchMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/tensord.v1.TensorService/FetchMany',
+            tensord_dot_v1_dot_tensor__service__pb2.FetchManyRequest.SerializeToString,
             tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 
 from tensord.errors import Conflict, NotFound, OutOfMemory
 from tensord_server.catalog.changes import Contents
@@ -10,7 +11,8 @@ from tensord_server.catalog.frozen import Frozen, Retained
 from tensord_server.catalog.leaves import Names
 from tensord_server.catalog.names import check_name, parent, prefixes, span
 from tensord_server.catalog.prefixes import Prefixes
-from tensord_server.catalog.table import Table
+from tensord_server.catalog.table import Run, Table
+from tensord_server.memory.holders import Holder
 
 
 class Lookups:
@@ -47,6 +49,19 @@ class Lookups:
         if member := self.first_under(check_name(name)):
             raise NotFound(f"no tensor is named {name!r}; it is the prefix of {member!r}")
         raise NotFound(f"no tensor is named {name!r}; list the store to see its names")
+
+    def rows(self, names: Sequence[str]) -> list[tuple[Entry, Holder | None]]:
+        """As `get` for each, but an entry may be another name's; see `Entry.on`."""
+        with self._lock:
+            rows = self._table.rows(names)
+            if None in rows:
+                self.get(names[rows.index(None)])
+            return rows  # type: ignore[return-value]
+
+    def runs(self, names: Sequence[str]) -> list[Run]:
+        """The leaves in which some sorted names belong. An empty catalog has none."""
+        with self._lock:
+            return self._table.runs(names)
 
     def still_has(self, name: str, entry: Entry) -> bool:
         """Whether the name has not been bound anew, or unbound, since it had that entry."""

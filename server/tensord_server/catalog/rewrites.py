@@ -5,6 +5,7 @@ it runs again, which costs a lookup for each leaf that has not changed meanwhile
 """
 
 import bisect
+import functools
 import heapq
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from operator import attrgetter, itemgetter
 
 from tensord_server.catalog.leaves import Leaf, Names, Row
 from tensord_server.catalog.names import parent, prefixes, span
+from tensord_server.catalog.table import Run
 from tensord_server.catalog.versions import Version
 
 _first = attrgetter("first")
@@ -53,12 +55,12 @@ class Merge:
 
     def __init__(self, version: Version, drop: Collection[str] = ()) -> None:
         self.version, self.dropped = version, drop
-        self._names = sorted([*version.members, *drop]) if drop else list(version.members)
+        self.names = sorted([*version.members, *drop]) if drop else list(version.members)
         self._memory = _Memory()
 
     def over(self, present: Names) -> Outcome:
         """`present` is all that lies under the prefix."""
-        outcome, names, leaves = Outcome(*span(self.version.prefix)), self._names, present.leaves
+        outcome, names, leaves = Outcome(*span(self.version.prefix)), self.names, present.leaves
         if not (names and leaves):
             outcome.leaves = [*leaves, *self.version.members.leaves]
             outcome.gaining = list(self.version.members.leaves)
@@ -79,9 +81,19 @@ class Merge:
             start = end
         return outcome
 
+    def among(self, runs: Sequence[Run]) -> list[tuple[int, Outcome]]:
+        """For names that lie anywhere: what becomes of the leaf at each of these positions."""
+        return [
+            (at, self._memory.of(leaf, (start, end), partial(self._rewrite, leaf, start, end)))
+            for at, leaf, start, end in runs
+        ] or [(0, Outcome(leaves=(own := list(self.version.members.leaves)), gaining=own))]
+
     def _rewrite(self, leaf: Leaf, start: int, end: int) -> Outcome:
-        binding, names = self.version.binding, set(self._names[start:end])
-        new = self.version.members.between(self._names[start], self._names[end - 1] + "\0")
+        binding, names = self.version.binding, set(self.names[start:end])
+        new = self.version.members.between(self.names[start], self.names[end - 1] + "\0")
+        if len(names) == len(leaf) == len(new) and names.issuperset(leaf.names()):
+            whole = functools.reduce(Leaf.joined, new.leaves)
+            return Outcome(leaves=[whole], gaining=[whole], removed=[leaf])
         kept, gone = _parted(leaf, (name in names for name in leaf.names()))
         rows = heapq.merge(kept, new.rows(), key=itemgetter(0))
         leaves = list(Names.of(rows, leaf.aliased | new.aliased(), len(kept) + len(new)).leaves)

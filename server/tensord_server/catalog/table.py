@@ -2,10 +2,20 @@
 
 import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensord_server.catalog.entries import Entry
 from tensord_server.catalog.leaves import LEAF_NAMES, Leaf, Names, trimmed
 from tensord_server.memory.holders import Holder
+
+
+class Run(NamedTuple):
+    """Those of some sorted names, from `start` to `end`, that belong in the leaf at `position`."""
+
+    position: int
+    leaf: Leaf
+    start: int
+    end: int
 
 
 class Table:
@@ -20,6 +30,39 @@ class Table:
     def get(self, name: str) -> Entry | None:
         index, at = self._find(name)
         return None if at is None else self.leaves[index].entry(at)
+
+    def rows(self, names: Sequence[str]) -> list[tuple[Entry, Holder | None] | None]:
+        """The entry may be another name's; see `Entry.on`."""
+        leaves, firsts, positions, rows = self.leaves, self._firsts, dict[str, int](), []
+        leaf = last = None
+        for name in names:
+            if (at := positions.get(name)) is None and (index := bisect.bisect(firsts, name)):
+                if leaves[index - 1] is last:  # Names often come in order.
+                    assert last is not None
+                    positions, leaf = dict(zip(last.names(), range(len(last)), strict=True)), last
+                    at = positions.get(name)
+                else:
+                    leaf = last = leaves[index - 1]
+                    positions, at = {}, leaf.find(name)
+            rows.append(
+                None if at is None or leaf is None else (leaf.entries[at], leaf.holders[at])
+            )
+        return rows
+
+    def runs(self, names: Sequence[str]) -> list[Run]:
+        runs, start, firsts = [], 0, self._firsts
+        while self.leaves and start < len(names):
+            index = self._index(names[start])
+            is_last = index + 1 == len(firsts)
+            end = len(names) if is_last else bisect.bisect_left(names, firsts[index + 1], start)
+            runs.append(Run(index, self.leaves[index], start, end))
+            start = end
+        return runs
+
+    def exchange(self, changes: Sequence[tuple[int, Sequence[Leaf]]]) -> None:
+        """Puts leaves in place of those at some positions, which are in order."""
+        for position, leaves in reversed(changes):
+            self._splice(position, position + 1, leaves)
 
     def leaf_with(self, name: str, holder: Holder) -> Leaf | None:
         """The name's leaf, if the name is on that holder."""

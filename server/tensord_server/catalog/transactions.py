@@ -15,6 +15,7 @@ from tensord_server.catalog.names import common_parent, heap_bytes, parent, span
 from tensord_server.catalog.recorder import Commit
 from tensord_server.catalog.rewrites import Expiry, Merge
 from tensord_server.catalog.state import State
+from tensord_server.catalog.table import Run
 from tensord_server.catalog.versions import Version
 from tensord_server.memory.holders import Holder
 
@@ -146,6 +147,21 @@ class Transaction:
             self._mark_aliased(holder, [source])
         names, expires = [source] if source else (), version.binding.expires
         self._end(Change(revision, names, [prefix], added.leaves, gone.leaves, expires=expires))
+        return revision
+
+    def bind_all(self, merge: Merge, runs: Sequence[Run]) -> int:
+        """Binds names that lie anywhere, each as `bind` does. The runs are the present ones."""
+        catalog, version, added = self._catalog, merge.version, merge.version.members
+        for shared in catalog.shared:
+            if added.between(*span(shared)):
+                catalog.check_unshared(shared)
+        outcomes = merge.among(runs)
+        gone = Names([leaf for _, outcome in outcomes for leaf in outcome.removed])
+        revision = self._begin(len(added) - len(gone), added.heap_bytes - gone.heap_bytes)
+        self._take_up(version, [leaf for _, one in outcomes for leaf in one.gaining], revision)
+        catalog._table.exchange([(position, one.leaves) for position, one in outcomes])
+        scope, expires = common_parent(merge.names[0], merge.names[-1]), version.binding.expires
+        self._end(Change(revision, (), [scope], added.leaves, gone.leaves, expires=expires))
         return revision
 
     def expire(self, expiry: Expiry) -> None:

@@ -58,6 +58,12 @@ def serve(
         float | None,
         _option("release-after", "Release pages that stay empty this long.", metavar="SECONDS"),
     ] = None,
+    compact_after: Annotated[
+        float | None,
+        _option(
+            "compact-after", "Compact once fragmentation has lasted so long.", metavar="SECONDS"
+        ),
+    ] = None,
     data_dir: Annotated[
         Path | None, _option("data-dir", "The folder for snapshots and the disk place.")
     ] = None,
@@ -137,6 +143,7 @@ def serve(
         socket_group=socket_group,
         max_tensors=max_tensors,
         release_after=release_after,
+        compact_after=compact_after,
         data_dir=data_dir,
         memory_dir=memory_dir,
         snapshot_every=snapshot_every,

@@ -17,6 +17,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -195,6 +196,16 @@ class Allocator:
                 runs += self._warm.carve(start, end)
                 released += end - start
         return self._decommit(runs)
+
+    def punch_cold(self) -> None:
+        """A client that reads with no pin may have touched cold pages, which gives them memory."""
+        address = 0
+        while self.backing.fd is not None:
+            with self._lock, suppress(OSError):  # They are holes as a rule, so it is quick.
+                if (gap := self._cold.next_above(address)) is None:
+                    return
+                address = gap[1]
+                self.backing.decommit(gap[0], gap[1] - gap[0])
 
     def release_idle(self, idle_s: float) -> int:
         """Decommits the pages that have had no live byte for this long."""

@@ -66,7 +66,7 @@ class Backing(ABC):
     def read(self, offset: int, nbytes: int) -> bytes:
         return self.view(offset, nbytes).tobytes()
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         self.view(offset, len(data)).data[:] = data
 
     def window(self, offset: int, nbytes: int) -> Array:

@@ -172,7 +172,7 @@ class DeviceBacking(Backing):
     def read(self, offset: int, nbytes: int) -> bytes:
         return b"".join([array.tobytes() for array in self.outlets(offset, nbytes)])
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         self.fill(offset, len(data), [np.frombuffer(data, np.uint8)])
 
     def window(self, offset: int, nbytes: int) -> Array:

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tensord._common.dtypes import Array, DType
 from tensord._common.places import gpu_ordinal
@@ -162,12 +162,24 @@ class Claim:
         return self.exclusive in other.shared or other.exclusive in self.shared
 
 
+class Watcher(Protocol):
+    """It lets others read some holders with no claim, and so must stop them for a writer."""
+
+    def suspend(self, holder: Holder) -> None:
+        """Somebody is about to have the holder alone."""
+
+    def resume(self, holder: Holder) -> None:
+        """That is over."""
+
+
 class Ledger:
     """The counts of every holder and block, under one short lock."""
 
     def __init__(self) -> None:
         self.witness = NO_WITNESS
         self.free_slots: list[int] = []  # Those of holders that have died.
+        self.watched: dict[Holder, Any] = {}  # It is the watcher's.
+        self.watcher: Watcher
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
         self._queue: list[Claim] = []
@@ -228,6 +240,11 @@ class Ledger:
             self._queue.append(claim)
             return False
 
+    def note_uses(self, holders: Iterable[Holder]) -> None:
+        """For uses with no claim, in their order."""
+        for holder, now in zip(holders, self._numbers, strict=False):
+            holder.used = now
+
     def extend(self, claim: Claim, holders: Collection[Holder]) -> bool:
         """Adds holders to share to a granted claim, out of turn, unless one is being written."""
         with self._lock:
@@ -257,7 +274,12 @@ class Ledger:
         for some in _slices([*shared, *exclusive]):
             with self._lock:
                 for holder in some:
-                    holder.readers += 1 if holder.readers == _ALONE else -1
+                    if holder.readers != _ALONE:
+                        holder.readers -= 1
+                        continue
+                    holder.readers = 0
+                    if holder in self.watched:
+                        self.watcher.resume(holder)
                 self._drop(some)
                 if self._queue:
                     self._serve_queue()
@@ -357,6 +379,8 @@ class Ledger:
             holder.readers += 1
         if alone is not None:
             alone.readers = _ALONE
+            if alone in self.watched:
+                self.watcher.suspend(alone)
         return True
 
     def _serve_queue(self) -> None:

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import ParamSpec, TypeVar
 
@@ -77,6 +77,7 @@ class Place:
         self.evict: Callable[[Place, int, int], bool] | None = None
         self._ledger = ledger
         self._compacting = threading.Lock()
+        self._awaiting: list[None] = []  # One for each thread that waits for that lock.
         self._starved = False  # A request is compacting: the pages that it frees are its own.
 
     def allocate(self, nbytes: int, *, wait: bool = True) -> Holder:
@@ -150,12 +151,24 @@ class Place:
             )
 
     def release(self) -> int:
+        self.allocator.punch_cold()
         return self.allocator.release()
+
+    @property
+    def is_compact_awaited(self) -> bool:
+        return bool(self._awaiting)
+
+    @contextmanager
+    def _turn_to_compact(self) -> Iterator[None]:
+        self._awaiting.append(None)
+        with self._compacting:
+            self._awaiting.pop()
+            yield
 
     def compact(
         self, max_bytes: int | None = None, checkpoint: Callable[[], None] = lambda: None
     ) -> CompactResult:
-        with self._compacting:
+        with self._turn_to_compact():
             before = self.allocator.reserved_bytes
             compaction = Compaction(self.allocator, self._ledger, max_bytes, checkpoint)
             try:
@@ -248,7 +261,7 @@ class Place:
     def _compact_for(
         self, attempt: Callable[[], T | None], shortfall: Callable[[], int]
     ) -> T | None:
-        with self._compacting:
+        with self._turn_to_compact():
             compaction = Compaction(self.allocator, self._ledger)
             self._starved = True
             try:

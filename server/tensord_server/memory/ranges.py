@@ -62,6 +62,11 @@ class Ranges:
         """The ranges of at least `size`, smallest first."""
         return [(start, start + length) for length, start in self._by_size.irange((size,))]
 
+    def next_above(self, address: int) -> Range | None:
+        """The first range that ends above the address."""
+        end: int | None = next(self._ends.irange(address, inclusive=(False, True)), None)
+        return None if end is None else (self._start_of[end], end)
+
     def largest(self) -> Range:
         length, start = self._by_size[-1] if self._by_size else (0, 0)
         return start, start + length

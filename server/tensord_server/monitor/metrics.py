@@ -86,6 +86,9 @@ class Metrics(Collector):
         yield info
         yield GaugeMetricFamily("tensord_tensors", "Names bound.", len(store.catalog))
         yield GaugeMetricFamily("tensord_waits", "Calls parked in Wait.", len(store.waits))
+        yield CounterMetricFamily(
+            "tensord_direct_reads", "Local reads that made no call.", store.direct_reads
+        )
         yield GaugeMetricFamily("tensord_drafts", "Open drafts.", len(list(store.drafts)))
         retained, opened = store.catalog.older(), store.leases.with_subjects(Frozen)
         yield GaugeMetricFamily("tensord_retained_versions", "Older versions.", len(retained))

@@ -10,7 +10,7 @@ from tensord._common import dtypes, strings
 from tensord._common.dtypes import DType, Shape
 from tensord._common.places import parse_place
 from tensord.errors import InvalidArgument
-from tensord.limits import MAX_ARGUMENTS, MAX_INFOS, MAX_OPERATIONS, MAX_SET_MEMBERS
+from tensord.limits import MAX_ARGUMENTS, MAX_BATCH, MAX_INFOS, MAX_OPERATIONS, MAX_SET_MEMBERS
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
 from tensord_server.catalog.names import check_layout
 from tensord_server.ops.program import Constant, Program, Result, Stored
@@ -128,6 +128,47 @@ def members(prefix: str, request: tensor_service_pb2.PublishRequest) -> Members:
         names.append(lead + member.key)
         numbers.append(number)
     return found.check()
+
+
+def columns(request: tensor_service_pb2.FeedManyRequest) -> Members:
+    found = Members("")
+    check_batch(sum(len(column.names) for column in request.columns))
+    for column in request.columns:
+        names, message = column.names[:], column.value
+        if not names:
+            raise InvalidArgument("a column needs at least one name")
+        try:
+            values = _column_values(message, len(names))
+            if column.lod:
+                lod = check_lod(levels(column.lod), values[0].dtype, values[0].shape)
+                if len(names) > 1:
+                    raise InvalidArgument("a column with a LoD must have one name")
+                found.lods[len(found.names)] = lod
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{names[0]!r:.200}: {error}") from None
+        found.names += names
+        found.values += values
+    found.numbers += range(len(found.names))
+    return found.check()
+
+
+def _column_values(message: tensor_pb2.Value, count: int) -> list[Incoming]:
+    if count == 1 or message.HasField("streamed_bytes"):
+        return [value(message)] * count
+    data = memoryview(message.data)
+    nbytes, rest = divmod(len(data), count)
+    if rest or not message.HasField("data"):
+        raise InvalidArgument(f"`data` must have {count} payloads of one length, end to end")
+    first = value(tensor_pb2.Value(dtype=message.dtype, shape=message.shape, streamed_bytes=nbytes))
+    dtype, shape = first.dtype, first.shape
+    return [
+        Incoming(dtype, shape, nbytes, data[n * nbytes : (n + 1) * nbytes]) for n in range(count)
+    ]
+
+
+def check_batch(count: int) -> None:
+    if count > MAX_BATCH:
+        raise InvalidArgument(f"a batch of {count} names is over the limit of {MAX_BATCH}")
 
 
 def stat_names(request: tensor_service_pb2.StatRequest) -> Sequence[str]:

@@ -113,6 +113,10 @@ def download(
         if reading.tag:
             item.tag = reading.tag
         filled += _ITEM_BYTES + 4 * len(reading.key)
+        if reading.positions:
+            item.positions.extend(reading.positions)
+            item.is_stack = reading.is_stack
+            filled += 2 * len(reading.positions)
         if tensor.lod and readings.revision:
             item.lod.extend(lod_levels(tensor.lod))
             filled += item.ByteSize()

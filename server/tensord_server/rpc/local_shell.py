@@ -5,16 +5,18 @@ import select
 import socket
 import struct
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from tensord._common.frames import Connection
+from tensord._common.index_layout import CELLS, IS_ORDERED
 from tensord._common.rpcs import Role
 from tensord.errors import InvalidArgument, OutOfMemory, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import local_pb2 as pb
-from tensord.v1.tensor_service_pb2 import Download, Item
+from tensord.v1.tensor_service_pb2 import Download, FetchRequest, Item
 from tensord_server.acceptor import Acceptor
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.blocks import Block
@@ -34,6 +36,7 @@ from tensord_server.store.memory_dir import MemoryDir
 from tensord_server.store.memory_dir.pins import locked_copy
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.revision_table import RevisionTable
+from tensord_server.store.shared_index import SharedIndex
 
 MAX_CONNECTIONS = 4096
 LANE = "local"
@@ -42,6 +45,19 @@ _SOCKET_CHECK_S = 1.0
 _SLOTS_AT_ONCE = 4096
 _WRITABLE = ("MutableData", "MapDraft")
 _REFUSAL_TIMEOUT_S = 1.0  # For a connection past the limit, which is only told so.
+
+
+def _fetched(request: FetchRequest) -> str:
+    """The name that the shared index would have served, or none."""
+    steps = request.expression.operations
+    is_part = len(steps) == 1 and steps[0].name == "index" and steps[0].arguments
+    return str(steps[0].arguments[0].tensor if is_part else request.name)
+
+
+_LOOKUPS: dict[str, Callable[[Any], str]] = {
+    "FetchStream": _fetched,
+    "Stat": lambda request: request.names[0] if len(request.names) == 1 else "",
+}
 
 
 class _Broken(Exception):
@@ -61,6 +77,9 @@ class LocalShell:
         self._revisions = RevisionTable(memory_dir.revisions_fd if memory_dir else None)
         self.gpus = LocalGpus(service.store.pool, self._revisions.note_gpu_release)
         service.store.catalog.follow(self._revisions.on_change)
+        cpu = next((a for a in mappable if a.place == "cpu" and IS_ORDERED), None)
+        self.index = SharedIndex(service.store, cpu) if cpu else None
+        self._counting = threading.Lock()
         self._acceptor = Acceptor(listener.socket, self._serve, LANE)
         self._acceptor.start()
         self._listener = listener
@@ -87,6 +106,21 @@ class LocalShell:
         self.sessions.freeze()
         self._acceptor.stop()
         self._revisions.close()
+        if self.index is not None:
+            self.index.close()
+
+    def note_reads(self, request: pb.LocalRequest) -> None:
+        """Those that a client has made with no round trip."""
+        store = self.service.store
+        with self._counting:
+            store.direct_reads += request.reads
+        if request.read_names:
+            entries = map(store.catalog.find, request.read_names[:CELLS])
+            store.pool.ledger.note_uses([e.holder for e in entries if e and e.holder])
+        if self.index is not None:
+            self.index.note_reads(request.read_cells[:CELLS])
+            if request.has_strayed:
+                self.index.allocator.punch_cold()
 
     def _serve(self, connection: Connection) -> None:
         connection.send(pb.Greeting(instance=self.service.hello.instance).SerializeToString())
@@ -139,6 +173,10 @@ class LocalShell:
                 if lasts:
                     opened.callback(os.close, fd := locked_copy(fd, os.O_RDONLY, session.lock))
                 descriptors.append(fd)
+            if afresh and join.index and self.index is not None:
+                self.index.has_readers = True
+                joined.index_region = self.regions[self.index.allocator]
+                descriptors.append(self.index.fd)
             reply = pb.LocalReply(body=joined.SerializeToString())
             connection.send(reply.SerializeToString(), descriptors)
 
@@ -160,6 +198,8 @@ class _Conversation:
         service, name = self._shell.service, request.method
         if request.unpin or request.abandon:
             self._shell.sessions.drop(self._session, request.unpin, request.abandon)
+        if request.reads or request.has_strayed:
+            self._shell.note_reads(request)
         body, self._call = b"", request.call
         if request.cards or self._gpus:
             self._gpus = self._shell.gpus.chosen(self.role, request.cards)
@@ -169,7 +209,10 @@ class _Conversation:
             if name == "ExportPages":
                 return self._export(parse(pb.ExportPagesRequest, request.body))
             if name:
-                result = service.call(name, parse(service.method(name).request, request.body), self)
+                message = parse(service.method(name).request, request.body)
+                result = service.call(name, message, self)
+                if name in _LOOKUPS and (index := self._shell.index) and index.has_readers:
+                    index.offer(_LOOKUPS[name](message))
                 if isinstance(result, Readings):
                     return self._download(result, request.call, name in _WRITABLE)
                 body = _bounded(result.SerializeToString())

@@ -14,7 +14,7 @@ from tensord_server.ops.registry import write as write_operations
 from tensord_server.rpc import decode, encode
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
-from tensord_server.store import edits, feeds, reads, set_reads, sets, writes
+from tensord_server.store import batches, edits, feeds, reads, set_reads, sets, writes
 from tensord_server.store.reads import Readings
 from tensord_server.store.set_deltas import use_deltas
 from tensord_server.store.store import Store
@@ -52,6 +52,17 @@ def feed(store: Store, request: pb.FeedRequest, caller: Caller) -> TensorInfo:
         if_revision=optional(request, "if_revision"),
     )
     return encode.info(status)
+
+
+def feed_many(store: Store, request: pb.FeedManyRequest, caller: Caller) -> pb.PublishResponse:
+    terms = request.place, optional(request, "ttl_seconds")
+    revision = batches.feed_many(store, decode.columns(request), caller.receive, *terms)
+    return pb.PublishResponse(revision=revision)
+
+
+def fetch_many(store: Store, request: pb.FetchManyRequest, caller: Caller) -> Readings:
+    decode.check_batch(len(request.names))
+    return batches.fetch_many(store, caller.owner, request.names[:], caller.is_there)
 
 
 def fetch_stream(store: Store, request: pb.FetchRequest, caller: Caller) -> Readings:

@@ -38,7 +38,7 @@ class Part:
     key: str
     form: Form
     rank: int
-    data: bytes | None = None
+    data: bytes | memoryview | None = None
     same_as: str = ""
     like: str = ""
     lod: Lod = ()

@@ -40,6 +40,8 @@ class Reading:
     tag: bytes = b""
     delta: Sequence[Any] = ()  # Buffers that travel in place of the payload.
     digest: bytes = b""  # Of the delta's result.
+    positions: Sequence[int] = ()  # Among the names of a batch.
+    is_stack: bool = False  # It has a row for each of those.
 
     @property
     def is_streamed(self) -> bool:

@@ -31,6 +31,7 @@ class Store:
         self.catalog = Catalog(self.pool, max_tensors)
         self.resolver = Resolver()
         self.waits = Waits(self.catalog)
+        self.direct_reads = 0  # Those that local clients have made with no round trip.
         self.leases = Leases()
         self.drafts = OpenDrafts(self.pool)
         self._reaper = Reaper(self.catalog)

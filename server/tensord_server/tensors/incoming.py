@@ -29,7 +29,7 @@ class Incoming:
     dtype: DType
     shape: Shape
     nbytes: int
-    data: bytes | None  # None: the bytes are still with the client.
+    data: bytes | memoryview | None  # None: the bytes are still with the client.
 
 
 def receive(

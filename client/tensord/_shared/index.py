@@ -1,0 +1,214 @@
+"""Reads with no round trip, from the server's shared index. See `tensord._common.index_layout`.
+
+Each read copies, and so needs no pin. On any doubt it gives None, and the caller asks the server.
+"""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from tensord._common import dtypes
+from tensord._common.dtypes import Array
+from tensord._common.frames import Connection
+from tensord._common.index_layout import (
+    BUCKETS,
+    CELL_BYTES,
+    CELLS,
+    CELLS_AT,
+    HEAD,
+    INDEX_BYTES,
+    WAYS,
+)
+from tensord._common.mapping import libc, map_file
+from tensord._shared.regions import Region
+from tensord._shared.tally import Tally, latest_last
+from tensord.limits import INLINE_BYTES
+from tensord.v1.local_pb2 import LocalRequest
+from tensord.v1.tensor_pb2 import TensorInfo
+from tensord.v1.tensor_service_pb2 import Item
+
+MAX_GATHER_BYTES = 16 << 20  # The server makes a larger result, which then needs no copy here.
+_KNOWN_FORMS = 1024
+_MAX_PIECES = 1024  # Of one `process_vm_readv`.
+_NAME_AT = HEAD.size
+
+
+class Form:
+    """What many names have in common."""
+
+    def __init__(self, data: bytes) -> None:
+        self.info = info = TensorInfo.FromString(data)
+        dtype = dtypes.from_code(info.dtype)
+        self.item = Item(dtype=info.dtype, shape=info.shape)
+        self.is_string = dtype.is_string
+        self.is_described = not (info.lod_omitted or info.HasField("ttl_seconds"))
+        self.shape = (info.nbytes,) if dtype.is_string else tuple(info.shape)
+        self.strides = (1,) if dtype.is_string else tuple(info.strides)
+        self.dtype = np.dtype(np.uint8) if dtype.is_string else dtype.numpy
+        self.offset, self.nbytes, self.holder_bytes = info.offset, info.nbytes, info.capacity_bytes
+        self.is_packed = not self.nbytes or _is_packed(
+            self.shape, self.strides, self.dtype.itemsize
+        )
+
+
+# Its cell and that cell's stamp, its form, and its holder's offset, its revision and holder's id.
+Found = tuple[int, int, Form, int, int, int]
+
+
+class SharedIndex:
+    def __init__(
+        self, descriptor: int, region: Region, connection: Connection, *, may_fault: bool
+    ) -> None:
+        """With `may_fault`, touching a page that has been released may raise SIGBUS."""
+        memory = map_file(descriptor, 0, INDEX_BYTES, "read").bytes_at(0, INDEX_BYTES)
+        self._bytes, self._stamps = memory.data, memory[: 8 * CELLS].data.cast("Q")
+        self._region, self._connection, self._may_fault = region, connection, may_fault
+        self._forms: dict[bytes, Form] = {}
+        self._reads = Tally[int]()  # The cells.
+        self._has_strayed = False
+
+    def find(self, name: str) -> Found | None:
+        """What it gives may be torn, until `_holds` says otherwise."""
+        key, stamps = name.encode("utf-8", "surrogatepass"), self._stamps
+        first = crc32(key) % BUCKETS
+        for cell in range(first, first + WAYS):
+            if stamp := stamps[cell]:
+                start = CELLS_AT + cell * CELL_BYTES
+                data = self._bytes[start : start + CELL_BYTES].tobytes()
+                length, form_length, offset, revision, holder = HEAD.unpack_from(data)
+                if data[_NAME_AT : (end := _NAME_AT + length)] == key:
+                    if (form := self._forms.get(text := data[end : end + form_length])) is None:
+                        if stamps[cell] != stamp:
+                            return None
+                        if len(self._forms) >= _KNOWN_FORMS:
+                            self._forms.clear()
+                        form = self._forms[text] = Form(text)
+                    return cell, stamp, form, offset, revision, holder
+        return None
+
+    def has(self, name: str) -> bool:
+        """False is no answer."""
+        return (found := self.find(name)) is not None and self._holds(found)
+
+    def describe(self, name: str, found: Found | None) -> TensorInfo | None:
+        if found is None or not found[2].is_described or not self._holds(found):
+            return None
+        info = TensorInfo()
+        info.CopyFrom(found[2].info)
+        info.name, info.revision, info.holder_id = name, found[4], found[5]
+        return info
+
+    def value(self, found: Found) -> Array | None:
+        """A small one's elements, or for strings its payload."""
+        form = found[2]
+        if form.nbytes >= INLINE_BYTES:
+            return None
+        if not form.is_packed:
+            return self.part(found, ())
+        array = np.empty(form.shape, form.dtype)
+        if form.nbytes:  # Unlike a mapping, this commits no page that has been released meanwhile.
+            buffer = array if form.dtype.isbuiltin == 1 else array.reshape(-1).view(np.uint8)
+            if os.preadv(self._region.descriptor, (buffer,), found[3] + form.offset) != form.nbytes:  # type: ignore[arg-type]
+                return None
+        if not self._holds(found):
+            return None
+        self._reads.append(found[0])
+        return array
+
+    def part(self, found: Found, index: Sequence[Any]) -> Array | None:
+        """A small part by basic indexing, or the rows that one array of integers chooses."""
+        form, offset = found[2], found[3]
+        if form.is_string or not form.nbytes or self._stamps[found[0]] != found[1]:
+            return None
+        try:
+            mapping = self._region.shared(offset, offset + form.holder_bytes, "read")
+            start = offset + form.offset + mapping.shift
+            whole = np.ndarray(form.shape, form.dtype, mapping.buffer, start, form.strides)
+            if index and type(index[0]) is np.ndarray:
+                copy = self._gather(whole, index[0], form)
+            else:
+                view = whole[tuple(index) if Ellipsis in index else (*index, Ellipsis)]
+                copy = self._copy(view) if view.nbytes < INLINE_BYTES else None
+        except (IndexError, TypeError, ValueError):  # The server has the words for these.
+            return None
+        except OSError as error:
+            if error.errno is None:  # It is no word of the system's, but a signal handler's.
+                raise
+            return None
+        if not self._holds(found):
+            self._has_strayed = True
+            return None
+        if copy is not None:
+            self._reads.append(found[0])
+        return copy
+
+    def report(self, request: LocalRequest) -> bool:
+        """Adds the reads since the last report to a request. Says whether there were any."""
+        if not (self._reads or self._has_strayed):
+            return False
+        request.reads += len(reads := self._reads.drain())
+        request.read_cells.extend(latest_last(reads))
+        request.has_strayed, self._has_strayed = self._has_strayed, False
+        return True
+
+    def _holds(self, found: Found) -> bool:
+        """The second look. A dead server's stamps stand still, whatever its successor does."""
+        return self._stamps[found[0]] == found[1] and self._connection.is_open()
+
+    def _gather(self, whole: Array, rows: Array, form: Form) -> Array | None:
+        if not form.shape or rows.size * (form.nbytes // form.shape[0]) > MAX_GATHER_BYTES:
+            return None
+        if rows.dtype == np.uint64:  # NumPy would wrap the largest around.
+            if rows.size and rows.max() >= len(whole):
+                return None
+            rows = rows.astype(np.int64)
+        if not rows.ndim:
+            return self._copy(whole[int(rows), ...])
+        if not self._may_fault:  # `take` would first copy all of a table that is not packed.
+            return whole.take(rows, 0) if form.is_packed else np.ascontiguousarray(whole[rows])
+        rows = rows.astype(np.int64)
+        if not rows.size or rows.min() < -len(whole) or rows.max() >= len(whole):
+            return None
+        return _read_rows(whole, rows % len(whole))
+
+    def _copy(self, view: Array) -> Array | None:
+        if not (self._may_fault and view.size):
+            return view.copy()
+        if view.flags.c_contiguous:
+            return (
+                None
+                if (rows := _read_rows(view[None], np.zeros(1, np.int64))) is None
+                else rows[0, ...]
+            )
+        return _read_rows(view, np.arange(len(view)))
+
+
+def _read_rows(whole: Array, rows: Array) -> Array | None:
+    """By way of the kernel, which gives an error where a load would give a signal."""
+    if not whole[0, ...].flags.c_contiguous:
+        return None
+    copy = np.empty((*rows.shape, *whole.shape[1:]), whole.dtype)
+    row_bytes, sources = copy.nbytes // rows.size, np.empty((rows.size, 2), np.int64)
+    sources[:, 0], sources[:, 1] = (
+        rows.reshape(-1) * whole.strides[0] + whole.ctypes.data,
+        row_bytes,
+    )
+    for start in range(0, rows.size, _MAX_PIECES):
+        some = sources[start : start + _MAX_PIECES]
+        target = (ctypes.c_int64 * 2)(copy.ctypes.data + start * row_bytes, len(some) * row_bytes)
+        pieces = ctypes.c_void_p(some.ctypes.data), ctypes.c_ulong(len(some)), ctypes.c_ulong(0)
+        if libc.process_vm_readv(os.getpid(), target, ctypes.c_ulong(1), *pieces) != target[1]:
+            return None
+    return copy
+
+
+def _is_packed(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    for dim, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if dim != 1 and stride != itemsize:
+            return False
+        itemsize *= dim
+    return True
