@@ -183,14 +183,7 @@ def _compaction() -> Iterator[Row]:
             store.delete_all("0")
             while not store.stats().moved_bytes and store.stats().reserved_bytes > 1.99 * live:
                 time.sleep(0.001)
-            deadline = time.monotonic() + 120
-            during.values.append(
-                p99(
-                    lambda n, end=deadline: (
-                        bool(n % 50) or (not store.stats().moved_bytes and time.monotonic() < end)
-                    )
-                )  # type: ignore[misc]
-            )
+            during.values.append(p99(lambda n: bool(n % 50) or not store.stats().moved_bytes))
             idle.values.append(p99(lambda n: n < 5000))
             held.values.append(server.kernel_bytes() / MIB)
     work = "memory held with every other small tensor deleted, under `--compact-after`"

@@ -27,7 +27,8 @@ def test_reserved_memory_falls_while_the_store_is_used():
 
         def is_packed():
             name = f"{rng.randrange(1, 2400, 2):04}"
-            assert np.array_equal(store.feed(name, store.fetch(name)).fetch(), values[name])
+            assert np.array_equal(store.fetch(name), values[name])
+            store.feed("probe", name)
             return server.kernel_bytes() <= 1.05 * live
 
         rng = random.Random(0)

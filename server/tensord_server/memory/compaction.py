@@ -34,14 +34,18 @@ class Compaction:
         self._ledger = ledger
         self._budget_bytes = math.inf if budget_bytes is None else budget_bytes
 
-    def tidy(self) -> None:
-        """Frees every page that is cheap to free, and then as many as the promise needs."""
+    def tidy(self, slack: float = 1) -> None:
+        """Frees every page that is cheap to free, and then as many as the promise needs.
+
+        It leaves the share `slack` of the waste that the promise allows.
+        """
         allocator = self._allocator
         page = allocator.page_bytes
         large = LARGE_BLOCK_PAGES * page
 
         def excess() -> float:
-            return allocator.reserved_bytes - 1.03 * allocator.allocated_bytes - 2 * page
+            used = allocator.allocated_bytes
+            return allocator.reserved_bytes - used - slack * (0.03 * used + 2 * page)
 
         allocator.release()
         for _ in self._passes(Planner.evacuate, lambda: math.inf, large):

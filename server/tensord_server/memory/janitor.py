@@ -76,5 +76,5 @@ class Compactor:
             resumed = time.monotonic()
 
         with suppress(_GiveWay):
-            place.compact(checkpoint=rest)
+            place.compact(checkpoint=rest, slack=0.5)  # So that it is not due again at once.
         return max(longest_s, time.monotonic() - resumed)

@@ -166,13 +166,16 @@ class Place:
             yield
 
     def compact(
-        self, max_bytes: int | None = None, checkpoint: Callable[[], None] = lambda: None
+        self,
+        max_bytes: int | None = None,
+        checkpoint: Callable[[], None] = lambda: None,
+        slack: float = 1,
     ) -> CompactResult:
         with self._turn_to_compact():
             before = self.allocator.reserved_bytes
             compaction = Compaction(self.allocator, self._ledger, max_bytes, checkpoint)
             try:
-                compaction.tidy()
+                compaction.tidy(slack)
             finally:
                 self.moved_bytes += compaction.moved_bytes
             return CompactResult(

@@ -50,6 +50,8 @@ _Reader: TypeAlias = Callable[[DenseTensor], Array]
 # What CuPy's `add.at` takes. int64 goes as uint64, whose sums have the same bits.
 _ATOMIC_DTYPES = ("int32", "uint32", "int64", "uint64", "float16", "float32", "float64")
 _ADD_AT_SPEED = 0.25  # Beside the slowest ufunc.
+_WIDE_ROW = 16  # Elements. With fewer, sorting the rows costs more than it saves.
+_MAX_AT_ONCE_BYTES = 512 << 10  # It makes two such copies, which no place counts.
 _MAX_UNSTEPPED = 8  # With no room to add aside, work of so many times its operands is done whole.
 
 
@@ -101,9 +103,22 @@ def scatter_add(work: Workspace, x: DenseTensor, rows: DenseTensor, values: Oper
 
     def add() -> None:
         with np.errstate(all="ignore"):
-            work.xp.add.at(read(x), chosen, source)
+            _add_at(work, read(x), chosen, source)
 
     return add
+
+
+def _add_at(work: Workspace, target: Array, rows: Array, source: Array) -> None:
+    """`add.at`. The first addition to each row goes in one step, which is several times as fast."""
+    is_wide = source.size >= _WIDE_ROW * rows.size > 0 and source.nbytes <= _MAX_AT_ONCE_BYTES
+    if work.device is None and rows.ndim == 1 and is_wide:
+        distinct, firsts = np.unique(rows, return_index=True)
+        target[distinct] += source[firsts]
+        if len(distinct) == len(rows):
+            return
+        (later := np.ones(len(rows), bool))[firsts] = False
+        rows, source = rows[later], source[later]
+    work.xp.add.at(target, rows, source)
 
 
 def _add_aside(
@@ -117,7 +132,7 @@ def _add_aside(
     distinct, positions = work.put(distinct), work.put(positions.reshape(rows.shape))
     for box in work.boxes(source.shape, work.step_size(_ADD_AT_SPEED)):
         columns = read(totals)[(slice(None), *box[rows.ndim :])]
-        work.xp.add.at(columns, positions[box[: rows.ndim]], source[box])
+        _add_at(work, columns, positions[box[: rows.ndim]], source[box])
     return Assignment(x, distinct, totals.bits())
 
 
