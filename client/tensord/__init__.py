@@ -33,8 +33,10 @@ from tensord.results import (
     PlaceStats,
     ReleaseResult,
     SnapshotResult,
+    SpaceInfo,
     TensorInfo,
     TensorSet,
+    Usage,
     VersionInfo,
 )
 from tensord.store import Store, connect
@@ -64,6 +66,7 @@ __all__ = [
     "ReleaseResult",
     "Shard",
     "SnapshotResult",
+    "SpaceInfo",
     "Store",
     "StringTensor",
     "Tensor",
@@ -73,6 +76,7 @@ __all__ = [
     "Timeout",
     "Tls",
     "Unavailable",
+    "Usage",
     "Version",
     "VersionInfo",
     "aio",

@@ -1,10 +1,11 @@
-"""The calls of `Store` that are about places, snapshots and the cluster."""
+"""The calls of `Store` that are about places, spaces, snapshots and the cluster."""
 
 from __future__ import annotations
 
 import dataclasses
 
 from tensord._common.places import DEFAULT_PLACE, parse_place
+from tensord._common.sizes import parse_size
 from tensord._requests import build
 from tensord._transport.link import Link
 from tensord.results import (
@@ -16,7 +17,9 @@ from tensord.results import (
     PlaceStats,
     ReleaseResult,
     SnapshotResult,
+    SpaceInfo,
     Traffic,
+    Usage,
     from_message,
 )
 from tensord.v1 import admin_service_pb2 as admin
@@ -59,6 +62,42 @@ class AdminCalls:
         request = build(admin.CompactRequest, place=parse_place(place), max_bytes=max_bytes)
         return from_message(CompactResult, self._link.call("Compact", request))
 
+    def set_capacity(self, place: str, size: int | str) -> PlaceStats:
+        """Grows or shrinks a place, until the server stops. If the rest does not fit, it stays."""
+        fields = {"place": parse_place(place), "capacity_bytes": parse_size(size)}
+        reply = self._link.call("SetCapacity", build(admin.SetCapacityRequest, **fields))
+        return from_message(PlaceStats, reply)
+
+    def usage(self, prefix: str = "", *, max_children: int | None = None) -> Usage:
+        """What the prefix holds, and each of its children: by default the first 500."""
+        request = build(admin.UsageRequest, prefix=prefix, max_children=max_children)
+        found = self._link.call("Usage", request)
+        apart = found.history_bytes, found.draft_bytes, found.deleted_bytes
+        columns = (
+            column[:] for column in (found.prefixes, found.tensors, found.held_bytes, *apart)
+        )
+        total, *children = map(Usage, *columns)
+        return total._replace(children={x.prefix: x for x in children}, has_more=found.has_more)
+
+    def set_space(
+        self, prefix: str, *, quota: int | str | None = None, evict: bool = False
+    ) -> SpaceInfo:
+        """Gives a prefix this policy, in place of any other.
+
+        Past `quota` a request gets OutOfMemory. With `evict`, the least recently used tensors and
+        sets are deleted instead, and so they are when the place is full.
+        """
+        nbytes = None if quota is None else parse_size(quota)
+        request = build(admin.SetSpaceRequest, prefix=prefix, quota=nbytes, evict=evict)
+        return _space(self._link.call("SetSpace", request))
+
+    def spaces(self) -> list[SpaceInfo]:
+        return list(map(_space, self._link.call("Spaces", admin.SpacesRequest()).spaces))
+
+    def remove_space(self, prefix: str) -> None:
+        """Ends a prefix's policy. Its tensors stay."""
+        self._link.call("RemoveSpace", build(admin.RemoveSpaceRequest, prefix=prefix))
+
     def snapshot(self) -> SnapshotResult:
         """Writes the store to the server's data folder, and returns once that is durable."""
         return from_message(SnapshotResult, self._link.call("Snapshot", admin.SnapshotRequest()))
@@ -75,6 +114,11 @@ class AdminCalls:
     def drop_replica(self, prefix: str) -> None:
         """Has the server give up its copy of a cluster set. Conflict if the set needs that copy."""
         self._link.call("DropReplica", build(cluster_service_pb2.DropReplicaRequest, prefix=prefix))
+
+
+def _space(message: admin.SpaceInfo) -> SpaceInfo:
+    space = from_message(SpaceInfo, message)
+    return space if message.HasField("quota") else dataclasses.replace(space, quota=None)
 
 
 def _place_request(place: str) -> admin.PlaceRequest:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,11 +55,30 @@ def check_token(token: str) -> str:
     return token
 
 
+def parse_token_line(line: str) -> tuple[str, list[tuple[str, str]]]:
+    """A token, and the limits after it: each "read" or "write", and a prefix."""
+    token, *rest = (line.split(None, 1) or [""]) if isinstance(line, str) else [line]
+    try:
+        limits = [word.partition("=") for word in shlex.split("".join(rest))]
+    except ValueError:
+        raise InvalidArgument("a quote in a token's limits is not closed") from None
+    if any(kind not in ("read", "write") or not prefix for kind, _, prefix in limits):
+        raise InvalidArgument(
+            "a token has no space in it, and only read=PREFIX or write=PREFIX may follow it"
+        )
+    return check_token(token), [(kind, prefix) for kind, _, prefix in limits]
+
+
 def read_tokens(path: str | os.PathLike[str]) -> list[str]:
     """The tokens of a file, one a line."""
+    return [parse_token_line(line)[0] for line in read_token_lines(path)]
+
+
+def read_token_lines(path: str | os.PathLike[str]) -> list[str]:
+    """The same, each with its limits."""
     try:
         lines = read_file(path).decode("utf-8-sig").splitlines()
-        tokens = [check_token(line.strip()) for line in lines if line.strip()]
+        tokens = [line.strip() for line in lines if line.strip() and parse_token_line(line)]
     except UnicodeDecodeError:
         raise InvalidArgument(f"the token file {path} is not UTF-8 text") from None
     except InvalidArgument as error:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -157,6 +157,32 @@ class DraftInfo:
     tensors: int
     nbytes: int
     age_seconds: float
+
+
+class Usage(NamedTuple):
+    """What a prefix holds. A holder counts once and whole, however small the views on it."""
+
+    prefix: str
+    tensors: int
+    held_bytes: int
+    history_bytes: int
+    draft_bytes: int
+    deleted_bytes: int
+    children: Mapping[str, "Usage"] = MappingProxyType({})  # By their own prefixes, in order.
+    has_more: bool = False  # There are more children than were asked for.
+
+
+@dataclass(frozen=True, slots=True)
+class SpaceInfo:
+    """A space's policy, and its figures. The counts start anew with the server."""
+
+    prefix: str
+    quota: int | None
+    evict: bool
+    charged_bytes: int
+    evictions: int
+    evicted_bytes: int
+    refusals: int
 
 
 class TensorSet(dict[str, Any]):

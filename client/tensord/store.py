@@ -237,6 +237,14 @@ class Store(SetCalls, AdminCalls):
         """Unbinds the name. Its memory is freed once no alias and no fetched array has it."""
         self._link.call("Delete", build(pb.DeleteRequest, name=name, if_revision=if_revision))
 
+    def touch(self, name_or_prefix: str, *, ttl: float | None = None) -> int:
+        """Counts as a use of all that it covers, and returns how many names those are.
+
+        With `ttl` they are deleted so many seconds from now. No revision changes.
+        """
+        request = build(pb.TouchRequest, name=name_or_prefix, ttl_seconds=ttl)
+        return int(self._link.call("Touch", request).touched)
+
     def wait(self, name_or_prefix: str, *, after: int = 0, timeout: float | None = None) -> int:
         """Blocks until it exists at a revision above `after`, and returns that revision."""
         request = build(pb.WaitRequest, name=name_or_prefix, after=after, timeout_seconds=timeout)

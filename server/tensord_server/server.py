@@ -24,6 +24,7 @@ from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.unix_listener import UnixListener
+from tensord_server.store import spaces
 from tensord_server.store.memory_dir import MemoryDir
 from tensord_server.store.snapshots import Snapshotter
 from tensord_server.store.store import Store
@@ -40,9 +41,9 @@ class Server:
     `places` maps each place to its capacity, such as {"cpu": "1GiB"}. By default there is `cpu`,
     with half of the memory that the machine or its cgroup allows. Port 0 in `listen` or `http`
     takes any free port, and `address` and `http_address` say which. `tokens` maps the roles read,
-    write and admin to a token or a list of them. `etcd` is a URL or several, and `etcd_tls` has
-    the files of `--etcd-ca`, `--etcd-cert` and `--etcd-key`. The other options are those of
-    `tensord serve`.
+    write and admin to a token or a list of them, each as a line of a token file. `etcd` is a URL
+    or several, and `etcd_tls` has the files of `--etcd-ca`, `--etcd-cert` and `--etcd-key`. The
+    other options are those of `tensord serve`.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class Server:
                 memory.adopt(store, snapshots)
             elif snapshots is not None:
                 snapshots.restore()
+            spaces.resume(store)
             if snapshots is not None:
                 snapshots.start()
             # Filled once the server is up: one that fails to start writes nothing.
@@ -137,12 +139,13 @@ class Server:
                 )
             take_snapshot = snapshots.take if snapshots else None
             service = Service(store, access, take_snapshot, node and node.handlers)
-            self._hello = service.hello
+            self._service, self._hello = service, service.hello
+            self._local: LocalShell | None = None
             service.hello.outlives_server = memory is not None
             if hasattr(os, "memfd_create"):
                 listener = UnixListener(socket, socket_mode, socket_group)
                 cleanup.callback(listener.close)
-                local = LocalShell(service, listener, memory)
+                self._local = local = LocalShell(service, listener, memory)
                 cleanup.callback(local.stop)
                 service.hello.socket_path = str(listener.path)
                 service.before_hello = local.mend_socket
@@ -180,6 +183,17 @@ class Server:
         """The bytes of each place."""
         places = self._store.pool.places
         return {name: place.allocator.capacity_bytes for name, place in places.items()}
+
+    def set_tokens(self, tokens: Mapping[str, str | Iterable[str]]) -> None:
+        """Replaces all tokens, for the next call of every client. Bad ones change nothing."""
+        access = Access(tokens)
+        if access.is_open or self._service.access.is_open:
+            raise InvalidArgument("a server must be restarted to begin or to stop using tokens")
+        if self._node is not None:
+            self._node.set_peer_token(access.peer_token())
+        self._service.access = access
+        if self._local is not None:
+            self._local.note_new_tokens()
 
     def stop(self) -> None:
         """Ends all calls, takes a last snapshot, and returns all memory that no client pins.

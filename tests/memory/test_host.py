@@ -12,7 +12,7 @@ from tensord_server.memory import host
 @pytest.mark.parametrize("collapse", [True, False])
 def test_shared_pages_come_and_go(collapse, monkeypatch):
     if not collapse:
-        monkeypatch.setattr(host, "_MADV_COLLAPSE", 9999)  # As on a kernel that lacks it.
+        monkeypatch.setattr(host, "MADV_COLLAPSE", 9999)  # As on a kernel that lacks it.
     backing = host.SharedBacking(64 * MIB)
     assert backing.span_bytes == 64 * 64 * MIB
     assert backing.view(0, 1).ctypes.data % PAGE == 0

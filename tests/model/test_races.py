@@ -233,9 +233,9 @@ def test_the_end_of_a_mapping_raises_the_revision_before_it_shows(store, meanwhi
 
 
 def test_a_value_that_changes_during_its_fetch_is_not_served_again(store, meanwhile):
-    store.feed("x", [1])
-    meanwhile(reads, "fetch", lambda: store.feed("x", [2]))
-    assert [store.fetch("x").tolist() for _ in range(2)] == [[1], [2]]
+    store.feed(name := "x" * 256, [1])  # Too long for the shared index, so the fetch is a call.
+    meanwhile(reads, "fetch", lambda: store.feed(name, [2]))
+    assert [store.fetch(name).tolist() for _ in range(2)] == [[1], [2]]
 
 
 def test_compact_does_not_move_a_block_that_was_pinned_after_its_plan(store, meanwhile):

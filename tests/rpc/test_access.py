@@ -25,8 +25,8 @@ TOKENS = {"read": "secret-r", "write": ["secret-w", "secret-w2"], "admin": "secr
 READS = {"Hello", "Fetch", "FetchStream", "FetchAll", "Stat", "List", "Wait"}
 READS |= {"Places", "Stats", "Pins", "Map", "Cluster"}
 READS |= {"Drafts", "OpenVersion", "ListVersion", "ReadVersion", "History", "Retained"}
-READS |= {"RenewLease", "EndLease", "FetchMany"}
-ADMIN = {"Release", "Compact", "Snapshot"}
+READS |= {"RenewLease", "EndLease", "FetchMany", "Touch", "Usage", "Spaces"}
+ADMIN = {"Release", "Compact", "Snapshot", "SetCapacity", "SetSpace", "RemoveSpace"}
 LARGE = random_bytes(2 * MIB)
 SMALL = {"cpu": "32MiB"}
 

@@ -7,6 +7,9 @@ In a form, `lod_omitted` says that there is a LoD, and `ttl_seconds` that the na
 A stamp is 0 while its cell does not hold, and otherwise a number that no cell has had before. The
 server clears it before the name, the bytes or their address change. So what a client has copied is
 whole and current if the stamp is the same afterwards, and the server still lives.
+
+One more uint64 follows the stamps. It rises when tokens change, and a client must then ask whether
+it may still read every name before it goes on.
 """
 
 import platform
@@ -14,6 +17,7 @@ import struct
 
 BUCKETS, WAYS = 1 << 16, 8
 CELLS = BUCKETS + WAYS
+EPOCH = CELLS
 CELL_BYTES = 256
 CELLS_AT = 8 * CELLS + -8 * CELLS % 4096
 INDEX_BYTES = CELLS_AT + CELLS * CELL_BYTES

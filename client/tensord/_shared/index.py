@@ -17,8 +17,8 @@ from tensord._common.frames import Connection
 from tensord._common.index_layout import (
     BUCKETS,
     CELL_BYTES,
-    CELLS,
     CELLS_AT,
+    EPOCH,
     HEAD,
     INDEX_BYTES,
     WAYS,
@@ -65,7 +65,8 @@ class SharedIndex:
     ) -> None:
         """With `may_fault`, touching a page that has been released may raise SIGBUS."""
         memory = map_file(descriptor, 0, INDEX_BYTES, "read").bytes_at(0, INDEX_BYTES)
-        self._bytes, self._stamps = memory.data, memory[: 8 * CELLS].data.cast("Q")
+        self._bytes, self._stamps = memory.data, memory[:CELLS_AT].data.cast("Q")
+        self.epoch = 0  # That at which the server last let this session read.
         self._region, self._connection, self._may_fault = region, connection, may_fault
         self._forms: dict[bytes, Form] = {}
         self._reads = Tally[int]()  # The cells.
@@ -155,9 +156,15 @@ class SharedIndex:
         request.has_strayed, self._has_strayed = self._has_strayed, False
         return True
 
+    @property
+    def servers_epoch(self) -> int:
+        return self._stamps[EPOCH]
+
     def _holds(self, found: Found) -> bool:
         """The second look. A dead server's stamps stand still, whatever its successor does."""
-        return self._stamps[found[0]] == found[1] and self._connection.is_open()
+        stamps = self._stamps
+        is_same = stamps[found[0]] == found[1] and stamps[EPOCH] == self.epoch
+        return is_same and self._connection.is_open()
 
     def _gather(self, whole: Array, rows: Array, form: Form) -> Array | None:
         if not form.shape or rows.size * (form.nbytes // form.shape[0]) > MAX_GATHER_BYTES:

@@ -140,9 +140,12 @@ class Session:
         )
         try:
             has_index = joined.HasField("index_region")
-            if len(descriptors) != len(joined.regions) + 1 + has_index:
+            if len(descriptors) != len(joined.regions) + (not joined.is_limited) + has_index:
                 raise OSError("the shared memory did not arrive; raise `ulimit -n`")
-            self.fetch_cache = FetchCache(descriptors[len(joined.regions)], self._connection)
+            cache = None
+            if not joined.is_limited:
+                cache = FetchCache(descriptors[len(joined.regions)], self._connection)
+            self.fetch_cache = cache
             self.regions = [Region.adopt(descriptors.pop(0), r.nbytes) for r in joined.regions]
             self.index: SharedIndex | None = None
             with suppress(OSError):  # With too few addresses for it, every read asks the server.
@@ -151,12 +154,14 @@ class Session:
                         *(descriptors[-1], self.regions[joined.index_region], self._connection),
                         may_fault=joined.outlives_server,  # Its tmpfs may be full.
                     )
+                    self.index.epoch = joined.index_epoch
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
         self.id = joined.session
         self.outlives_server = joined.outlives_server
-        self.gpus = Gpus(joined.cards, self.fetch_cache.gpu_releases) if joined.cards else None
+        self.gpus = Gpus(joined.cards, cache.gpu_releases) if joined.cards and cache else None
+        self._asked_at = joined.index_epoch
         self._tells_reads = True
         self._wake: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._settling = threading.RLock()
@@ -234,7 +239,8 @@ class Session:
 
     def add_reads(self, request: pb.LocalRequest) -> bool:
         """Adds the reads that made no call. They are told once, and lost if the request is."""
-        return self.fetch_cache.report(request) | bool(self.index and self.index.report(request))
+        cache, index = self.fetch_cache, self.index
+        return bool(cache and cache.report(request)) | bool(index and index.report(request))
 
     def answered(self, request: pb.LocalRequest) -> None:
         self._dead.difference_update(request.unpin[:])
@@ -291,9 +297,19 @@ class Session:
             self.answered(request)
         if self._tells_reads and self.add_reads(request := pb.LocalRequest()):
             self._send_unpins(request)
+        if self._tells_reads and self.index and self.index.servers_epoch != self._asked_at:
+            self._ask_to_read(self.index)
         self._children -= {child for child in self._children.copy() if child.has_let_go()}
         if self.gpus is not None:
             self.gpus.drop_stale_imports()
+
+    def _ask_to_read(self, index: SharedIndex) -> None:
+        """The server's tokens have changed."""
+        self._asked_at = index.servers_epoch
+        with suppress(OSError, TensordError):
+            self._connection.send(b"")
+            if read_reply(self._connection).may_read_all:
+                index.epoch = self._asked_at
 
     def _send_unpins(self, request: pb.LocalRequest) -> bool:
         """False if they must wait for the next server. Any other that has gone keeps no pins."""

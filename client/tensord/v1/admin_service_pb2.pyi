@@ -144,3 +144,85 @@ class SnapshotResponse(_message.Message):
     written_bytes: int
     total_bytes: int
     def __init__(self, revision: _Optional[int] = ..., tensors: _Optional[int] = ..., written_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+
+class SetCapacityRequest(_message.Message):
+    __slots__ = ("place", "capacity_bytes")
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    place: str
+    capacity_bytes: int
+    def __init__(self, place: _Optional[str] = ..., capacity_bytes: _Optional[int] = ...) -> None: ...
+
+class UsageRequest(_message.Message):
+    __slots__ = ("prefix", "max_children")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    MAX_CHILDREN_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    max_children: int
+    def __init__(self, prefix: _Optional[str] = ..., max_children: _Optional[int] = ...) -> None: ...
+
+class UsageResponse(_message.Message):
+    __slots__ = ("prefixes", "tensors", "held_bytes", "history_bytes", "draft_bytes", "deleted_bytes", "has_more")
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DELETED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    prefixes: _containers.RepeatedScalarFieldContainer[str]
+    tensors: _containers.RepeatedScalarFieldContainer[int]
+    held_bytes: _containers.RepeatedScalarFieldContainer[int]
+    history_bytes: _containers.RepeatedScalarFieldContainer[int]
+    draft_bytes: _containers.RepeatedScalarFieldContainer[int]
+    deleted_bytes: _containers.RepeatedScalarFieldContainer[int]
+    has_more: bool
+    def __init__(self, prefixes: _Optional[_Iterable[str]] = ..., tensors: _Optional[_Iterable[int]] = ..., held_bytes: _Optional[_Iterable[int]] = ..., history_bytes: _Optional[_Iterable[int]] = ..., draft_bytes: _Optional[_Iterable[int]] = ..., deleted_bytes: _Optional[_Iterable[int]] = ..., has_more: bool = ...) -> None: ...
+
+class SpacesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SpacesResponse(_message.Message):
+    __slots__ = ("spaces",)
+    SPACES_FIELD_NUMBER: _ClassVar[int]
+    spaces: _containers.RepeatedCompositeFieldContainer[SpaceInfo]
+    def __init__(self, spaces: _Optional[_Iterable[_Union[SpaceInfo, _Mapping]]] = ...) -> None: ...
+
+class SpaceInfo(_message.Message):
+    __slots__ = ("prefix", "quota", "evict", "charged_bytes", "evictions", "evicted_bytes", "refusals")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    EVICT_FIELD_NUMBER: _ClassVar[int]
+    CHARGED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    quota: int
+    evict: bool
+    charged_bytes: int
+    evictions: int
+    evicted_bytes: int
+    refusals: int
+    def __init__(self, prefix: _Optional[str] = ..., quota: _Optional[int] = ..., evict: bool = ..., charged_bytes: _Optional[int] = ..., evictions: _Optional[int] = ..., evicted_bytes: _Optional[int] = ..., refusals: _Optional[int] = ...) -> None: ...
+
+class SetSpaceRequest(_message.Message):
+    __slots__ = ("prefix", "quota", "evict")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    EVICT_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    quota: int
+    evict: bool
+    def __init__(self, prefix: _Optional[str] = ..., quota: _Optional[int] = ..., evict: bool = ...) -> None: ...
+
+class RemoveSpaceRequest(_message.Message):
+    __slots__ = ("prefix",)
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    def __init__(self, prefix: _Optional[str] = ...) -> None: ...
+
+class RemoveSpaceResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -6,8 +6,9 @@ from tensord.v1 import admin_service_pb2 as tensord_dot_v1_dot_admin__service__p
 
 
 class AdminServiceStub(object):
-    """Every call here is safe to retry, and none changes a tensor's value or revision.
-    Release, Compact and Snapshot need an admin token, if the server has tokens; the rest, any token.
+    """Every call here is safe to retry, and none changes a tensor's value or revision, though SetSpace
+    and SetCapacity may evict. Those two, RemoveSpace, Release, Compact and Snapshot need an admin
+    token, if the server has tokens; the rest, any token.
     A place is "cpu", "gpu:N", "gpu_pinned" or "disk"; one that the server lacks is INVALID_ARGUMENT.
     """
 
@@ -52,11 +53,37 @@ class AdminServiceStub(object):
                 request_serializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotResponse.FromString,
                 )
+        self.SetCapacity = channel.unary_unary(
+                '/tensord.v1.AdminService/SetCapacity',
+                request_serializer=tensord_dot_v1_dot_admin__service__pb2.SetCapacityRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_admin__service__pb2.PlaceStats.FromString,
+                )
+        self.Usage = channel.unary_unary(
+                '/tensord.v1.AdminService/Usage',
+                request_serializer=tensord_dot_v1_dot_admin__service__pb2.UsageRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_admin__service__pb2.UsageResponse.FromString,
+                )
+        self.Spaces = channel.unary_unary(
+                '/tensord.v1.AdminService/Spaces',
+                request_serializer=tensord_dot_v1_dot_admin__service__pb2.SpacesRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_admin__service__pb2.SpacesResponse.FromString,
+                )
+        self.SetSpace = channel.unary_unary(
+                '/tensord.v1.AdminService/SetSpace',
+                request_serializer=tensord_dot_v1_dot_admin__service__pb2.SetSpaceRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_admin__service__pb2.SpaceInfo.FromString,
+                )
+        self.RemoveSpace = channel.unary_unary(
+                '/tensord.v1.AdminService/RemoveSpace',
+                request_serializer=tensord_dot_v1_dot_admin__service__pb2.RemoveSpaceRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_admin__service__pb2.RemoveSpaceResponse.FromString,
+                )
 
 
 class AdminServiceServicer(object):
-    """Every call here is safe to retry, and none changes a tensor's value or revision.
-    Release, Compact and Snapshot need an admin token, if the server has tokens; the rest, any token.
+    """Every call here is safe to retry, and none changes a tensor's value or revision, though SetSpace
+    and SetCapacity may evict. Those two, RemoveSpace, Release, Compact and Snapshot need an admin
+    token, if the server has tokens; the rest, any token.
     A place is "cpu", "gpu:N", "gpu_pinned" or "disk"; one that the server lacks is INVALID_ARGUMENT.
     """
 
@@ -111,6 +138,42 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetCapacity(self, request, context):
+        """Grows or shrinks a place, until the server stops. To shrink it compacts, evicts and spills.
+        OUT_OF_MEMORY if the rest does not fit, and the capacity then stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Usage(self, request, context):
+        """Says what a prefix holds on this server, and each of its children.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Spaces(self, request, context):
+        """Lists the spaces: the prefixes that have a policy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetSpace(self, request, context):
+        """Makes a prefix a space, or replaces its policy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveSpace(self, request, context):
+        """Ends a prefix's policy. Its tensors stay. NOT_FOUND if it has none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -149,6 +212,31 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_admin__service__pb2.SnapshotResponse.SerializeToString,
             ),
+            'SetCapacity': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetCapacity,
+                    request_deserializer=tensord_dot_v1_dot_admin__service__pb2.SetCapacityRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_admin__service__pb2.PlaceStats.SerializeToString,
+            ),
+            'Usage': grpc.unary_unary_rpc_method_handler(
+                    servicer.Usage,
+                    request_deserializer=tensord_dot_v1_dot_admin__service__pb2.UsageRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_admin__service__pb2.UsageResponse.SerializeToString,
+            ),
+            'Spaces': grpc.unary_unary_rpc_method_handler(
+                    servicer.Spaces,
+                    request_deserializer=tensord_dot_v1_dot_admin__service__pb2.SpacesRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_admin__service__pb2.SpacesResponse.SerializeToString,
+            ),
+            'SetSpace': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetSpace,
+                    request_deserializer=tensord_dot_v1_dot_admin__service__pb2.SetSpaceRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_admin__service__pb2.SpaceInfo.SerializeToString,
+            ),
+            'RemoveSpace': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveSpace,
+                    request_deserializer=tensord_dot_v1_dot_admin__service__pb2.RemoveSpaceRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_admin__service__pb2.RemoveSpaceResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tensord.v1.AdminService', rpc_method_handlers)
@@ -157,8 +245,9 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Every call here is safe to retry, and none changes a tensor's value or revision.
-    Release, Compact and Snapshot need an admin token, if the server has tokens; the rest, any token.
+    """Every call here is safe to retry, and none changes a tensor's value or revision, though SetSpace
+    and SetCapacity may evict. Those two, RemoveSpace, Release, Compact and Snapshot need an admin
+    token, if the server has tokens; the rest, any token.
     A place is "cpu", "gpu:N", "gpu_pinned" or "disk"; one that the server lacks is INVALID_ARGUMENT.
     """
 
@@ -278,5 +367,90 @@ class AdminService(object):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/Snapshot',
             tensord_dot_v1_dot_admin__service__pb2.SnapshotRequest.SerializeToString,
             tensord_dot_v1_dot_admin__service__pb2.SnapshotResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SetCapacity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/SetCapacity',
+            tensord_dot_v1_dot_admin__service__pb2.SetCapacityRequest.SerializeToString,
+            tensord_dot_v1_dot_admin__service__pb2.PlaceStats.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Usage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/Usage',
+            tensord_dot_v1_dot_admin__service__pb2.UsageRequest.SerializeToString,
+            tensord_dot_v1_dot_admin__service__pb2.UsageResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Spaces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/Spaces',
+            tensord_dot_v1_dot_admin__service__pb2.SpacesRequest.SerializeToString,
+            tensord_dot_v1_dot_admin__service__pb2.SpacesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SetSpace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/SetSpace',
+            tensord_dot_v1_dot_admin__service__pb2.SetSpaceRequest.SerializeToString,
+            tensord_dot_v1_dot_admin__service__pb2.SpaceInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RemoveSpace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.AdminService/RemoveSpace',
+            tensord_dot_v1_dot_admin__service__pb2.RemoveSpaceRequest.SerializeToString,
+            tensord_dot_v1_dot_admin__service__pb2.RemoveSpaceResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -27,18 +27,22 @@ class Join(_message.Message):
     def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ..., stamps: bool = ..., index: bool = ...) -> None: ...
 
 class Joined(_message.Message):
-    __slots__ = ("session", "regions", "cards", "outlives_server", "index_region")
+    __slots__ = ("session", "regions", "cards", "outlives_server", "index_region", "is_limited", "index_epoch")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     CARDS_FIELD_NUMBER: _ClassVar[int]
     OUTLIVES_SERVER_FIELD_NUMBER: _ClassVar[int]
     INDEX_REGION_FIELD_NUMBER: _ClassVar[int]
+    IS_LIMITED_FIELD_NUMBER: _ClassVar[int]
+    INDEX_EPOCH_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     cards: _containers.RepeatedCompositeFieldContainer[CardRegion]
     outlives_server: bool
     index_region: int
-    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ..., outlives_server: bool = ..., index_region: _Optional[int] = ...) -> None: ...
+    is_limited: bool
+    index_epoch: int
+    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ..., outlives_server: bool = ..., index_region: _Optional[int] = ..., is_limited: bool = ..., index_epoch: _Optional[int] = ...) -> None: ...
 
 class CardRegion(_message.Message):
     __slots__ = ("place", "uuid", "nbytes", "page_bytes")
@@ -93,16 +97,18 @@ class LocalRequest(_message.Message):
     def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., call: _Optional[int] = ..., unpin: _Optional[_Iterable[int]] = ..., abandon: _Optional[_Iterable[int]] = ..., cards: _Optional[_Iterable[int]] = ..., reads: _Optional[int] = ..., read_cells: _Optional[_Iterable[int]] = ..., read_names: _Optional[_Iterable[str]] = ..., has_strayed: bool = ...) -> None: ...
 
 class LocalReply(_message.Message):
-    __slots__ = ("body", "error", "reservation", "more")
+    __slots__ = ("body", "error", "reservation", "more", "may_read_all")
     BODY_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     RESERVATION_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    MAY_READ_ALL_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     error: Error
     reservation: Reservation
     more: bool
-    def __init__(self, body: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., reservation: _Optional[_Union[Reservation, _Mapping]] = ..., more: bool = ...) -> None: ...
+    may_read_all: bool
+    def __init__(self, body: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., reservation: _Optional[_Union[Reservation, _Mapping]] = ..., more: bool = ..., may_read_all: bool = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("reason", "message")

@@ -149,6 +149,11 @@ class TensorServiceStub(object):
                 request_serializer=tensord_dot_v1_dot_tensor__service__pb2.RenameRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_tensor__pb2.TensorInfo.FromString,
                 )
+        self.Touch = channel.unary_unary(
+                '/tensord.v1.TensorService/Touch',
+                request_serializer=tensord_dot_v1_dot_tensor__service__pb2.TouchRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.TouchResponse.FromString,
+                )
         self.Publish = channel.stream_unary(
                 '/tensord.v1.TensorService/Publish',
                 request_serializer=tensord_dot_v1_dot_tensor__service__pb2.PublishStreamRequest.SerializeToString,
@@ -348,6 +353,14 @@ class TensorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Touch(self, request, context):
+        """Counts as a use of all that a prefix covers, and may start its time to live again. No name's
+        revision changes. It is safe to retry, and with a time to live it needs a write token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Publish(self, request_iterator, context):
         """Binds a set of tensors under a prefix, all at one revision.
         """
@@ -481,6 +494,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     servicer.Rename,
                     request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.RenameRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_tensor__pb2.TensorInfo.SerializeToString,
+            ),
+            'Touch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Touch,
+                    request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.TouchRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_tensor__service__pb2.TouchResponse.SerializeToString,
             ),
             'Publish': grpc.stream_unary_rpc_method_handler(
                     servicer.Publish,
@@ -902,6 +920,23 @@ class TensorService(object):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.TensorService/Rename',
             tensord_dot_v1_dot_tensor__service__pb2.RenameRequest.SerializeToString,
             tensord_dot_v1_dot_tensor__pb2.TensorInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Touch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.TensorService/Touch',
+            tensord_dot_v1_dot_tensor__service__pb2.TouchRequest.SerializeToString,
+            tensord_dot_v1_dot_tensor__service__pb2.TouchResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

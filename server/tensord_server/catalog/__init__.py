@@ -6,7 +6,7 @@ from tensord_server.catalog.entries import Attrs, Binding, Entry, SetRecord, Sta
 from tensord_server.catalog.frozen import Frozen, Retained
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.catalog.recorder import Commit
-from tensord_server.catalog.rewrites import Merge
+from tensord_server.catalog.rewrites import Merge, Renewal
 from tensord_server.catalog.transactions import Transaction
 from tensord_server.catalog.versions import Version
 
@@ -22,6 +22,7 @@ __all__ = [
     "Leaf",
     "Merge",
     "Names",
+    "Renewal",
     "Retained",
     "SetRecord",
     "Status",

@@ -91,6 +91,7 @@ class Catalog(State):
             self.revision = max(time.time_ns() // 1000, contents.revision) + 1
             self._table.replace("", None, contents.names.leaves)
             self._prefixes.removals.update(contents.removals)
+            self.spaces = contents.spaces
             for prefix, record in contents.sets.items():
                 older = [Frozen(prefix, *version) for version in contents.history.get(prefix, ())]
                 self._prefixes.put(prefix, record, record.revision, older)

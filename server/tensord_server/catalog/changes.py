@@ -7,6 +7,7 @@ from tensord_server.catalog.entries import SetRecord
 from tensord_server.catalog.frozen import Retained
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.catalog.names import overlap
+from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
 
 
@@ -23,6 +24,7 @@ class Change:
     expires: float | None = None  # The deadline of what it binds.
     retained: Sequence[Leaf] = ()  # What the sets' older versions have gained...
     forgotten: Sequence[Leaf] = ()  # ...and lost.
+    renewed: Sequence[Leaf] = ()  # Their deadlines alone have changed.
 
     def concerns(self, prefix: str) -> bool:
         return any(overlap(prefix, other) for other in (*self.names, *self.prefixes))
@@ -40,6 +42,7 @@ class Contents:
     sets: dict[str, SetRecord] = field(default_factory=dict)
     removals: dict[str, int] = field(default_factory=dict)  # See `Prefixes.removals`.
     history: dict[str, list[Retained]] = field(default_factory=dict)  # By prefix, newest first.
+    spaces: dict[str, Policy] = field(default_factory=dict)
 
     def leaves(self) -> list[Leaf]:
         """Those of the names, and of the older versions."""

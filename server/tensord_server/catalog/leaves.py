@@ -21,14 +21,15 @@ LEAF_NAMES = 64  # A change to one name copies its leaf.
 Row = tuple[str, Entry, Holder | None]  # The entry may be another name's; see `Entry.on`.
 
 _NONE: frozenset[Holder] = frozenset()
-_bound, _revision = attrgetter("binding.revision"), attrgetter("revision")
+_bound, _revision, _nbytes = map(attrgetter, ("binding.revision", "revision", "nbytes"))
 
 
 class Leaf:
     """Some names, with a summary of them. Only the summary ever changes, under the catalog's lock.
 
     A write through one name raises the revision of its aliases too, wherever they lie. So holders
-    that have other names are listed in `aliased`, and are asked each time.
+    that have other names are listed in `aliased`, and are asked each time. So are those whose size
+    may change.
     """
 
     __slots__ = (
@@ -38,6 +39,7 @@ class Leaf:
         "heap_bytes",
         "holders",
         "latest",
+        "nbytes",
         "soonest",
         "text",
     )
@@ -48,6 +50,7 @@ class Leaf:
         self.text, self.entries, self.holders = text, entries, holders
         self.latest = 0  # The highest revision, but for writes through other names.
         self.soonest = math.inf  # The first expiry.
+        self.nbytes = 0  # Of the holders that are not `aliased`.
         self.heap_bytes = 0
         self.has_declared = False
         self.aliased = _NONE
@@ -124,6 +127,8 @@ class Leaf:
         if self.aliased or (at is not None and self.entries[at].binding.expires == self.soonest):
             return leaf._summarized(self.aliased)
         leaf.latest = entry.binding.revision
+        new, old = holders[start], None if at is None else self.holders[at]
+        leaf.nbytes = self.nbytes + (new.nbytes if new else 0) - (old.nbytes if old else 0)
         leaf.soonest = min(self.soonest, entry.binding.expires or math.inf)
         leaf.has_declared = self.has_declared or entry.declared is not None
         return leaf.untracked()
@@ -147,8 +152,16 @@ class Leaf:
         leaf.latest, leaf.soonest = max(self.latest, after.latest), min(self.soonest, after.soonest)
         leaf.heap_bytes = self.heap_bytes + after.heap_bytes
         leaf.has_declared = self.has_declared or after.has_declared
-        leaf.aliased = (self.aliased | after.aliased) or _NONE
+        leaf.nbytes = self.nbytes + after.nbytes
+        if self.aliased or after.aliased:
+            leaf.alias(self.aliased | after.aliased)
         return leaf.untracked()
+
+    def alias(self, holders: Collection[Holder]) -> None:
+        """Adds its own among these to `aliased`."""
+        own = list(filter(None, self.holders))
+        self.aliased = (self.aliased | frozenset(filter(holders.__contains__, own))) or _NONE
+        self.nbytes = sum([holder.nbytes for holder in own if holder not in self.aliased])
 
     def untracked(self) -> "Leaf":
         untrack(self)
@@ -162,7 +175,9 @@ class Leaf:
         self.soonest = min([entry.binding.expires or math.inf for entry in distinct])
         self.has_declared = any([entry.declared for entry in distinct])  # noqa: C419  It is faster.
         if aliased:
-            self.aliased = frozenset(filter(aliased.__contains__, holders)) or _NONE
+            self.alias(aliased)
+        else:
+            self.nbytes = sum(map(_nbytes, holders))
         return self.untracked()
 
 

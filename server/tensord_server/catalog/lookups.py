@@ -12,6 +12,7 @@ from tensord_server.catalog.leaves import Names
 from tensord_server.catalog.names import check_name, parent, prefixes, span
 from tensord_server.catalog.prefixes import Prefixes
 from tensord_server.catalog.table import Run, Table
+from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
 
 
@@ -24,6 +25,7 @@ class Lookups:
         # The prefixes of cluster sets, held here or not, each with its newest known revision.
         # The dict is replaced, and never changed.
         self.shared: dict[str, int] = {}
+        self.spaces: dict[str, Policy] = {}  # It too is replaced, and never changed.
         self._lock = threading.RLock()
         self._table = Table()
         self._prefixes = Prefixes(self._table)
@@ -77,6 +79,28 @@ class Lookups:
         """The names below a prefix. The empty prefix is above all names."""
         with self._lock:
             return self._table.between(*span(prefix))
+
+    def covered(self, prefix: str) -> Names:
+        """`under`, and the tensor that has the prefix itself for a name."""
+        with self._lock:
+            itself = self._table.between(prefix, prefix + "\0") if prefix in self else Names()
+            return (
+                Names([*itself.leaves, *self.under(prefix).leaves])
+                if itself
+                else self.under(prefix)
+            )
+
+    def set_over(self, prefix: str) -> str | None:
+        """The outermost set that is this prefix, or covers it."""
+        sets, found = self._prefixes.sets, None
+        for above in prefixes(prefix) if sets else ():
+            found = above if above in sets else found
+        return found
+
+    def sets_at(self, prefix: str) -> list[str]:
+        """Those that the prefix covers."""
+        with self._lock:
+            return [prefix] * (prefix in self._prefixes.sets) + self._prefixes.sets_under(prefix)
 
     def first_under(self, prefix: str) -> str | None:
         with self._lock:
@@ -176,4 +200,4 @@ class Lookups:
             removals = dict(dict.items(self._prefixes.removals))
             history = {p: list(map(Frozen.now, old)) for p, old in self._prefixes.older.items()}
             names = Names(self._table.leaves.copy())
-            return Contents(self.revision, names, sets, removals, history)
+            return Contents(self.revision, names, sets, removals, history, self.spaces)

@@ -81,11 +81,14 @@ def prefixes(name: str) -> Iterator[str]:
         name = name.rpartition("/")[0]
 
 
+def covers(prefix: str, name: str) -> bool:
+    """The empty prefix covers all."""
+    return not prefix or name == prefix or name.startswith(f"{prefix}/")
+
+
 def overlap(first: str, second: str) -> bool:
     """Whether one of two prefixes covers the other. The empty one covers all."""
-    if not (first and second):
-        return True
-    return f"{first}/".startswith(f"{second}/") or second.startswith(f"{first}/")
+    return covers(first, second) or covers(second, first)
 
 
 def parent(name: str) -> str:

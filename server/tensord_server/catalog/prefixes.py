@@ -62,6 +62,13 @@ class Prefixes:
             self.changed_removals.add(above)
             self.removals[above] = max(revision, self.removals.get(above, 0))
 
+    def renew(self, prefix: str, expires: float) -> None:
+        if (record := self.sets[prefix]).expires is not None:
+            self._deadlines.remove((record.expires, prefix))
+        self.sets[prefix] = record._replace(expires=expires)
+        self._deadlines.add((expires, prefix))
+        self.changed_sets.add(prefix)
+
     def set_older(self, prefix: str, older: Sequence[Frozen]) -> None:
         self.changed_sets.add(prefix)
         if older or prefix in self.older:

@@ -10,6 +10,7 @@ from typing import Protocol
 from tensord_server.catalog.entries import SetRecord
 from tensord_server.catalog.frozen import Frozen
 from tensord_server.catalog.leaves import Leaf
+from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
 
 
@@ -27,6 +28,7 @@ class Commit:
     # Each with the revisions of its older versions. None: it is no set any more.
     sets: Mapping[str, tuple[SetRecord, list[int]] | None] = field(default_factory=dict)
     removals: Mapping[str, int] = field(default_factory=dict)  # 0: it has none any more.
+    spaces: Mapping[str, Policy | None] | None = None  # None for a prefix: it is no space any more.
 
 
 class Recorder(Protocol):

@@ -1,4 +1,4 @@
-"""Changes to some of the names in many leaves: a merge, and expiry.
+"""Changes to some of the names in many leaves: a merge, a renewal, and expiry.
 
 Each is worked out once with no lock held, and remembers what it made of every leaf. Under the lock
 it runs again, which costs a lookup for each leaf that has not changed meanwhile.
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter, itemgetter
 
+from tensord_server.catalog.entries import Binding, Entry
 from tensord_server.catalog.leaves import Leaf, Names, Row
 from tensord_server.catalog.names import parent, prefixes, span
 from tensord_server.catalog.table import Run
@@ -99,6 +100,28 @@ class Merge:
         leaves = list(Names.of(rows, leaf.aliased | new.aliased(), len(kept) + len(new)).leaves)
         gaining = [one for one in leaves if any(e.binding is binding for e in one.entries)]
         return Outcome(leaves=leaves, gaining=gaining, removed=list(Names.of(gone).leaves))
+
+
+class Renewal:
+    """Gives names a new deadline. They keep their revisions."""
+
+    def __init__(self, prefix: str, expires: float) -> None:
+        self.prefix, self.expires = prefix, expires
+        self._entries: dict[Entry, Entry] = {}
+        self._memory = _Memory()
+
+    def over(self, present: Names) -> list[Leaf]:
+        outcomes = (
+            self._memory.of(one, None, partial(self._rewrite, one)) for one in present.leaves
+        )
+        return [outcome.leaves[0] for outcome in outcomes]
+
+    def _rewrite(self, leaf: Leaf) -> Outcome:
+        for old in set(leaf.entries) - self._entries.keys():
+            binding = Binding(self.expires, old.binding.revision)
+            self._entries[old] = Entry(old.tensor, old.declared, binding).untracked()
+        entries = map(self._entries.__getitem__, leaf.entries)
+        return Outcome(leaves=[Leaf.of(leaf.names(), entries, leaf.holders, leaf.aliased)])
 
 
 class Expiry:

@@ -13,10 +13,11 @@ from tensord_server.catalog.frozen import Frozen
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.catalog.names import common_parent, heap_bytes, parent, span
 from tensord_server.catalog.recorder import Commit
-from tensord_server.catalog.rewrites import Expiry, Merge
+from tensord_server.catalog.rewrites import Expiry, Merge, Renewal
 from tensord_server.catalog.state import State
 from tensord_server.catalog.table import Run
 from tensord_server.catalog.versions import Version
+from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
 
 
@@ -67,14 +68,44 @@ class Transaction:
         self._remove(name, revision)
         self._end(Change(revision, (name,), removed=(old,)))
 
-    def touch(self, holder: Holder, name: str) -> None:
+    def touch(self, holder: Holder, name: str, *, resizes: bool = False) -> None:
         """Records a write in place through that name, which all the holder's aliases see."""
         holder.revision = revision = self._begin(0, 0)
         if recorder := self._catalog.recorder:
             recorder.written(holder)
         if leaf := self._catalog._table.leaf_with(name, holder):
             leaf.latest = revision
+            if resizes:
+                leaf.alias((holder,))
         self._end(Change(revision, (name,), written=holder))
+
+    def renew(self, renewal: Renewal) -> int:
+        """Gives all that the prefix covers the new deadline. Returns how many names those are."""
+        catalog, prefix, prefixes = self._catalog, renewal.prefix, self._catalog._prefixes
+        catalog.check_unshared(parent(prefix))
+        self._check_unshared(prefix, Names(), replacing=True)
+        leaves, sets = renewal.over(catalog.covered(prefix)), catalog.sets_at(prefix)
+        if (commit := self._recording()) and catalog.recorder:
+            commit.rows = catalog.recorder.encode(leaves)
+        revision, own = self._begin(0, 0, texts=self._attrs_of(sets)), int(prefix in catalog)
+        if own:
+            catalog._table.replace(prefix, prefix + "\0", leaves[:1])
+        if leaves[own:]:
+            catalog._table.replace(*span(prefix), leaves[own:])
+        for one in sets:
+            prefixes.renew(one, renewal.expires)
+        self._end(Change(revision, (), [prefix], expires=renewal.expires, renewed=leaves))
+        return len(Names(leaves))
+
+    def set_space(self, prefix: str, policy: Policy | None) -> None:
+        """None removes it."""
+        catalog = self._catalog
+        if commit := self._recording():
+            commit.spaces = {prefix: policy}
+        revision = self._begin(0, 0, texts=[prefix])
+        spaces = {**catalog.spaces, prefix: policy}
+        catalog.spaces = {other: one for other, one in spaces.items() if one is not None}
+        self._end(Change(revision))
 
     def detach(self, holder: Holder, copy: Holder) -> None:
         """Gives the frozen versions a copy in place of a holder. The caller has both alone."""
@@ -116,12 +147,12 @@ class Transaction:
         self._catalog.revision = max(self._catalog.revision, revision - 1)
         self._replace(prefix, version, revision)
 
-    def drop_all(self, prefix: str) -> int:
-        """Unbinds the name and all under it, and returns how many those were."""
+    def drop_all(self, prefix: str, *, itself: bool = True) -> int:
+        """Unbinds the name itself and all under it, and returns how many those were."""
         catalog = self._catalog
         before = len(catalog)
         self._check_unshared(prefix, Names(), replacing=True, removal=True)
-        self._replace(prefix, None, None, itself=catalog.find(prefix))
+        self._replace(prefix, None, None, catalog.find(prefix) if itself else None)
         return before - len(catalog)
 
     def merge(self, merge: Merge, *, as_set: bool = True, source: str = "") -> int:
@@ -275,7 +306,7 @@ class Transaction:
     def _mark_aliased(self, holder: Holder, names: Collection[str]) -> None:
         for name in names:
             if leaf := self._catalog._table.leaf_with(name, holder):
-                leaf.aliased |= {holder}
+                leaf.alias((holder,))
 
     def _check_unshared(
         self, prefix: str, added: Names, *, replacing: bool, removal: bool = False

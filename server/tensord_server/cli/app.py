@@ -17,6 +17,7 @@ from tensord_server.cli import (
     places,
     serve,
     snapshot,
+    spaces,
     top,
     transfer,
     versions,
@@ -31,7 +32,8 @@ for _command in (
     *(names.ls, names.stat, names.rm),
     *(transfer.load, transfer.save, versions.history, versions.rollback),
     *(places.stats, places.pins, places.map_, places.release, places.compact),
-    *(top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica),
+    *(places.set_capacity, spaces.du, spaces.spaces, spaces.set_space, spaces.remove_space),
+    *(spaces.touch, top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica),
 ):
     app.command(_command.__name__.rstrip("_").replace("_", "-"))(client_command(_command))
 

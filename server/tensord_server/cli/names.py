@@ -30,10 +30,21 @@ def ls(
 
 def _listing(infos: list[TensorInfo]) -> Iterator[str]:
     if infos:
+        firsts: dict[int, TensorInfo] = {}  # By holder.
         rows = [(i.name, _dtype(i), str(list(i.shape)), _place(i), _size(i)) for i in infos]
-        yield from columns([("NAME", "DTYPE", "SHAPE", "PLACE", "SIZE"), *rows], right=[4])
-    nbytes = sum(info.nbytes for info in infos if info.initialized)
+        notes = [_sharing(i, firsts.setdefault(i.holder_id, i)) for i in infos]
+        header = ("NAME", "DTYPE", "SHAPE", "PLACE", "SIZE", "")
+        yield from columns(
+            [header, *((*r, n) for r, n in zip(rows, notes, strict=True))], right=[4]
+        )
+    nbytes = sum({info.holder_id: info.capacity_bytes for info in infos}.values())
     yield f"{counted(len(infos), 'tensor')}, {format_size(nbytes)}"
+
+
+def _sharing(info: TensorInfo, first: TensorInfo) -> str:
+    if info.initialized and first is not info:
+        return f"shares memory with {first.name}"
+    return f"holds {format_size(info.capacity_bytes)}" * (info.capacity_bytes > info.nbytes)
 
 
 def stat(client: Client, name: Annotated[str, Argument(metavar="NAME")]) -> None:

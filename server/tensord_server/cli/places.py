@@ -1,6 +1,6 @@
-"""`stats`, `pins`, `map`, `release` and `compact`: the commands about places.
+"""`stats`, `pins`, `map`, `release`, `compact` and `set-capacity`: the commands about places.
 
-Each acts on one place or on all of them, and its JSON is a list either way.
+All but the last act on one place or on all of them, and their JSON is a list either way.
 """
 
 from collections.abc import Callable
@@ -111,6 +111,19 @@ def compact(
         [{"place": name, **asdict(result)} for name, result in results.items()],
         [f"{name}: {_outcome(result)}" for name, result in results.items()],
     )
+
+
+def set_capacity(
+    client: Client,
+    place: Annotated[str, Argument(metavar="PLACE", help="Such as cpu.")],
+    size: Annotated[str, Argument(metavar="SIZE", help="Such as 8GiB.")],
+) -> None:
+    """Grow or shrink a place, until the server stops."""
+    with client.connect() as store, progress("resizing"):
+        found = store.set_capacity(place, size)
+    capacity, used = format_size(found.capacity_bytes), format_size(found.allocated_bytes)
+    note = f"to keep it, give the next server --place {found.place}={size}"
+    client.report(asdict(found), [f"{found.place}: {used} of {capacity} allocated; {note}"])
 
 
 def _outcome(result: CompactResult) -> str:

@@ -13,7 +13,7 @@ from typer import Option
 import tensord_server
 from tensord._common.addresses import DEFAULT_ADDRESS
 from tensord._common.sizes import format_size
-from tensord.credentials import Tls, read_tokens
+from tensord.credentials import Tls, read_token_lines
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_TENSORS
 from tensord_server.cli import tuning
@@ -123,16 +123,21 @@ def serve(
         ),
     ] = None,
     log_level: Annotated[
-        LogLevel, _option("log-level", "At debug, refused calls are logged.", case_sensitive=False)
+        LogLevel,
+        _option("log-level", "At debug, each failed call is logged.", case_sensitive=False),
     ] = LogLevel.info,
     log_format: Annotated[
         LogFormat, _option("log-format", "How the log is written.", case_sensitive=False)
     ] = LogFormat.text,
 ) -> None:
-    """Run a server until SIGINT or SIGTERM."""
+    """Run a server until SIGINT or SIGTERM. On SIGHUP it reads its token files again."""
     start_logging(log_level, log_format)
     token_files = {"read": read_token_file, "write": token_file, "admin": admin_token_file}
-    signals = _catch_signals()
+
+    def tokens() -> dict[str, list[str]]:
+        return {role: read_token_lines(path) for role, path in token_files.items() if path}
+
+    signals = _catch_signals(reloads=any(token_files.values()))
     tuning.before_boot()
     with tensord_server.Server(
         _parse_places(place or []),
@@ -148,7 +153,7 @@ def serve(
         memory_dir=memory_dir,
         snapshot_every=snapshot_every,
         http=http,
-        tokens={role: read_tokens(path) for role, path in token_files.items() if path},
+        tokens=tokens(),
         tls=_parse_tls(tls_cert, tls_key, tls_client_ca),
         insecure=insecure,
         etcd=etcd or None,
@@ -166,7 +171,13 @@ def serve(
         if server.http_address:
             where += f" with its page at http{'s' * bool(tls_cert)}://{server.http_address}"
         print(f"tensord {version('tensord')} serving {sizes} on {where}", flush=True)
-        log.info("stopping on %s", signal.Signals(os.read(signals, 1)[0]).name)
+        while (received := signal.Signals(os.read(signals, 1)[0])) is signal.SIGHUP:
+            try:
+                server.set_tokens(tokens())
+                log.info("read the token files again")
+            except InvalidArgument as error:
+                log.error("the tokens stay as they were: %s", error)
+        log.info("stopping on %s", received.name)
     log.info("stopped")
 
 
@@ -198,11 +209,11 @@ def _parse_places(options: list[str]) -> dict[str, str]:
     return places
 
 
-def _catch_signals() -> int:
-    """A descriptor that gives each SIGINT's or SIGTERM's number, whichever thread it reaches."""
+def _catch_signals(*, reloads: bool) -> int:
+    """A descriptor that gives each signal's number, whichever thread it reaches."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * reloads):
         signal.signal(number, lambda *_: None)
     return reader

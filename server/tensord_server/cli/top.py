@@ -17,6 +17,7 @@ from tensord import (
     InvalidArgument,
     PageMap,
     PlaceStats,
+    SpaceInfo,
     Store,
     TensordError,
     Unavailable,
@@ -26,6 +27,7 @@ from tensord._common.sizes import format_size
 from tensord_server.cli.client import Client
 from tensord_server.cli.cluster import cluster_lines
 from tensord_server.cli.output import columns, counted, printable
+from tensord_server.cli.spaces import space_lines
 from tensord_server.cli.versions import draft_lines, retained_lines
 from tensord_server.defaults import NO_CLUSTER
 from tensord_server.pin_summary import Reader, by_reader
@@ -48,6 +50,7 @@ class _Frame:
     readers: list[Reader]
     drafts: list[DraftInfo]
     retained: list[VersionInfo]
+    spaces: list[SpaceInfo]
     cluster: ClusterInfo | None
     cluster_trouble: str
 
@@ -72,6 +75,7 @@ def top(
                 "readers": [vars(r) | {"largest": r.largest[0].name} for r in frame.readers],
                 "drafts": list(map(asdict, frame.drafts)),
                 "retained": list(map(asdict, frame.retained)),
+                "spaces": list(map(asdict, frame.spaces)),
             }
             client.report(data | ({"cluster": asdict(frame.cluster)} if frame.cluster else {}), [])
         elif sys.stdout.isatty() and not console.is_dumb_terminal:
@@ -112,10 +116,10 @@ def _look(store: Store, *, with_maps: bool) -> _Frame:
     readers = [r for stats in places for r in by_reader(stats.place, store.pins(stats.place))]
     readers.sort(key=lambda reader: -reader.nbytes)
     try:
-        versions = store.drafts(), store.retained()
-    except (Unavailable, InvalidArgument):  # The first release has neither.
-        versions = [], []
-    frame = partial(_Frame, places, maps, readers, *versions)
+        tables = store.drafts(), store.retained(), store.spaces()
+    except (Unavailable, InvalidArgument):  # The first release has none of them.
+        tables = [], [], []
+    frame = partial(_Frame, places, maps, readers, *tables)
     try:
         return frame(store.cluster(), "")
     except Unavailable as error:
@@ -132,6 +136,7 @@ def _draw(frame: _Frame, console: "Console", height: float) -> "Text":
         cluster = [f"cluster: {frame.cluster_trouble}"]
     tables = [
         *_table(cluster, height / 3, "tensord cluster"),
+        *_table(space_lines(frame.spaces), height / 6, "tensord spaces"),
         *_table(draft_lines(frame.drafts), height / 6, "--json"),
         *_table(retained_lines(frame.retained), height / 6, "--json"),
     ]

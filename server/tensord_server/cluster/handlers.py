@@ -36,11 +36,12 @@ class Handlers:
     def describe(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.Manifest:
         return self._replicas.manifest(request.version)
 
-    def cluster(self, *_: object) -> pb.ClusterResponse:
+    def cluster(self, _: Store, __: pb.ClusterRequest, caller: Caller) -> pb.ClusterResponse:
         sent = self._serving.sent_bytes, self._serving.sent_for_bytes
         traffic = Traffic(*sent, self._pulls.pulled_bytes, self._pulls.pulled_for_bytes)
-        summary = replace(self._mirror.refresh().summary(), traffic=traffic)
-        return pb.ClusterResponse(**asdict(summary))
+        summary = self._mirror.refresh().summary()
+        visible = tuple(one for one in summary.sets if caller.grant.may_read(one.prefix))
+        return pb.ClusterResponse(**asdict(replace(summary, sets=visible, traffic=traffic)))
 
     def drop_replica(
         self, _: Store, request: pb.DropReplicaRequest, __: Caller

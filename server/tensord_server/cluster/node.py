@@ -60,7 +60,9 @@ class Node:
         )
         publisher = Publisher(store, etcd, mirror, membership, replicas, peers, reconciler)
         descriptions = Descriptions(mirror, peers)
-        store.resolver = ClusterResolver(store, mirror, replicas, pulls, descriptions, publisher)
+        store.resolver = ClusterResolver(
+            store, mirror, replicas, pulls, descriptions, publisher, reconciler
+        )
         self.serving = Serving(store, replicas)
         self.handlers = Handlers(mirror, replicas, pulls, self.serving, reconciler)
 
@@ -70,6 +72,9 @@ class Node:
         self.mirror.start()
         self._membership.start(address, instance)
         self._reconciler.start()
+
+    def set_peer_token(self, token: str | None) -> None:
+        self._peers.set_token(token)
 
     def stop(self) -> None:
         with ExitStack() as steps:

@@ -21,6 +21,7 @@ class Peers:
         self._lock = threading.Lock()
         self._servers: dict[str, Member] = {}
         self._links: dict[_Peer, Link] = {}
+        self._outdated: list[Link] = []  # They have an older token, and may still be in use.
         self._calls: dict[Cancellation, _Peer] = {}
         self._closed = False
 
@@ -55,6 +56,13 @@ class Peers:
                 del self._calls[call]
             self._close_unused()
 
+    def set_token(self, token: str | None) -> None:
+        with self._lock:
+            if token != self._token:
+                self._outdated += self._links.values()
+                self._token, self._links = token, {}
+        self._close_unused()
+
     def follow(self, view: View) -> None:
         with self._lock:
             self._servers = {} if self._closed else view.servers
@@ -72,5 +80,7 @@ class Peers:
         with self._lock:
             gone = self._links.keys() - self._servers.items() - set(self._calls.values())
             links = [self._links.pop(peer) for peer in gone]
+            if not self._calls:
+                links, self._outdated = links + self._outdated, []
         for link in links:
             link.close()

@@ -147,7 +147,7 @@ class Pulls:
             lacking = {k: v for k, v in zip(keys, members.values, strict=True) if k not in kept}
             nbytes = sum(value.nbytes for value in lacking.values())
             # History would go with the replaced version, so it is spilled instead, if it can be.
-            can_spill = record.keep > 1 and place.evict is not None
+            can_spill = record.keep > 1 and place.disk is not None
             if place.allocator.allocated_bytes + nbytes > place.sure_bytes and not can_spill:
                 self._replicas.drop_replaced(prefix, orphan_too=True)
             place.warm_up(nbytes)

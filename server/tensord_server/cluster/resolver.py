@@ -5,23 +5,27 @@ call on the server's own names and sets does not ask.
 """
 
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from tensord.errors import Timeout, Unavailable
+from tensord.errors import TensordError, Timeout, Unavailable
 from tensord_server.catalog import Version
 from tensord_server.catalog.names import check_name, check_prefix, overlap
 from tensord_server.cluster.descriptions import Descriptions
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.publisher import Publisher
 from tensord_server.cluster.pulls import Pulls
+from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.sources import Unwanted
 from tensord_server.store.members import Members
 from tensord_server.store.resolver import PublishOptions, Resolver, Wanted
 from tensord_server.store.store import Store
 from tensord_server.tensors.incoming import Receiver
+
+_DROP_WAIT_S = 2.0
 
 
 class ClusterResolver(Resolver):
@@ -33,7 +37,9 @@ class ClusterResolver(Resolver):
         pulls: Pulls,
         descriptions: Descriptions,
         publisher: Publisher,
+        reconciler: Reconciler,
     ) -> None:
+        self._reconciler = reconciler
         self._descriptions = descriptions
         self._publisher = publisher
         self._store = store
@@ -73,6 +79,23 @@ class ClusterResolver(Resolver):
 
     def publish(self, members: Members, receiver: Receiver, options: PublishOptions) -> int:
         return self._publisher.publish(members, receiver, options)
+
+    def is_surplus(self, prefix: str) -> bool:
+        record = (view := self._mirror.view).sets.get(prefix)
+        if record is None or record.version != self._catalog.version_at(prefix):
+            return False
+        return len(view.replicas(record.version)) > record.replicas
+
+    def drop_surplus(self, prefix: str) -> bool:
+        def drop() -> None:
+            with suppress(TensordError):
+                self._reconciler.drop_replica(prefix)
+
+        # It waits for the set's readers, and one of those may be the request that needs the room.
+        thread = threading.Thread(target=drop, name="tensord-eviction", daemon=True)
+        thread.start()
+        thread.join(_DROP_WAIT_S)
+        return not self._catalog.version_at(prefix)
 
     def delete(self, prefix: str, if_revision: int | None) -> int | None:
         for shared in self._sets_touching(prefix, must_know=True):

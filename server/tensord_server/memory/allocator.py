@@ -61,6 +61,7 @@ class Allocator:
         self.backing = backing
         self.page_bytes = backing.page_bytes
         self.capacity_bytes = capacity_bytes - capacity_bytes % self.page_bytes
+        self._peak_capacity_bytes = self.capacity_bytes
         self.allocated_bytes = self.peak_allocated_bytes = 0
         self.reserved_bytes = self.peak_reserved_bytes = 0
         self.pinned_bytes = 0  # The `Ledger` keeps it.
@@ -160,6 +161,13 @@ class Allocator:
     def repay(self, nbytes: int) -> None:
         """Takes no lock, so a finalizer may call it."""
         self._repaid.append(nbytes)
+
+    def set_capacity(self, capacity_bytes: int) -> None:
+        """In whole pages. What it loses must have been lent."""
+        with self._lock:
+            self._lent_bytes -= max(0, self.capacity_bytes - capacity_bytes)
+            self.capacity_bytes = capacity_bytes
+            self._peak_capacity_bytes = max(self._peak_capacity_bytes, capacity_bytes)
 
     @property
     def lent_bytes(self) -> int:
@@ -282,7 +290,7 @@ class Allocator:
             assert all(edge % self.page_bytes == 0 for gap in self._cold for edge in gap)
             assert self.allocated_bytes == sum(end - start for start, end in used)
             assert self.reserved_bytes == span - self._cold.total
-            ceiling = self.capacity_bytes + OVERSHOOT_PAGES * self.page_bytes
+            ceiling = self._peak_capacity_bytes + OVERSHOOT_PAGES * self.page_bytes
             assert self.reserved_bytes <= self.peak_reserved_bytes <= ceiling
 
     def _register(self, start: int, size: int) -> Block:

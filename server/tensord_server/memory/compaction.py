@@ -98,7 +98,8 @@ class Compaction:
         if holder is None:
             return block.holder is None and not block.pins  # Freed: the step is no worse for it.
         try:
-            moved = self._allocator.move(block, target, partial(prepare_rescue, holder))
+            rescue = partial(prepare_rescue, holder, self._ledger.accounts)
+            moved = self._allocator.move(block, target, rescue)
         finally:
             self._ledger.unclaim((), (holder,))
         self.moved_bytes += block.size * moved

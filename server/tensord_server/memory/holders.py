@@ -19,6 +19,7 @@ from tensord._common.dtypes import Array, DType
 from tensord._common.places import gpu_ordinal
 from tensord.errors import OutOfMemory
 from tensord.results import PinInfo
+from tensord_server.memory.accounts import Accounts
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.views import View
 from tensord_server.memory.witness import NO_WITNESS
@@ -132,6 +133,7 @@ class Pin:
     label: str
     since: float
     mapped: Holder | None  # Set for a live mapping, which keeps the holder on this block.
+    nbytes: int  # Of the holder that had the block.
     call: int = 0  # The local call that made it.
     cell: int = 0  # Where a memory folder lists it.
 
@@ -176,6 +178,7 @@ class Ledger:
     """The counts of every holder and block, under one short lock."""
 
     def __init__(self) -> None:
+        self.accounts = Accounts()
         self.witness = NO_WITNESS
         self.free_slots: list[int] = []  # Those of holders that have died.
         self.watched: dict[Holder, Any] = {}  # It is the watcher's.
@@ -333,7 +336,8 @@ class Ledger:
         if mapped is not None:
             mapped.mappings += 1
             mapped.refs += 1
-        pin = Pin(next(self._numbers), block, owner, label, time.monotonic(), mapped)
+        nbytes = block.holder.nbytes if block.holder else block.size
+        pin = Pin(next(self._numbers), block, owner, label, time.monotonic(), mapped, nbytes)
         self._pins[pin.id] = pin
         return pin
 
@@ -344,7 +348,7 @@ class Ledger:
         if not block.pins:
             block.allocator.pinned_bytes -= block.size
             if block.holder is None:
-                block.allocator.free(block)
+                self._free([block])
         if pin.mapped is not None:
             pin.mapped.mappings -= 1
             self._drop((pin.mapped,))
@@ -360,11 +364,16 @@ class Ledger:
                 block.holder = None
                 if not block.pins:
                     if unused and unused[0].allocator is not block.allocator:
-                        unused[0].allocator.free(*unused)
+                        self._free(unused)
                         unused = []
                     unused.append(block)
         if unused:
-            unused[0].allocator.free(*unused)
+            self._free(unused)
+
+    def _free(self, blocks: list[Block]) -> None:
+        blocks[0].allocator.free(*blocks)
+        if self.accounts.is_used:
+            self.accounts.settle(blocks)
 
     def _grant(self, claim: Claim, ahead: list[Claim]) -> bool:
         alone = claim.exclusive

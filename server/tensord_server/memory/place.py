@@ -1,7 +1,7 @@
 """One place: its allocator, what happens when a request does not fit, and its figures.
 
-Such a request triggers Release, then drops caches, then as much Compact as it needs, then spill if
-there is a disk place, then a short wait for frees.
+Such a request triggers Release, and then drops caches. If the place is nearly full, it evicts, and
+then spills if there is a disk place. Last come as much Compact as it needs, and a short wait.
 """
 
 import bisect
@@ -18,11 +18,12 @@ from typing import ParamSpec, TypeVar
 
 from tensord._common.places import DEFAULT_PLACE, gpu_ordinal
 from tensord._common.sizes import format_size, format_sizes
-from tensord.errors import OutOfMemory
+from tensord.errors import InvalidArgument, OutOfMemory
 from tensord.results import CompactResult, PageMap, PlaceStats
 from tensord_server.defaults import PACKED
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.backing import Backing
+from tensord_server.memory.backings import check_capacity
 from tensord_server.memory.caches import Caches
 from tensord_server.memory.compaction import Compaction
 from tensord_server.memory.holders import Holder, Ledger, Pin
@@ -73,8 +74,11 @@ class Place:
         self.moved_bytes = 0
         self.copied_bytes = 0
         self.spilled_bytes = 0
-        # Given the bytes wanted and the bytes needed, spills some and says whether it did.
-        self.evict: Callable[[Place, int, int], bool] | None = None
+        self.disk: Place | None = None  # Where it spills to.
+        # Given the bytes wanted and the bytes needed, each frees some and says whether it did.
+        self.evict: Callable[[Place, int, int], bool] = lambda *_: False
+        self.spill: Callable[[Place, int, int], bool] = lambda *_: False
+        self._resizing = threading.Lock()
         self._ledger = ledger
         self._compacting = threading.Lock()
         self._awaiting: list[None] = []  # One for each thread that waits for that lock.
@@ -149,6 +153,44 @@ class Place:
                 f"{self.name} needs {needed} but its whole capacity is {capacity}; "
                 f"raise --place {self.name}=..."
             )
+
+    def set_capacity(self, capacity_bytes: int) -> None:
+        """Requests go on meanwhile. A smaller capacity holds from when the rest fits it."""
+        allocator = self.allocator
+        check_capacity(self.name, capacity_bytes, allocator.page_bytes)
+        capacity_bytes -= capacity_bytes % allocator.page_bytes
+        with self._resizing:
+            most = max(allocator.backing.span_bytes // 2, allocator.capacity_bytes)
+            if capacity_bytes > most:
+                wanted, limit = format_sizes(capacity_bytes, most)
+                raise InvalidArgument(
+                    f"{self.name} has addresses for {limit}, not for {wanted}; restart the server "
+                    f"with --place {self.name}=..."
+                )
+            if capacity_bytes < allocator.capacity_bytes:
+                self._shrink(capacity_bytes)
+            allocator.set_capacity(capacity_bytes)
+
+    def _shrink(self, capacity_bytes: int) -> None:
+        """Lends the difference, which no request can then have."""
+        allocator, cut = self.allocator, self.allocator.capacity_bytes - capacity_bytes
+        blocks = {pin.block for pin in self.pins()}
+        ranges = ((block.offset, block.offset + block.size) for block in blocks)
+        pinned_bytes = len(_bytes_by_page(ranges, allocator.page_bytes)) * allocator.page_bytes
+        if pinned_bytes <= capacity_bytes:
+            self.release()
+            if allocator.loan_shortfall(cut) and cut <= self.free_bytes:
+                self.compact()  # Unlike the one below, it keeps no request waiting.
+            with suppress(OutOfMemory):
+                terms = lambda n: allocator.lend(n) or None, allocator.loan_shortfall
+                self._make_room(cut, *terms, is_request=False)
+                return
+        wanted, held = format_sizes(capacity_bytes, allocator.capacity_bytes - self.free_bytes)
+        pinned = f", and pins keep {format_size(pinned_bytes)} of pages" * bool(pinned_bytes)
+        raise OutOfMemory(
+            f"{self.name} cannot shrink to {wanted}: it holds {held}{pinned}. Its capacity stays "
+            f"{format_size(allocator.capacity_bytes)}; delete tensors first"
+        )
 
     def release(self) -> int:
         self.allocator.punch_cold()
@@ -236,10 +278,11 @@ class Place:
         shortfall: Callable[[int], int],
         *,
         wait: bool = True,
+        is_request: bool = True,
     ) -> T:
         allocator = self.allocator
         deadline = None
-        spill_failure = "Nothing more can be spilled to disk" if self.evict else ""
+        spill_failure = "Nothing more can be spilled to disk" if self.disk else ""
         while True:
             while not self._starved:
                 if (result := attempt(nbytes)) is not None:
@@ -247,7 +290,7 @@ class Place:
                 if not (allocator.release(shortfall(nbytes)) or self.caches.drop_one()):
                     break
             try:
-                if self._spill_for(nbytes):
+                if self._give_way(nbytes):
                     continue
             except OutOfMemory as error:
                 spill_failure = f"A spill failed: {error}"
@@ -255,6 +298,8 @@ class Place:
                 result = self._compact_for(lambda: attempt(nbytes), lambda: shortfall(nbytes))
                 if result is not None:
                     return result
+                if is_request and self.evict(self, nbytes, 1):  # Pins keep it from being packed.
+                    continue
             # The clock starts after the first round, which may have moved a great deal.
             deadline = deadline or time.monotonic() + self.room_wait_s
             if time.monotonic() >= deadline or not wait:
@@ -276,14 +321,21 @@ class Place:
                 self._starved = False
                 self.moved_bytes += compaction.moved_bytes
 
-    def _spill_for(self, nbytes: int) -> bool:
-        """Spills down to the fill up to which Compact is cheap and sure; past it, it is neither."""
-        allocator = self.allocator
-        slack = allocator.capacity_bytes - self.sure_bytes
-        needed = nbytes - self.free_bytes
-        if self.evict is None or needed + slack <= 0:
+    def _give_way(self, nbytes: int) -> bool:
+        """Evicts, or else spills, down to the fill up to which Compact is cheap and sure."""
+        allocator, needed = self.allocator, nbytes - self.free_bytes
+        if (wanted := int(needed + allocator.capacity_bytes - self.sure_bytes)) <= 0:
             return False
-        return self.evict(self, int(needed + slack), needed)
+        movable = allocator.allocated_bytes - allocator.pinned_bytes
+        spillable = min(self.disk.free_bytes, movable) if self.disk else 0
+        if needed > movable:
+            return False
+        if (
+            self.disk is None
+        ):  # What is evicted is lost, so Compact may as well try a little harder.
+            wanted -= 2 * allocator.page_bytes
+        is_evicted = wanted > 0 and self.evict(self, wanted, needed - spillable)
+        return is_evicted or self.spill(self, wanted, needed)
 
     @property
     def sure_bytes(self) -> float:

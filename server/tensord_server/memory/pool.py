@@ -13,6 +13,7 @@ from tensord._common.places import DEFAULT_PLACE, gpu_ordinal, parse_place
 from tensord._common.sizes import parse_size
 from tensord.errors import InvalidArgument, OutOfMemory, Unavailable
 from tensord_server.cgroup import memory_limit
+from tensord_server.memory.accounts import Account
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.backings import check_capacity, open_backing
 from tensord_server.memory.holders import Claim, Holder, Ledger
@@ -40,6 +41,7 @@ class Pool:
         """`backings` makes those of some places, given their capacities."""
         self._backings = backings or {}
         self.ledger = Ledger()
+        self.accounts = self.ledger.accounts
         self.places: dict[str, Place] = {}
         wanted = [(parse_place(name), parse_size(size)) for name, size in capacities.items()]
         gpus = [gpu for name, _ in wanted if (gpu := gpu_ordinal(name)) is not None]
@@ -55,7 +57,8 @@ class Pool:
         self.spill = Spill(self.ledger, self.places)
         if "disk" in self.places:
             for name in self.places.keys() - {"disk"}:
-                self.places[name].evict = self.spill.evict
+                self.places[name].disk = self.places["disk"]
+                self.places[name].spill = self.spill.spill
 
     def _open(self, name: str, capacity_bytes: int, disk_folder: Path | None, gpu: int) -> None:
         if name in self.places:
@@ -94,17 +97,27 @@ class Scope:
     """
 
     def __init__(
-        self, pool: Pool, is_wanted: Callable[[], bool] = lambda: True, *, overflow: bool = False
+        self,
+        pool: Pool,
+        is_wanted: Callable[[], bool] = lambda: True,
+        *,
+        overflow: bool = False,
+        name: str | None = None,
     ) -> None:
-        """With `overflow`, what finds no room on a host place starts out spilled, if it can."""
+        """With `overflow`, what finds no room on a host place starts out spilled, if it can.
+
+        Its holders and loans are charged to the space of `name`.
+        """
         self.pool = pool
+        self.name = name
+        self._spaces = pool.accounts.table
         self.is_wanted = is_wanted
         self._contexts: list[AbstractContextManager[object]] = []
         self._next_check = 0.0
         self._disk = pool.places.get("disk") if overflow else None
         self.claim: Claim | None = None
         self.made: set[Holder] = set()
-        self._loans: list[tuple[Place, int]] = []
+        self._loans: list[tuple[Place, Account | None, int]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -112,6 +125,8 @@ class Scope:
     def __exit__(self, *_: object) -> None:
         self.unclaim()
         if self.made or self._loans:
+            if self._spaces is not self.pool.accounts.table and self.name is not None:
+                self.pool.accounts.adopt((self.name, holder) for holder in self.made)
             self.trim(())
         while self._contexts:
             self._contexts.pop().__exit__(None, None, None)
@@ -130,7 +145,14 @@ class Scope:
 
     def allocate(self, place: str, nbytes: int) -> Holder:
         home = self.pool.place(place)
-        holder = self._find_room(home, nbytes, Place.allocate)[1]
+        account = self.take(home, nbytes)
+        try:
+            holder = self._find_room(home, nbytes, Place.allocate)[1]
+        except BaseException:
+            self.give_back(account, nbytes)
+            raise
+        if account is not None:
+            self.pool.accounts.assign(account, (holder,))
         holder.place = home.name
         self.made.add(holder)
         return holder
@@ -141,9 +163,30 @@ class Scope:
             yield from ([self.allocate(place, nbytes)] for nbytes in sizes)
             return
         untrack(self.made)
-        for holders in self.pool.place(place).allocate_all(sizes):
-            self.made.update(holders)
-            yield holders
+        home, count = self.pool.place(place), 0
+        account = self.take(home, sum(sizes)) if self.pool.accounts.table else None
+        try:
+            for holders in home.allocate_all(sizes):
+                if account is not None:
+                    self.pool.accounts.assign(account, holders)
+                count += len(holders)
+                self.made.update(holders)
+                yield holders
+        finally:
+            self.give_back(account, sum(sizes[count:]))
+
+    def take(self, home: Place, nbytes: int) -> Account | None:
+        """Charges bytes to its space, if it has one."""
+        accounts = self.pool.accounts
+        if not accounts.table or self.name is None or (account := accounts.of(self.name)) is None:
+            return None
+        home.check_fits(nbytes)  # So that nothing is evicted in vain.
+        accounts.take(account, nbytes)
+        return account
+
+    def give_back(self, account: Account | None, nbytes: int) -> None:
+        if account is not None:
+            self.pool.accounts.give_back(account, nbytes)
 
     def _find_room(self, home: Place, nbytes: int, take: Callable[..., T]) -> tuple[Place, T]:
         if self._disk not in (None, home) and home.host == home.name:
@@ -158,12 +201,19 @@ class Scope:
         """Counts against the place's host what a library is about to take from the heap."""
         if nbytes >= _UNCOUNTED_HEAP_BYTES:
             lender = self.pool.place(self.pool.place(place).host)
-            self._loans.append((self._find_room(lender, nbytes, Place.lend)[0], nbytes))
+            account = self.take(lender, nbytes)
+            try:
+                lender = self._find_room(lender, nbytes, Place.lend)[0]
+            except BaseException:
+                self.give_back(account, nbytes)
+                raise
+            self._loans.append((lender, account, nbytes))
 
     def trim(self, keep: Collection[Holder]) -> None:
         """Repays the loans, and lets go of the new holders other than those in `keep`."""
         while self._loans:
-            lender, nbytes = self._loans.pop()
+            lender, account, nbytes = self._loans.pop()
+            self.give_back(account, nbytes)
             lender.allocator.repay(nbytes)
         if self.made:
             done, self.made = self.made, self.made.intersection(keep)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensord._common.sizes import format_size
+from tensord_server.memory.accounts import Accounts
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder
@@ -20,13 +21,14 @@ from tensord_server.memory.transfer import copy_range
 log = logging.getLogger(__name__)
 
 
-def prepare_rescue(holder: Holder) -> Callable[[list[Range]], None]:
+def prepare_rescue(holder: Holder, accounts: Accounts) -> Callable[[list[Range]], None]:
     """Takes the addresses, which is all that can be refused, while the block is still whole."""
     size = holder.block.size
-    return partial(_rescue, holder, HostBacking(size + -size % HostBacking.page_bytes, factor=1))
+    backing = HostBacking(size + -size % HostBacking.page_bytes, factor=1)
+    return partial(_rescue, holder, accounts, backing)
 
 
-def _rescue(holder: Holder, backing: HostBacking, pieces: list[Range]) -> None:
+def _rescue(holder: Holder, accounts: Accounts, backing: HostBacking, pieces: list[Range]) -> None:
     """The caller has the holder alone, and frees its old block."""
     old = holder.block
     block = Allocator("heap", backing, backing.span_bytes).allocate(old.size)
@@ -36,4 +38,5 @@ def _rescue(holder: Holder, backing: HostBacking, pieces: list[Range]) -> None:
         copy_range(block, done, Block(old.allocator, start, end - start), 0, end - start)
         done += end - start
     holder.block, block.holder, old.holder = block, holder, None
+    accounts.transfer(old, block)
     log.warning("%s: a block of %s waits on the heap", holder.place, format_size(old.size))

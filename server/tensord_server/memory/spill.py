@@ -18,7 +18,7 @@ class Spill:
         self._ledger = ledger
         self._places = places
 
-    def evict(self, place: Place, wanted_bytes: int, needed_bytes: int) -> bool:
+    def spill(self, place: Place, wanted_bytes: int, needed_bytes: int) -> bool:
         """Spills about `wanted_bytes`, unless even `needed_bytes` are out of reach.
 
         Returns whether anything moved. Raises OutOfMemory if the file system is full.
@@ -68,5 +68,6 @@ class Spill:
         try:
             copy_block(copy.block, holder.block, holder.nbytes)
             self._ledger.swap(holder, copy)
+            self._ledger.accounts.transfer(copy.block, holder.block)
         finally:
             self._ledger.unclaim((), (copy,))

@@ -1,6 +1,6 @@
 """Prometheus metrics. Calls are counted as they end, and all else is read at a scrape.
 
-Every label has a small, fixed set of values. A tensor's name is never one.
+Every label has few values. A tensor's name is never one, and only an admin can add a space.
 """
 
 import functools
@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 
 from tensord_server.catalog import Frozen
 from tensord_server.rpc.service import Service
-from tensord_server.store import usage
+from tensord_server.store import spaces, usage
 
 if TYPE_CHECKING:
     from tensord_server.cluster import Node
@@ -48,6 +48,14 @@ _PLACE_COUNTERS = {
     "moved_bytes": "Bytes moved by compaction.",
     "copied_bytes": "Bytes copied because a write met a pinned block.",
     "spilled_bytes": "Bytes spilled from the place to disk.",
+}
+# Fields of SpaceInfo.
+_SPACE_METRICS = {
+    "quota": (GaugeMetricFamily, "quota_bytes", "The most that a space may be charged."),
+    "charged_bytes": (GaugeMetricFamily, "charged_bytes", "Made in a space, and not yet freed."),
+    "evictions": (CounterMetricFamily, "evictions", "Tensors and sets that it has evicted."),
+    "evicted_bytes": (CounterMetricFamily, "evicted_bytes", "Their bytes."),
+    "refusals": (CounterMetricFamily, "refusals", "Requests that its quota has refused."),
 }
 
 
@@ -93,7 +101,15 @@ class Metrics(Collector):
         retained, opened = store.catalog.older(), store.leases.with_subjects(Frozen)
         yield GaugeMetricFamily("tensord_retained_versions", "Older versions.", len(retained))
         yield GaugeMetricFamily("tensord_open_versions", "Readers' open versions.", len(opened))
+        yield GaugeMetricFamily("tensord_clients", "Clients.", len(self._service.clients.all()))
         yield from self._place_metrics()
+        described = spaces.describe_all(store)
+        for field, (kind, name, text) in _SPACE_METRICS.items():
+            family = kind(f"tensord_space_{name}", text, labels=["space"])
+            for space in described:
+                if (value := getattr(space, field)) is not None:
+                    family.add_metric([space.prefix], value)
+            yield family
 
     def _place_metrics(self) -> Iterator[Metric]:
         store = self._service.store

@@ -6,6 +6,8 @@ this one style sheet, and no script, frame, form or request.
 
 import base64
 import hashlib
+import heapq
+import time
 from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 from html import escape
@@ -16,10 +18,12 @@ from tensord.results import ClusterInfo, PinInfo
 from tensord_server.defaults import PACKED
 from tensord_server.monitor.survey import MAX_ROWS, SCAN_NAMES, Cell, PlaceView, Survey
 from tensord_server.pin_summary import Reader
+from tensord_server.rpc.clients import Client
 
 _REFRESH_S = 10
 _SHOWN_CHARACTERS = 200  # Of a name.
 _SHOWN_REPLICAS = 4
+_SHOWN_CLIENTS = 100
 _LEGEND = {"live": "live", "f1": "partly filled", "pinned": "pinned", "cached": "cached"}
 
 _STYLE = (files("tensord_server.monitor") / "page.css").read_text()
@@ -30,7 +34,7 @@ POLICY = (
 )
 
 
-def render(survey: Survey, version: str, cluster: str = "") -> str:
+def render(survey: Survey, version: str, cluster: str = "", clients: Sequence[Client] = ()) -> str:
     """`cluster` is what `render_cluster` returns."""
     summary = f"{version} · tensors: {survey.tensors:,} · parked waits: {survey.waits:,}"
     return f"""<!doctype html>
@@ -41,9 +45,10 @@ def render(survey: Survey, version: str, cluster: str = "") -> str:
 <header><h1>tensord</h1><span class="dim">{escape(summary)}</span>
 <a href="metrics">metrics</a></header>
 {"".join(map(_place, survey.places))}
-{cluster}{_drafts(survey)}{_history(survey)}
+{cluster}{_spaces(survey)}{_drafts(survey)}{_history(survey)}
 <section id="largest"><h2>Largest tensors</h2>{_largest(survey)}</section>
 <section id="pins"><h2>Who pins what</h2>{_pins(survey)}</section>
+<section id="clients"><h2>Clients</h2>{_clients(clients)}</section>
 </body></html>
 """
 
@@ -127,6 +132,51 @@ def _state(cell: Cell) -> str:
     if cell.pinned:
         return "pinned"
     return "live" if cell.fill >= PACKED else f"f{int(cell.fill * 3)}" if cell.fill else "cached"
+
+
+def _spaces(survey: Survey) -> str:
+    rows = [
+        (
+            _code(space.prefix) if space.prefix else "the whole store",
+            f"{usage.tensors:,}",
+            format_size(usage.held_bytes),
+            format_size(space.charged_bytes),
+            "none" if space.quota is None else format_size(space.quota),
+            f"{space.evictions:,}, {format_size(space.evicted_bytes)}" if space.evict else "off",
+            f"{space.refusals:,}",
+        )
+        for space, usage in survey.spaces
+    ]
+    header = ("space", "tensors", "held", "charged", "quota", "evictions", "refusals")
+    html = _table(header, rows, figures=range(1, 7)) + _more(survey.space_count - len(rows))
+    return f'<section id="spaces"><h2>Spaces</h2>{html}</section>' if rows else ""
+
+
+def _clients(clients: Sequence[Client]) -> str:
+    def cost(client: Client) -> tuple[float, int]:
+        return client.streaming_s, client.calls
+
+    rows = [
+        (
+            _code(client.owner.process),
+            str(client.owner.pid or "-"),
+            client.transport,
+            f"{client.calls:,}" + f" <em>{client.open_calls} open</em>" * (client.open_calls > 0),
+            format_size(client.received_bytes),
+            format_size(client.sent_bytes),
+            f"{format_size(int(client.streamed_bytes / client.streaming_s))}/s"
+            if client.streaming_s
+            else "-",
+            str(timedelta(seconds=int(time.monotonic() - client.last_call))),
+        )
+        for client in heapq.nlargest(_SHOWN_CLIENTS, clients, key=cost)
+    ]
+    if not rows:
+        return "<p>No client is connected.</p>"
+    header = ("process", "pid", "transport", "calls", "from it", "to it", "speed", "last call")
+    more = f" There are {len(clients) - len(rows):,} more." * (len(clients) > len(rows))
+    note = f"<p>Those whose transfers have taken longest come first.{more}</p>"
+    return _table(header, rows, figures=range(3, 8)) + note
 
 
 def _drafts(survey: Survey) -> str:

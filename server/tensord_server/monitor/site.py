@@ -18,7 +18,7 @@ from tensord_server.monitor import page
 from tensord_server.monitor.listener import Listener
 from tensord_server.monitor.metrics import CONTENT_TYPE, Metrics
 from tensord_server.monitor.survey import Surveyor
-from tensord_server.rpc.access import ServerTls, bearer
+from tensord_server.rpc.access import ServerTls, bearer, digest
 from tensord_server.rpc.service import Service
 
 if TYPE_CHECKING:
@@ -78,7 +78,9 @@ class Monitor:
         if self._needs_certificate and not certified:
             return _Reply(HTTPStatus.FORBIDDEN, b"this server needs a client certificate\n")
         try:
-            self._service.authenticate(_token(headers.get("Authorization", "")), "http")
+            key = digest(_token(headers.get("Authorization", "")))
+            if self._service.authenticate(key, "http").is_limited:
+                return _Reply(HTTPStatus.FORBIDDEN, b"this needs a token with no limits\n")
         except PermissionDenied:
             return _Reply(
                 HTTPStatus.UNAUTHORIZED,
@@ -89,7 +91,8 @@ class Monitor:
         cluster = ""
         if (node := self._node) is not None:  # Its view will do: a page never asks etcd.
             cluster = page.render_cluster(node.mirror.view.summary(), node.mirror.failure)
-        html = page.render(self._surveyor.survey(), self._service.hello.version, cluster)
+        survey, clients = self._surveyor.survey(), self._service.clients.all()
+        html = page.render(survey, self._service.hello.version, cluster, clients)
         return _Reply(HTTPStatus.OK, html.encode(), "text/html; charset=utf-8")
 
     def _is_own(self, header: str) -> bool:

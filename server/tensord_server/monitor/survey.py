@@ -12,13 +12,13 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensord.results import DraftInfo, PlaceStats, VersionInfo
+from tensord.results import DraftInfo, PlaceStats, SpaceInfo, Usage, VersionInfo
 from tensord_server.catalog import Catalog, Entry
 from tensord_server.memory.holders import Pin
 from tensord_server.memory.place import Place
 from tensord_server.memory.ranges import Range
 from tensord_server.pin_summary import Reader, by_reader
-from tensord_server.store import usage
+from tensord_server.store import prefix_usage, spaces, usage
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import Tensor
 
@@ -54,6 +54,8 @@ class Survey:
     drafts: list[DraftInfo]
     retained: list[VersionInfo]  # The first rows.
     retained_count: int
+    spaces: list[tuple[SpaceInfo, Usage]]  # The fullest.
+    space_count: int
 
 
 class Surveyor:
@@ -90,6 +92,8 @@ class Surveyor:
         is_partial = len(store.catalog) >= SCAN_NAMES
         if not is_partial:
             self._cursor = ""
+        described = spaces.describe_all(store)
+        fullest = heapq.nlargest(MAX_ROWS, described, key=lambda space: space.charged_bytes)
         return Survey(
             places,
             tensors=len(store.catalog),
@@ -101,6 +105,8 @@ class Surveyor:
             drafts=[draft.info() for draft in store.drafts],
             retained=[version.info(prefix) for prefix, version in history[:MAX_ROWS]],
             retained_count=len(history),
+            spaces=[(s, prefix_usage.usage(store, s.prefix, [s.prefix], 0)) for s in fullest],
+            space_count=len(described),
         )
 
     def _find_largest(self, catalog: Catalog) -> list[tuple[str, Tensor]]:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from tensord._common.addresses import split_address
 from tensord._common.rpcs import Role
-from tensord.credentials import Tls, check_token, read_pem
+from tensord.credentials import Tls, parse_token_line, read_pem
 from tensord.errors import InvalidArgument, PermissionDenied
+from tensord_server.catalog.names import check_prefix, covers
 
 
 @dataclass(frozen=True)
@@ -45,49 +46,90 @@ class ServerTls:
         return context
 
 
+_ALL = ("",)
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """What a token may do, and under which prefixes. None of those covers another."""
+
+    role: Role
+    readable: tuple[str, ...] = _ALL
+    writable: tuple[str, ...] = _ALL
+
+    @property
+    def is_limited(self) -> bool:
+        return self.readable is not _ALL
+
+    def may_read(self, name: str) -> bool:
+        return any(covers(prefix, name) for prefix in self.readable)
+
+    def may_write(self, name: str) -> bool:
+        return any(covers(prefix, name) for prefix in self.writable)
+
+    def roots(self, prefix: str) -> list[str]:
+        """The prefixes that cover all that it may read of this one."""
+        return (
+            [prefix] if self.may_read(prefix) else [p for p in self.readable if covers(prefix, p)]
+        )
+
+
+_ANYBODY = Grant(Role.admin)
+
+
 class Access:
     """With no tokens at all, every caller is an admin."""
 
     def __init__(self, tokens: Mapping[str, str | Iterable[str]]) -> None:
+        """A token may be followed by its limits, as in a token file."""
         # Looked up by digest, so the time that a look-up takes says nothing about a token.
-        self._roles: dict[bytes, Role] = {}
-        self._firsts: dict[Role, str] = {}
+        self._grants: dict[bytes, Grant] = {}
+        self._firsts: dict[Role, str] = {}  # Of those with no limits.
         for name, given in tokens.items():
             if name not in Role.__members__:
                 raise InvalidArgument("tokens are given by role: read, write or admin")
             listed = [given] if isinstance(given, str) else list(given)
             if not listed:
                 raise InvalidArgument(f"the role {name} is given no token")
-            self._firsts[Role[name]] = listed[0]
-            for token in listed:
-                if self._roles.setdefault(_digest(check_token(token)), Role[name]).name != name:
-                    raise InvalidArgument("one token is given for two roles; give each its own")
+            for token, limits in map(parse_token_line, listed):
+                grant = _grant(Role[name], limits)
+                if (other := self._grants.setdefault(digest(token), grant)) != grant:
+                    what = (
+                        "for two roles" if other.role != grant.role else "with two sets of limits"
+                    )
+                    raise InvalidArgument(f"one token is given {what}; give each its own")
+                if not limits:
+                    self._firsts.setdefault(grant.role, token)
 
     @property
     def is_open(self) -> bool:
-        return not self._roles
+        return not self._grants
 
     def peer_token(self) -> str | None:
         """What this server shows to the others of its cluster, which have the same tokens."""
         token = self._firsts.get(Role.write) or self._firsts.get(Role.admin)
         if token is None and not self.is_open:
-            raise InvalidArgument("servers need a write token to share sets; give --token-file")
+            raise InvalidArgument(
+                "servers need a write token with no limits to share sets; give --token-file"
+            )
         return token
 
-    def role_of(self, token: str) -> Role:
+    def grant_of(self, key: bytes) -> Grant:
+        """`key` is a token's `digest`."""
+        if (grant := self._grants.get(key)) is not None:
+            return grant
         if self.is_open:
-            return Role.admin
-        if not token:
+            return _ANYBODY
+        if key == _NO_TOKEN:
             raise PermissionDenied(
                 "this server needs a token; pass token=... or --token-file, or set TENSORD_TOKEN"
             )
-        if (role := self._roles.get(_digest(token))) is None:
-            raise PermissionDenied("the server does not know this token")
-        return role
+        raise PermissionDenied("the server does not know this token")
 
     def check(self, method: str, needed: Role, role: Role) -> None:
         if role < needed:
-            hint = "" if max(self._roles.values()) >= needed else ", and the server was given none"
+            has_one = any(grant.role >= needed for grant in self._grants.values())
+            hint = "" if has_one else ", and the server was given none"
             raise PermissionDenied(
                 f"{method} needs a token of the role {needed.name}{hint}; this one's is {role.name}"
             )
@@ -107,8 +149,28 @@ def bearer(authorization: str) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
-def _digest(token: str) -> bytes:
+def digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+_NO_TOKEN = digest("")
+
+
+def _grant(role: Role, limits: list[tuple[str, str]]) -> Grant:
+    if not limits:
+        return Grant(role)
+    readable = {check_prefix(prefix) for _, prefix in limits}
+    writable = {check_prefix(prefix) for kind, prefix in limits if kind == "write"}
+    if role is Role.admin or (role is Role.read and writable):
+        raise InvalidArgument(
+            "an admin token can have no limits, and a read token only read=PREFIX; "
+            "put this one among the write tokens"
+        )
+    return Grant(role, _outermost(readable), _outermost(writable))
+
+
+def _outermost(prefixes: set[str]) -> tuple[str, ...]:
+    return tuple(p for p in sorted(prefixes) if not any(covers(q, p) for q in prefixes - {p}))
 
 
 def _is_loopback(host: str) -> bool:

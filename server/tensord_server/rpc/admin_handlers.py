@@ -1,4 +1,4 @@
-"""AdminService: figures, pins, Release and Compact, one place at a time."""
+"""AdminService: figures, pins, Release, Compact and the capacity, one place at a time."""
 
 import logging
 from dataclasses import asdict
@@ -29,9 +29,13 @@ def stats(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PlaceSta
 
 def pins(store: Store, request: pb.PinsRequest, caller: Caller) -> pb.PinsResponse:
     place, after = store.pool.place(request.place), request.page_token
-    found = [(pin.id, pin.info()) for pin in place.pins(after, _PAGE_PINS + 1)]
+    grant = caller.grant
+    pinned = place.pins(after, None if grant.is_limited else _PAGE_PINS + 1)
+    found = [(pin.id, pin.info()) for pin in pinned if grant.may_read(pin.label)]
     if len(found) <= _PAGE_PINS:
-        numbered = enumerate(usage.version_pins(store, place), _FIRST_VERSION_PIN)
+        versions = usage.version_pins(store, place)
+        visible = (pin for pin in versions if grant.may_read(pin.name.rpartition("@")[0]))
+        numbered = enumerate(visible, _FIRST_VERSION_PIN)
         found += (pair for pair in numbered if pair[0] > after)
     page = found[:_PAGE_PINS]
     response = pb.PinsResponse(next_page_token=page[-1][0] if len(found) > len(page) else 0)
@@ -51,6 +55,14 @@ def release(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.Releas
     trim_heap()
     log.info("%s: released %s", place.name, format_size(released))
     return pb.ReleaseResponse(released_bytes=released)
+
+
+def set_capacity(store: Store, request: pb.SetCapacityRequest, caller: Caller) -> pb.PlaceStats:
+    place = store.pool.place(request.place)
+    place.set_capacity(request.capacity_bytes)
+    size = format_size(place.allocator.capacity_bytes)
+    log.info("%s: the capacity is %s until the server stops; change --place too", place.name, size)
+    return pb.PlaceStats(**asdict(usage.place_stats(store, place)))
 
 
 def compact(store: Store, request: pb.CompactRequest, caller: Caller) -> pb.CompactResponse:

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2
 
 from tensord.errors import PermissionDenied
-from tensord_server.rpc.access import bearer
+from tensord_server.rpc.access import bearer, digest
 from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
 from tensord_server.rpc.parsing import parse
 from tensord_server.rpc.service import Service
@@ -32,7 +32,7 @@ class AuthInterceptor(grpc.ServerInterceptor):
             serialize = health_pb2.HealthCheckResponse.SerializeToString
             return grpc.stream_unary_rpc_method_handler(self._check, None, serialize)
         try:
-            self._service.authenticate(token, GrpcCaller.lane)
+            self._service.authenticate(digest(token), GrpcCaller.lane)
         except PermissionDenied as error:
             return grpc.stream_stream_rpc_method_handler(partial(_refuse, str(error)))
         return continuation(handler_call_details)

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tensord._common.rpcs import Role
 from tensord.errors import TensordError
 from tensord_server.memory.holders import Owner
 from tensord_server.memory.transfer import Target
+from tensord_server.rpc.access import Grant
+from tensord_server.rpc.clients import Client
 from tensord_server.store.leases import Lease
 from tensord_server.store.store import Store
 
@@ -19,7 +20,9 @@ log = logging.getLogger(__name__)
 
 class Caller(Protocol):
     lane: str
-    role: Role
+    grant: Grant
+    client: Client
+    maps_writable: bool  # It has a descriptor through which it can write to the places.
 
     @property
     def owner(self) -> Owner:

@@ -1,5 +1,6 @@
 """One gRPC call as a handler sees it, and how its payloads travel: as chunks, or directly."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord_server.memory.holders import Owner
 from tensord_server.memory.transfer import Target, inlets
 from tensord_server.rpc import encode
-from tensord_server.rpc.access import bearer
+from tensord_server.rpc.access import bearer, digest
 from tensord_server.rpc.calls import failure
 from tensord_server.rpc.direct_lane import DirectLane, Ticket
 from tensord_server.rpc.service import Service
@@ -22,13 +23,16 @@ from tensord_server.store.reads import Reading, Readings
 
 class GrpcCaller:
     lane = "grpc"
+    maps_writable = False
 
     def __init__(
         self, service: Service, context: grpc.ServicerContext, lane: DirectLane | None
     ) -> None:
         pairs: Any = context.invocation_metadata()
         metadata = dict(pairs)
-        self.role = service.authenticate(bearer(metadata.get("authorization", "")), self.lane)
+        key = digest(bearer(metadata.get("authorization", "")))
+        self.grant = service.authenticate(key, self.lane)
+        self.client = service.clients.peer(unquote(context.peer()))
         # What follows an upload's header, and how to parse it.
         self.rest: tuple[Iterator[bytes], chunks.Parser] | None = None
         self._context = context
@@ -37,7 +41,7 @@ class GrpcCaller:
 
     @property
     def owner(self) -> Owner:
-        return Owner(0, unquote(self._context.peer()))
+        return self.client.owner
 
     def is_there(self) -> bool:
         return self._context.is_active()
@@ -46,11 +50,17 @@ class GrpcCaller:
         return False
 
     def receive(self, targets: Sequence[Target]) -> None:
+        nbytes, since = sum(target.nbytes for target in targets), time.monotonic()
+        self._receive(targets, nbytes)
+        self.client.received_bytes += nbytes
+        self.client.note_stream(nbytes, since)
+
+    def _receive(self, targets: Sequence[Target], nbytes: int) -> None:
         if self.rest is None:
             if targets:
                 raise InvalidArgument("`streamed_bytes` needs the streaming form of this call")
         elif not self._asks_direct:
-            chunks.pour(*self.rest, inlets(targets), sum(target.nbytes for target in targets))
+            chunks.pour(*self.rest, inlets(targets), nbytes)
         elif self._direct is None:
             self._announce(direct.NO_TICKET)
             raise Unavailable("this server has no direct lane; send chunks")
@@ -63,9 +73,19 @@ class GrpcCaller:
                         connection.receive_bytes(buffer)
 
     def deliver(self, readings: Readings) -> Iterator[bytes]:
+        nbytes = sum(reading.nbytes for reading in readings.items if reading.is_streamed)
+        client, since = self.client, time.monotonic()
+        client.open_calls += 1
+        try:
+            yield from self._deliver(readings, nbytes)
+        finally:
+            client.open_calls -= 1
+        client.sent_bytes += sum(reading.nbytes for reading in readings.items)
+        client.note_stream(nbytes, since)
+
+    def _deliver(self, readings: Readings, nbytes: int) -> Iterator[bytes]:
         streamed: list[Reading] = []
         pages = (page.SerializeToString() for page in encode.download(readings, streamed))
-        nbytes = sum(reading.nbytes for reading in readings.items if reading.is_streamed)
         if self._direct is None or not self._asks_direct or nbytes < direct.DIRECT_BYTES:
             yield from pages
             yield from chunks.cut(encode.payloads(streamed))
@@ -77,6 +97,7 @@ class GrpcCaller:
                 connection.send_bytes(encode.payloads(streamed))
 
     def _offer(self, ticket: Ticket) -> None:
+        self.client.transport = "remote"
         self._context.add_callback(ticket.abort)
         self._announce(ticket.text)
 

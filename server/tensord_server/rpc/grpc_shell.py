@@ -109,13 +109,17 @@ class GrpcShell:
         def unary(data: bytes, context: grpc.ServicerContext) -> Any:
             with reporting(name, context):
                 caller = GrpcCaller(service, context, self._direct)
-                return service.call(name, parse(kind, data), caller)
+                caller.client.received_bytes += len(data)
+                reply = serialize(service.call(name, parse(kind, data), caller))
+                caller.client.sent_bytes += len(reply)
+                return reply
 
         def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> Any:
             with reporting(name, context), self._stream():
                 caller = GrpcCaller(service, context, self._direct)
                 caller.rest = stream, partial(parse, kind)
-                first = parse(kind, next(stream, b""))
+                first = parse(kind, data := next(stream, b""))
+                caller.client.received_bytes += len(data)
                 if not first.HasField("header"):
                     raise InvalidArgument("a stream must begin with its header")
                 return service.call(name.removesuffix("Stream"), first.header, caller)
@@ -130,7 +134,7 @@ class GrpcShell:
             return grpc.unary_stream_rpc_method_handler(download)
         if "header" in method.input_type.fields_by_name:
             return grpc.stream_unary_rpc_method_handler(upload, None, serialize)
-        return grpc.unary_unary_rpc_method_handler(unary, None, serialize)
+        return grpc.unary_unary_rpc_method_handler(unary)
 
     @contextmanager
     def _stream(self) -> Iterator[None]:

@@ -5,15 +5,16 @@ import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from tensord._common.frames import Connection
 from tensord._common.index_layout import CELLS, IS_ORDERED
 from tensord._common.rpcs import Role
-from tensord.errors import InvalidArgument, OutOfMemory, TensordError, Unavailable
+from tensord.errors import InvalidArgument, OutOfMemory, PermissionDenied, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import local_pb2 as pb
 from tensord.v1.tensor_service_pb2 import Download, FetchRequest, Item
@@ -25,6 +26,7 @@ from tensord_server.memory.transfer import Section, Target, inlets
 from tensord_server.memory.views import is_packed
 from tensord_server.periodic import Periodic
 from tensord_server.rpc import encode
+from tensord_server.rpc.access import Grant, digest
 from tensord_server.rpc.calls import failure
 from tensord_server.rpc.local_gpus import LocalGpus, gpu_of, is_mappable
 from tensord_server.rpc.parsing import parse
@@ -69,7 +71,7 @@ class LocalShell:
         self, service: Service, listener: UnixListener, memory_dir: MemoryDir | None = None
     ) -> None:
         self.service = service
-        self.sessions = Sessions(service.store, memory_dir)
+        self.sessions = Sessions(service.store, memory_dir, service.clients.local)
         self.sessions.end_deserted()
         allocators = (place.allocator for place in service.store.pool.places.values())
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
@@ -109,6 +111,13 @@ class LocalShell:
         if self.index is not None:
             self.index.close()
 
+    def note_new_tokens(self) -> None:
+        """Has every client ask the server before its next read, which it may no longer make."""
+        with self.service.store.catalog.transaction():
+            self._revisions.outdate_all()
+            if self.index is not None:
+                self.index.raise_epoch()
+
     def note_reads(self, request: pb.LocalRequest) -> None:
         """Those that a client has made with no round trip."""
         store = self.service.store
@@ -139,46 +148,63 @@ class LocalShell:
         if is_over:
             raise Unavailable(f"the server has its limit of {MAX_CONNECTIONS} local connections")
         owner = _peer(connection.socket)
+        epoch, grant = self.index.epoch if self.index else 0, None  # In this order.
         if join.session:
             session = self.sessions.join(join.session, join.inherit, owner)
         else:
-            session = self.sessions.start(owner, self.service.authenticate(join.token, LANE))
+            grant = self.service.authenticate(key := digest(join.token), LANE)
+            session = self.sessions.start(owner, key)
         try:
-            self._welcome(connection, session, join)
+            self._welcome(connection, session, join, grant, epoch)
             conversation = _Conversation(self, connection, session)
             while True:
                 conversation.answer(parse(pb.LocalRequest, connection.receive()))
         finally:
             self.sessions.leave(session)
 
-    def _welcome(self, connection: Connection, session: Session, join: pb.Join) -> None:
-        afresh = not join.session
-        gpus = self.gpus.describe(session.role) if afresh else ()
+    def _welcome(
+        self,
+        connection: Connection,
+        session: Session,
+        join: pb.Join,
+        grant: Grant | None,
+        epoch: int,
+    ) -> None:
+        """The grant is that of a session that starts afresh."""
         lasts = self.sessions.listed is not None
-        joined = pb.Joined(session=session.id, cards=gpus, outlives_server=lasts)
+        joined = pb.Joined(session=session.id, outlives_server=lasts)
+        if grant is not None and grant.is_limited:
+            joined.is_limited, session.traffic.transport = True, "local, copied"
+        if grant is None or grant.is_limited:
+            reply = pb.LocalReply(body=joined.SerializeToString())
+            return connection.send(reply.SerializeToString())
+        session.has_descriptors = True
+        joined.cards.extend(self.gpus.describe(grant.role))
         descriptors = []
         with ExitStack() as opened:
-            for allocator in self.regions if afresh else ():
+            for allocator in self.regions:
                 joined.regions.add(place=allocator.place, nbytes=allocator.backing.span_bytes)
                 fd = allocator.backing.fd
                 assert fd is not None
-                flags = os.O_RDONLY if session.role < Role.write else os.O_RDWR
+                flags = os.O_RDONLY if grant.role < Role.write else os.O_RDWR
                 if lasts and not join.stamps:
                     opened.callback(os.close, fd := locked_copy(fd, flags, session.lock))
-                elif session.role < Role.write:
+                elif grant.role < Role.write:
                     opened.callback(os.close, fd := os.open(f"/proc/self/fd/{fd}", flags))
                 descriptors.append(fd)
-            if afresh and join.stamps:
+            if join.stamps:
                 fd = self._revisions.fd
                 if lasts:
                     opened.callback(os.close, fd := locked_copy(fd, os.O_RDONLY, session.lock))
                 descriptors.append(fd)
-            if afresh and join.index and self.index is not None:
+            session.may_map_writable = grant.role >= Role.write
+            if join.index and self.index is not None:
+                joined.index_epoch = epoch
                 self.index.has_readers = True
                 joined.index_region = self.regions[self.index.allocator]
                 descriptors.append(self.index.fd)
             reply = pb.LocalReply(body=joined.SerializeToString())
-            connection.send(reply.SerializeToString(), descriptors)
+            return connection.send(reply.SerializeToString(), descriptors)
 
 
 class _Conversation:
@@ -187,7 +213,11 @@ class _Conversation:
     def __init__(self, shell: LocalShell, connection: Connection, session: Session) -> None:
         self.lane = LANE
         self.owner = session.owner
-        self.role = session.role
+        self.grant = Grant(Role.read)  # Each call looks its own up.
+        self.client = session.traffic
+        self._regions: dict[Allocator, int] = {}  # Those that the present call may use.
+        self._role_on_gpus = Role.read
+        self.maps_writable = False
         self._shell = shell
         self._connection = connection
         self._session = session
@@ -198,29 +228,45 @@ class _Conversation:
         service, name = self._shell.service, request.method
         if request.unpin or request.abandon:
             self._shell.sessions.drop(self._session, request.unpin, request.abandon)
-        if request.reads or request.has_strayed:
+        if (request.reads or request.has_strayed) and self._session.has_descriptors:
             self._shell.note_reads(request)
-        body, self._call = b"", request.call
-        if request.cards or self._gpus:
-            self._gpus = self._shell.gpus.chosen(self.role, request.cards)
+        if not name:
+            reply = pb.LocalReply(body=b"")
+            with suppress(PermissionDenied):
+                reply.may_read_all = not service.access.grant_of(self._session.key).is_limited
+            return self._connection.send(reply.SerializeToString())
+        self._call = request.call
         try:
-            if name and self._session.is_orphan:
+            if self._session.is_orphan:
                 raise Unavailable("this session is an earlier server's; start another")
+            if (grant := service.authenticate(self._session.key, LANE)) is not self.grant:
+                self._take_up(grant)
+            if request.cards or self._gpus:
+                self._gpus = self._shell.gpus.chosen(self._role_on_gpus, request.cards)
             if name == "ExportPages":
                 return self._export(parse(pb.ExportPagesRequest, request.body))
-            if name:
-                message = parse(service.method(name).request, request.body)
-                result = service.call(name, message, self)
-                if name in _LOOKUPS and (index := self._shell.index) and index.has_readers:
+            self.client.received_bytes += len(data := request.body)
+            message = parse(service.method(name).request, data)
+            result = service.call(name, message, self)
+            if name in _LOOKUPS and self._regions and (index := self._shell.index):  # noqa: SIM102
+                if index.has_readers:
                     index.offer(_LOOKUPS[name](message))
-                if isinstance(result, Readings):
-                    return self._download(result, request.call, name in _WRITABLE)
-                body = _bounded(result.SerializeToString())
+            if isinstance(result, Readings):
+                return self._download(result, request.call, name in _WRITABLE)
+            body = _bounded(result.SerializeToString())
+            self.client.sent_bytes += len(body)
         except _Broken:
             raise
         except Exception as error:
             return _send_error(self._connection, name, error)
         return self._connection.send(pb.LocalReply(body=body).SerializeToString())
+
+    def _take_up(self, grant: Grant) -> None:
+        """Tokens may have changed since the session got its descriptors, or got none."""
+        may_map = self._session.has_descriptors and not grant.is_limited
+        self.grant, self._regions = grant, self._shell.regions if may_map else {}
+        self.maps_writable = may_map and self._session.may_map_writable
+        self._role_on_gpus = grant.role if self.maps_writable else Role.read
 
     def watch(self, lease: Lease) -> bool:
         self._shell.sessions.watch(self._session, lease)
@@ -242,9 +288,12 @@ class _Conversation:
         if on_gpus:
             self._shell.gpus.settle(set(on_gpus.values()))
             self._session.reserved[self] = on_gpus
+        nbytes, since = sum([target.nbytes for target in targets]), time.monotonic()
         try:
             with self._shell.sessions.reserving(self._session, self._call, targets):
                 self._await_upload(b"".join(parts), unmapped)
+            self.client.received_bytes += nbytes
+            self.client.note_stream(nbytes, since)
         finally:
             self._session.reserved.pop(self, None)
 
@@ -272,7 +321,7 @@ class _Conversation:
         else:
             slot.skip = True
             return True
-        if (region := self._shell.regions.get(block.allocator)) is not None:
+        if self.maps_writable and (region := self._regions.get(block.allocator)) is not None:
             slot.region = region
         elif block.allocator.place in self._gpus and target.nbytes and not is_strided:
             on_gpus[block] = slot.card = self._gpus[block.allocator.place]
@@ -290,7 +339,7 @@ class _Conversation:
 
     def _export(self, request: pb.ExportPagesRequest) -> None:
         held = self._shell.sessions.blocks(self._session)
-        with self._shell.gpus.export(self.role, request, held) as descriptors:
+        with self._shell.gpus.export(self._role_on_gpus, request, held) as descriptors:
             try:
                 self._connection.send(pb.LocalReply(body=b"").SerializeToString(), descriptors)
             except OSError as error:
@@ -307,7 +356,7 @@ class _Conversation:
             yield page
 
     def _download(self, readings: Readings, call: int, is_writable: bool) -> None:
-        regions = self._shell.regions
+        regions = self._regions
         mapped: list[Pin] = []
 
         def locate(reading: Reading, item: Item) -> bool:
@@ -326,7 +375,7 @@ class _Conversation:
 
         streamed: list[Reading] = []
         with readings:
-            if readings.pins and self._shell.sessions.listed:
+            if readings.pins and regions and self._shell.sessions.listed:
                 try:
                     numbered = [(pin.id, pin) for pin in readings.pins]
                     self._shell.sessions.list_pins(self._session, call, numbered)
@@ -346,7 +395,11 @@ class _Conversation:
                 for number, page in enumerate(pages, 1):
                     reply = pb.LocalReply(body=page, more=number < len(pages))
                     self._connection.send(reply.SerializeToString())
-                self._connection.send_bytes(encode.payloads(streamed))
+                if streamed:
+                    since = time.monotonic()
+                    self._connection.send_bytes(encode.payloads(streamed))
+                    self.client.note_stream(sum(reading.nbytes for reading in streamed), since)
+                self.client.sent_bytes += sum([reading.nbytes for reading in readings.items])
             except OSError as error:
                 raise _Broken from error
             except TensordError as error:  # A GPU failed, and an error would pass for bytes.

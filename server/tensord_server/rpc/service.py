@@ -1,4 +1,4 @@
-"""What the shells serve: the handlers, bound to one store, behind one check of the role."""
+"""What the shells serve: the handlers, bound to one store, behind one check of the token."""
 
 import re
 import time
@@ -9,19 +9,24 @@ from typing import Any
 
 from tensord._common.addresses import host_id
 from tensord._common.rpcs import METHODS, RPCS, Role, Rpc
-from tensord.errors import InvalidArgument, PermissionDenied, TensordError
+from tensord.errors import InvalidArgument, OutOfMemory, PermissionDenied, TensordError
 from tensord.results import SnapshotResult
 from tensord.v1 import admin_service_pb2, tensor_service_pb2
-from tensord_server.rpc import admin_handlers, tensor_handlers, version_handlers
-from tensord_server.rpc.access import Access
+from tensord_server.memory.accounts import OverQuota
+from tensord_server.rpc import admin_handlers, space_handlers, tensor_handlers, version_handlers
+from tensord_server.rpc.access import Access, Grant
 from tensord_server.rpc.calls import Caller, Handler
+from tensord_server.rpc.clients import Clients
+from tensord_server.rpc.guard import check_limits
+from tensord_server.rpc.refusals import RefusalLog
+from tensord_server.store.prefix_usage import advice
 from tensord_server.store.resolver import outside_cluster
 from tensord_server.store.store import Store
 
 # Told of each call: its method, its lane, its handler's seconds, and the reason if it failed.
 Observer = Callable[[str, str, float, str], None]
 
-_MODULES = tensor_handlers, version_handlers, admin_handlers
+_MODULES = tensor_handlers, version_handlers, admin_handlers, space_handlers
 
 
 class Service:
@@ -35,6 +40,8 @@ class Service:
         """The handler of FetchAll is the function `fetch_all`, and so on. `cluster` has some."""
         self.store = store
         self.access = access
+        self.clients = Clients()
+        self._refusals = RefusalLog()
         self.observer: Observer | None = None
         self.hello = tensor_service_pb2.HelloResponse(
             version=version("tensord"), instance=store.instance, host_id=host_id()
@@ -53,7 +60,7 @@ class Service:
                 self._handlers[name] = getattr(cluster, function) if cluster else _refuse
             else:
                 (self._handlers[name],) = (
-                    vars(m)[function] for m in _MODULES if function in vars(m)
+                    found for m in _MODULES if callable(found := vars(m).get(function))
                 )
 
     def method(self, name: str) -> Rpc:
@@ -61,10 +68,12 @@ class Service:
             raise InvalidArgument(f"there is no method {name!r:.80}")
         return RPCS[name]
 
-    def authenticate(self, token: str, lane: str) -> Role:
+    def authenticate(self, key: bytes, lane: str) -> Grant:
+        """`key` is a token's digest."""
         try:
-            return self.access.role_of(token)
+            return self.access.grant_of(key)
         except PermissionDenied as error:
+            self._refusals.note("a token", f"a caller on {lane}", error)
             if self.observer is not None:
                 self.observer("Authenticate", lane, 0.0, error.reason)
             raise
@@ -73,13 +82,26 @@ class Service:
         """Every call of every lane passes through here."""
         method = self.method(name)
         start, reason = time.perf_counter(), ""
+        grant, client = caller.grant, caller.client
+        client.open_calls += 1
         try:
-            self.access.check(name, method.role, caller.role)
+            is_renewal = name == "Touch" and request.HasField("ttl_seconds")
+            self.access.check(name, Role.write if is_renewal else method.role, grant.role)
+            if grant.is_limited:
+                check_limits(self.store, name, request, grant)
             return self._handlers[name](self.store, request, caller)
         except Exception as error:
             reason = error.reason if isinstance(error, TensordError) else TensordError.reason
+            if isinstance(error, OutOfMemory):
+                prefix = error.prefix if isinstance(error, OverQuota) else ""
+                error.args = (f"{error}{advice(self.store, prefix, grant.roots(prefix))}",)
+            if isinstance(error, OutOfMemory | PermissionDenied):
+                self._refusals.note(name, caller.owner, error)
             raise
         finally:
+            client.open_calls -= 1
+            client.calls += 1
+            client.last_call = time.monotonic()
             if self.observer is not None:
                 self.observer(name, caller.lane, time.perf_counter() - start, reason)
 

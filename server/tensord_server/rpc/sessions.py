@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from tensord._common.rpcs import Role
 from tensord.errors import OutOfMemory, Unavailable
 from tensord_server.crash_points import reach
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import Section, Target
+from tensord_server.rpc import clients
 from tensord_server.store.leases import GONE, Lease
 from tensord_server.store.memory_dir import MemoryDir
 from tensord_server.store.memory_dir.pins import CALLS, Client
@@ -25,12 +25,16 @@ _ABANDONED_CALLS = 4096  # How many are remembered, in case they have yet to mak
 
 
 class Session:
-    def __init__(self, owner: Owner, role: Role, parent: "Session | None" = None) -> None:
+    def __init__(self, owner: Owner, key: bytes, parent: "Session | None" = None) -> None:
+        """`key` is its token's digest."""
         self.id = secrets.token_bytes(16)
         self.lock: int = parent.lock if parent else secrets.randbits(62)
         self.is_orphan: bool = parent is not None and parent.is_orphan
         self.owner = owner
-        self.role = role
+        self.key = key
+        self.has_descriptors: bool = parent is not None and parent.has_descriptors
+        self.may_map_writable: bool = parent is not None and parent.may_map_writable
+        self.traffic = clients.Client(owner, "local")
         self.connections = 0
         self.dropping = threading.Lock()
         self.pins: dict[int, Pin] = {}  # By the client's number.
@@ -45,7 +49,10 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, store: Store, memory_dir: MemoryDir | None) -> None:
+    def __init__(
+        self, store: Store, memory_dir: MemoryDir | None, connected: set[clients.Client]
+    ) -> None:
+        self._connected = connected
         self.listed = memory_dir.pins if memory_dir else None
         self._store = store
         self._lock = threading.Lock()
@@ -54,7 +61,7 @@ class Sessions:
         self._orphans: list[Session] = []
         while memory_dir and memory_dir.orphans:
             client, pins = (orphan := memory_dir.orphans.pop()).client, orphan.pins
-            session = Session(Owner(client.pid, ""), Role.read)
+            session = Session(Owner(client.pid, ""), b"")
             session.id, session.lock, session.pins = client.session, client.lock, pins
             session.is_orphan = True
             self._orphans.append(session)
@@ -73,19 +80,21 @@ class Sessions:
                         pins, session.pins = list(session.pins.values()), {}
                     self._store.unpin(pins)
 
-    def start(self, owner: Owner, role: Role) -> Session:
+    def start(self, owner: Owner, key: bytes) -> Session:
         with self._lock:
-            return self._enter(Session(owner, role))
+            session = self._enter(Session(owner, key))
+            self._connected.add(session.traffic)
+            return session
 
     def join(self, session_id: bytes, inherit: Collection[int], owner: Owner) -> Session:
-        """Knowing a session's id is proof enough of its role."""
+        """Knowing a session's id is proof enough of its token."""
         with self._lock:
             session = self._sessions.get(session_id)
             if session is None:
                 raise Unavailable("that session has ended")
             if inherit:
                 parent = session
-                session = Session(Owner(owner.pid, f"fork of {owner.process}"), parent.role, parent)
+                session = Session(Owner(owner.pid, f"fork of {owner.process}"), parent.key, parent)
                 for number in parent.pins.keys() & inherit:
                     pin = parent.pins[number]
                     session.pins[number] = self._store.pool.ledger.duplicate(pin, session.owner)
@@ -132,6 +141,7 @@ class Sessions:
             if session.connections or self._frozen or session.is_orphan:
                 return
             del self._sessions[session.id]
+            self._connected.discard(session.traffic)
         for lease in session.leases:
             self._store.leases.revoke(lease, GONE)
         self._store.unpin(list(session.pins.values()))

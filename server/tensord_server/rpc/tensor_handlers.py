@@ -1,11 +1,13 @@
 """TensorService: each handler turns a request into a call on the store."""
 
+import heapq
 from collections.abc import Sequence
 from contextlib import ExitStack
+from operator import attrgetter
 
 from tensord._common import dtypes
 from tensord._common.sizes import format_sizes
-from tensord.errors import InvalidArgument
+from tensord.errors import InvalidArgument, PermissionDenied
 from tensord.v1 import local_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1.tensor_pb2 import TensorInfo
@@ -96,8 +98,11 @@ def stat(store: Store, request: pb.StatRequest, caller: Caller) -> pb.TensorInfo
 
 
 def list_page(store: Store, request: pb.ListRequest, caller: Caller) -> pb.ListResponse:
-    statuses = reads.listing(store, request.prefix, request.page_token, encode.PAGE_NAMES + 1)
-    return encode.list_page(map(encode.info, statuses))
+    roots = caller.grant.roots(request.prefix and check_prefix(request.prefix))
+    parts = (
+        reads.listing(store, root, request.page_token, encode.PAGE_NAMES + 1) for root in roots
+    )
+    return encode.list_page(map(encode.info, heapq.merge(*parts, key=attrgetter("name"))))
 
 
 def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.DeleteResponse:
@@ -110,8 +115,8 @@ def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.Delete
 
 def save(store: Store, request: pb.SaveRequest, caller: Caller) -> TensorInfo:
     program = decode.program(request.expression)
-    if_revision = optional(request, "if_revision")
-    return encode.info(edits.save(store, request.name, program, if_revision, caller.is_there))
+    terms = optional(request, "if_revision"), caller.is_there, caller.grant.may_write
+    return encode.info(edits.save(store, request.name, program, *terms))
 
 
 def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
@@ -128,6 +133,8 @@ def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
 
 
 def mutable_data(store: Store, request: local_pb2.MutableDataRequest, caller: Caller) -> Readings:
+    if not caller.maps_writable:
+        raise PermissionDenied("this token could not write when it connected; connect again")
     return writes.map_mutable(store, caller.owner, request.name)
 
 

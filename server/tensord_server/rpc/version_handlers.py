@@ -54,6 +54,8 @@ def put_draft(store: Store, request: pb.PutDraftRequest, caller: Caller) -> pb.P
 def map_draft(store: Store, request: local_pb2.MapDraftRequest, caller: Caller) -> Readings:
     with store.leases.using(request.lease, Writer) as (_, writer):
         draft = writer.draft
+        if not caller.maps_writable:  # It must send the bytes.
+            return Readings(store, caller.owner)
         with draft.failing():
             part = draft_parts.mapped_part(draft.terms.prefix, writer.rank, request)
         if (mapped := draft.map(writer, part, caller.owner, caller.is_there)) is None:
@@ -74,7 +76,8 @@ def finish_draft(store: Store, request: pb.FinishDraftRequest, caller: Caller) -
 
 
 def drafts(store: Store, request: pb.DraftsRequest, caller: Caller) -> pb.DraftsResponse:
-    return pb.DraftsResponse(drafts=[asdict(draft.info()) for draft in store.drafts])
+    visible = (draft for draft in store.drafts if caller.grant.may_read(draft.terms.prefix))
+    return pb.DraftsResponse(drafts=[asdict(draft.info()) for draft in visible])
 
 
 def open_version(
@@ -121,7 +124,7 @@ def retained(store: Store, request: pb.RetainedRequest, caller: Caller) -> pb.Re
         if prefix > last and filled > encode.PAGE_BYTES:
             response.next_page_token = last
             break
-        if prefix > request.page_token:
+        if prefix > request.page_token and caller.grant.may_read(prefix):
             info, last = version._replace(attrs={}).info(prefix), prefix
             filled += response.versions.add(**asdict(info)).ByteSize()
     return response

@@ -34,7 +34,7 @@ def copy_if_frozen(scope: Scope, holder: Holder) -> Holder | None:
 @packs_if_need_be
 def detach(store: Store, version: Frozen, holder: Holder) -> None:
     """Gives a version that the caller uses a copy of the holder, if it still has that."""
-    with Scope(store.pool, overflow=True) as scope:
+    with Scope(store.pool, overflow=True, name=version.prefix) as scope:
         with store.catalog.transaction():
             if not version.has(holder):
                 return

@@ -15,11 +15,14 @@ from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
 from tensord.limits import MAX_ATTRS_BYTES
 from tensord_server.catalog import Attrs, Binding, Version
+from tensord_server.memory.accounts import reworded
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.members import Members
 from tensord_server.tensors.incoming import Receiver, receive
 from tensord_server.tensors.lod import charged
+
+_ADOPTED_AT_ONCE = 512
 
 
 class Draft:
@@ -31,6 +34,7 @@ class Draft:
         self._members = members
         self._attrs = attrs
         self._scope = Scope(pool)
+        self._spaces = pool.accounts.table
         self._kept: list[Holder] = []
 
     def __enter__(self) -> Self:
@@ -38,6 +42,11 @@ class Draft:
 
     def __exit__(self, *_: object) -> None:
         self._scope.trim(())
+        accounts, is_old = self._pool.accounts, self._members.holders is not None
+        if accounts.table and self._kept and (is_old or accounts.table is not self._spaces):
+            named = list(zip(self._members.first_names(), self._kept, strict=True))
+            for start in range(0, len(named), _ADOPTED_AT_ONCE):  # A space may be newer than they.
+                accounts.adopt(named[start : start + _ADOPTED_AT_ONCE])
         self._pool.ledger.release(self._kept)
 
     def put(
@@ -49,8 +58,10 @@ class Draft:
             self._attrs.charge(pool)
             self.holders = self._members.holders
             return
+        names = self._members.first_names() if pool.accounts.table else []
         if reused:
             values = [value for number, value in enumerate(values) if number not in reused]
+            names = [name for number, name in enumerate(names) if number not in reused]
         totals: Counter[str] = Counter()
         sizes = (value.nbytes for value in values)
         for place, run in itertools.groupby(places):
@@ -61,11 +72,12 @@ class Draft:
         for lod in self._members.lods.values():
             charged(pool, lod)
         try:
-            self.holders = receive(self._scope, values, places, receiver)
+            self.holders = receive(self._scope, values, places, receiver, names)
         except OutOfMemory as error:
-            raise OutOfMemory(
+            raise reworded(
+                error,
                 f"the set's {format_size(totals.total())} must fit beside what is stored, its old "
-                f"version included. Partway through it, {error}"
+                f"version included. Partway through it, {error}",
             ) from None
         if reused:
             new, numbers = iter(self.holders), range(len(self._members.values))

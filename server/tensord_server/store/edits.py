@@ -38,7 +38,7 @@ def _edit(
     catalog = store.catalog
     catalog.check_changeable(name)
     while True:
-        with Scope(store.pool) as scope:
+        with Scope(store.pool, name=name) as scope:
             entry = store.claim_names(scope, (name,), name if alone else None, read=read)[name]
             tensor = edit(scope, entry.tensor)
             with catalog.transaction() as transaction:
@@ -196,20 +196,24 @@ def save(
     program: Program,
     if_revision: int | None,
     is_wanted: Callable[[], bool],
+    may_alias: Callable[[str], bool],
 ) -> Status:
+    """A view of a name that it may not alias is copied, since a write would reach that name."""
     catalog = store.catalog
     catalog.check_changeable(name)
     check_revision(check_name(name), catalog.name_revision(name), if_revision)
-    with Scope(store.pool, is_wanted, overflow=True) as scope:
+    with Scope(store.pool, is_wanted, overflow=True, name=name) as scope:
         stored = operands(store.claim_names(scope, program.names()))
         evaluation = Evaluation(program, scope, stored)
         evaluation.run()
         tensor, *others = evaluation.results()
         if others:
             raise InvalidArgument(f"only one result can be saved as {name!r}")
-        if tensor.holder in scope.made and not tensor.is_whole:  # Keep no more than was asked for.
-            tensor = gpus.run(Workspace(scope, tensor.place), operation.find("copy"), [tensor])
         sources = [source for source, x in stored.items() if x.holder is tensor.holder]
+        is_part = tensor.holder in scope.made and not tensor.is_whole  # Keep no more than that.
+        if is_part or not all(map(may_alias, sources)):
+            tensor = gpus.run(Workspace(scope, tensor.place), operation.find("copy"), [tensor])
+            sources = []
         with catalog.transaction() as transaction:
             old = check_target(catalog, name, tensor, if_revision)
             return transaction.bind(

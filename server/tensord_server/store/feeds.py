@@ -40,7 +40,7 @@ def check_target(
 
 def create(store: Store, name: str, blank: Blank) -> Status:
     _check_free(store.catalog, name)
-    with Scope(store.pool) as scope:
+    with Scope(store.pool, name=name) as scope:
         entry = Entry(zeros(scope, blank))
         with store.catalog.transaction() as transaction:
             _check_free(store.catalog, name)
@@ -73,7 +73,7 @@ def feed(
     if (old := check_target(catalog, name, value, if_revision)) is None:
         catalog.check_room(1)
     charged(store.pool, item.lod)
-    with Scope(store.pool) as scope:
+    with Scope(store.pool, name=name) as scope:
         (holder,) = receive(scope, [value], [place or (old.tensor.place if old else "")], receiver)
         with catalog.transaction() as transaction:
             old = check_target(catalog, name, value, if_revision)

@@ -53,6 +53,10 @@ class Leases:
         with self._lock:
             return [(x, x.subject) for x in self._leases.values() if isinstance(x.subject, kind)]
 
+    def subject_of(self, id: bytes) -> object:
+        lease = self._leases.get(id)
+        return lease and lease.subject
+
     @contextmanager
     def granting(self, id: bytes, seconds: float | None, owner: Owner) -> Iterator[Lease]:
         """A new lease, to `attach` a subject to. It ends if the block fails."""

@@ -27,6 +27,7 @@ from tensord.errors import (
     Unavailable,
 )
 from tensord.results import DraftInfo
+from tensord_server.memory.accounts import reworded
 from tensord_server.memory.holders import Claim, Holder, Owner, Pin
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.memory.transfer import Discard, Target, zero
@@ -101,6 +102,10 @@ class OpenDraft:
 
     def holders(self) -> Iterator[Holder]:
         return self._assembly.holders()
+
+    def named_holders(self) -> list[tuple[str, Holder]]:
+        tensors = list(self._assembly.tensors.items())
+        return [(f"{self.terms.prefix}/{key}", x.holder) for key, x in tensors if x.holder]
 
     def info(self) -> DraftInfo:
         terms, assembly = self.terms, self._assembly
@@ -227,13 +232,10 @@ class OpenDraft:
 
     def _raise_error(self) -> None:
         if self._error is not None:
-            raise type(self._error)(str(self._error))
+            raise _reworded(self._error, str(self._error))
 
     def explained(self, error: Exception, context: str = "") -> TensordError:
-        kind = type(error) if isinstance(error, TensordError) else TensordError
-        return (OutOfMemory if issubclass(kind, OutOfMemory) else kind)(
-            f"{self} has ended: {context}{error}"
-        )
+        return _reworded(error, f"{self} has ended: {context}{error}")
 
     @contextmanager
     def failing(self, writer: Writer | None = None) -> Iterator[None]:
@@ -284,14 +286,16 @@ class OpenDraft:
         """Gives the new tensors memory, and claims all that are used."""
         ledger, prefix = self._pool.ledger, self.terms.prefix
         values = [tensor.value for tensor in new.values()]
-        places = [self._publication.place_of(f"{prefix}/{key}") for key in new]
+        names = [f"{prefix}/{key}" for key in new]
+        places = list(map(self._publication.place_of, names))
         try:
-            holders = allocate_all(scope, values, places) if new else []
+            holders = allocate_all(scope, values, places, names if ledger.accounts.table else ())
         except OutOfMemory as error:
             size = format_size(self.info().nbytes + sum(value.nbytes for value in values))
-            raise OutOfMemory(
+            raise reworded(
+                error,
                 f"its {size} so far must fit beside what is stored, the set's old versions "
-                f"included, but {error}"
+                f"included, but {error}",
             ) from None
         with self._changed:
             self._raise_error()
@@ -371,6 +375,12 @@ class OpenDrafts:
             self._drafts = {key: d for key, d in self._drafts.items() if not d.is_over}
         for draft in self:
             draft.check_deadline()
+
+
+def _reworded(error: Exception, message: str) -> TensordError:
+    if isinstance(error, OutOfMemory):
+        return reworded(error, message)
+    return (type(error) if isinstance(error, TensordError) else TensordError)(message)
 
 
 def _key(terms: Terms) -> object:

@@ -130,8 +130,9 @@ def evaluate(
     store: Store, owner: Owner, program: Program, is_wanted: Callable[[], bool]
 ) -> Readings:
     readings = Readings(store, owner)
-    with Scope(store.pool, is_wanted, overflow=True) as scope:
-        stored = operands(store.claim_names(scope, program.names()))
+    used = program.names()
+    with Scope(store.pool, is_wanted, overflow=True, name=next(iter(used), "")) as scope:
+        stored = operands(store.claim_names(scope, used))
         evaluation = Evaluation(program, scope, stored)
         evaluation.run()
         names = {tensor.holder: name for name, tensor in stored.items()}

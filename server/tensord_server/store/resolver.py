@@ -65,6 +65,14 @@ class Resolver:
         """Those that would publish a cluster set as it is now. None for any other prefix."""
         return None
 
+    def is_surplus(self, prefix: str) -> bool:
+        """Whether a cluster set has enough replicas without this server's, as far as it knows."""
+        return False
+
+    def drop_surplus(self, prefix: str) -> bool:
+        """Gives up that replica, if the set can still spare it. Says whether it has gone."""
+        return False
+
     def delete(self, prefix: str, if_revision: int | None) -> int | None:
         """The number of the names deleted, or None if the prefix is no cluster set's."""
         return None

@@ -32,12 +32,17 @@ class RevisionTable:
         """A write in place outdates every name, and so does a change to very many."""
         names = change.names
         if change.written is not None or len(change.added) + len(change.removed) > _MAX_LEAVES:
-            self._table[revision_table.WRITES] = change.revision
+            last = self._table[revision_table.WRITES]
+            self._table[revision_table.WRITES] = max(change.revision, last + 1)
             return
         if change.prefixes:
             names = [name for leaf in (*change.added, *change.removed) for name in leaf.names()]
         for name in names:
             self._table[revision_table.slot_of(name)] = change.revision
+
+    def outdate_all(self) -> None:
+        """Call it in a transaction."""
+        self._table[revision_table.WRITES] += 1
 
     def note_gpu_release(self) -> None:
         self._table[revision_table.GPU_RELEASES] = next(self._releases)

@@ -17,6 +17,7 @@ from tensord._common.index_layout import (
     CELL_BYTES,
     CELLS,
     CELLS_AT,
+    EPOCH,
     HEAD,
     INDEX_BYTES,
     WAYS,
@@ -25,6 +26,7 @@ from tensord._common.mapping import map_file
 from tensord.limits import INLINE_BYTES
 from tensord.v1.tensor_pb2 import TensorInfo
 from tensord_server.catalog import Change, Entry
+from tensord_server.catalog.leaves import LEAF_NAMES
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.holders import Holder
 from tensord_server.store.store import Store
@@ -32,7 +34,8 @@ from tensord_server.tensors.tensor import StringTensor, Tensor
 from tensord_server.untracked import untrack
 
 _MAX_ALIASES = 8  # Each write to a holder rewrites the cells of all its names.
-_MAX_LEAVES = 256  # Past so many, it is quicker to look at the listed names than at the removed.
+# Between so many leaves, a commit looks at the removed names or at the listed, whichever are fewer.
+_FEW_LEAVES, _MAX_LEAVES = 32, 256
 _MAX_WITHDRAWN = 8192  # Past so many, a commit empties the whole index.
 _KNOWN_FORMS = 1024
 
@@ -62,7 +65,7 @@ class SharedIndex:
         self.allocator = allocator
         self.has_readers = False  # Until then, feeds are spared the work.
         self._store = store
-        self._bytes, self._stamps = memory.data, memory[: 8 * CELLS].data.cast("Q")
+        self._bytes, self._stamps = memory.data, memory[:CELLS_AT].data.cast("Q")
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._by_name: dict[str, _Listing] = {}
@@ -77,6 +80,13 @@ class SharedIndex:
         with self._lock:
             self._clear()
         os.close(self.fd)
+
+    @property
+    def epoch(self) -> int:
+        return self._stamps[EPOCH]
+
+    def raise_epoch(self) -> None:
+        self._stamps[EPOCH] += 1
 
     def offer(self, name: str) -> None:
         """A client has had to ask for this name."""
@@ -119,9 +129,9 @@ class SharedIndex:
 
     def _withdraw_all(self, change: Change) -> None:
         listed = self._by_name
-        if len(change.removed) <= _MAX_LEAVES:
-            leaves = change.removed if listed else ()
-            gone = [name for leaf in leaves for name in listed.keys() & leaf.names()]
+        changed = change.removed or change.renewed
+        if len(changed) <= min(_MAX_LEAVES, max(_FEW_LEAVES, len(listed) // LEAF_NAMES)):
+            gone = [name for leaf in changed for name in listed.keys() & leaf.names()]
         else:
             starts = tuple(f"{prefix}/" if prefix else "" for prefix in change.prefixes)
             is_wide = len(starts) > _MAX_ALIASES

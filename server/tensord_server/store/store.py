@@ -10,6 +10,7 @@ from tensord_server.memory.backing import Backing
 from tensord_server.memory.holders import Claim, Pin
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.durability import Durability
+from tensord_server.store.eviction import Evictor
 from tensord_server.store.expiry import Reaper
 from tensord_server.store.leases import Leases
 from tensord_server.store.open_drafts import OpenDrafts
@@ -30,6 +31,7 @@ class Store:
         self.instance = secrets.token_hex(16)  # A revision means something only together with this.
         self.catalog = Catalog(self.pool, max_tensors)
         self.resolver = Resolver()
+        self.evictor = Evictor(self.pool, self.catalog, lambda: self.resolver)
         self.waits = Waits(self.catalog)
         self.direct_reads = 0  # Those that local clients have made with no round trip.
         self.leases = Leases()

@@ -33,7 +33,7 @@ def write(
     check_revision(name, revision, if_revision)
     place = entry.allocated(name).place
     # The operands arrive before anything is claimed, so that a slow client holds up nobody.
-    with Scope(store.pool, overflow=True) as upload:
+    with Scope(store.pool, overflow=True, name=name) as upload:
         values = [array for array in program.arrays if isinstance(array, Incoming)]
         holders = receive(upload, values, [place] * len(values), receiver)
         arrays = [on_holder(v.dtype, v.shape, h) for v, h in zip(values, holders, strict=True)]
@@ -54,7 +54,7 @@ def _try_write(
 ) -> Status | None:
     """None if the name was bound anew or frozen meanwhile, in which case nothing has changed."""
     catalog = store.catalog
-    with Scope(store.pool, is_wanted, overflow=True) as scope:
+    with Scope(store.pool, is_wanted, overflow=True, name=name) as scope:
         entries = store.claim_names(scope, [name, *program.names()], alone=name)
         entry, holder = entries[name], entries[name].allocated(name).holder
         check_revision(name, entry.revision, if_revision)
@@ -69,7 +69,7 @@ def _try_write(
             with catalog.transaction() as transaction:
                 if not (catalog.still_has(name, entry) and _detached(transaction, holder, copy)):
                     return None
-                transaction.touch(holder, name)
+                transaction.touch(holder, name, resizes=isinstance(prepared, Holder))
                 status = catalog.status(name)
             if isinstance(prepared, Holder):
                 store.pool.ledger.swap(holder, prepared)
@@ -90,7 +90,7 @@ def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
     """Pins a dense tensor's block for a client to write to, giving it zeros first if need be."""
     store.catalog.check_changeable(name)
     while True:
-        with Scope(store.pool) as scope:
+        with Scope(store.pool, name=name) as scope:
             entry = store.claim_names(scope, (name,), alone=name)[name]
             tensor = entry.tensor
             if tensor.dtype.is_string:

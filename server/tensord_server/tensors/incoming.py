@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 from tensord._common import strings
 from tensord._common.dtypes import DType, Shape
 from tensord.errors import InvalidArgument, OutOfMemory
+from tensord_server.memory.accounts import Account
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
@@ -33,10 +35,14 @@ class Incoming:
 
 
 def receive(
-    scope: Scope, values: Sequence[Incoming], places: Sequence[str], receiver: Receiver
+    scope: Scope,
+    values: Sequence[Incoming],
+    places: Sequence[str],
+    receiver: Receiver,
+    names: Sequence[str] = (),
 ) -> list[Holder]:
     """Puts each value in a new holder, on the place that has its position."""
-    holders = allocate_all(scope, values, places)
+    holders = allocate_all(scope, values, places, names)
     awaited = []
     for value, holder in zip(values, holders, strict=True):
         if value.data is None:
@@ -52,20 +58,33 @@ def receive(
 
 
 @packs_if_need_be
-def allocate_all(scope: Scope, values: Sequence[Incoming], places: Sequence[str]) -> list[Holder]:
-    """A new holder for each value, with nothing in it yet."""
-    if len(values) == 1:
+def allocate_all(
+    scope: Scope, values: Sequence[Incoming], places: Sequence[str], names: Sequence[str] = ()
+) -> list[Holder]:
+    """A new holder for each value, with nothing in it yet. `names` say whose each is."""
+    if len(values) == 1 and not names:
         return [scope.allocate(places[0], values[0].nbytes)]
+    accounts, own_name = scope.pool.accounts, scope.name
+    payers = list(map(accounts.of, names)) if names else [None] * len(values)
+    totals: Counter[Account] = Counter()
+    for value, payer in zip(values, payers, strict=True) if names else ():
+        for account in payer.chain() if payer else ():
+            totals[account] += value.nbytes
+    for account, nbytes in totals.items():
+        accounts.check_fits(account, nbytes)
     holders: list[Holder] = []
     untrack(holders)
     try:
-        for place, run in itertools.groupby(places):
-            same = values[len(holders) : len(holders) + len(list(run))]
+        for (place, _), run in itertools.groupby(zip(places, payers, strict=True)):
+            scope.name = names[len(holders)] if names else own_name
+            same = values[len(holders) : len(holders) + sum(1 for _ in run)]
             for made in scope.allocate_all(place, [value.nbytes for value in same]):
                 holders += made
     except OutOfMemory:
         scope.discard(holders)
         raise
+    finally:
+        scope.name = own_name
     return holders
 
 

@@ -75,6 +75,7 @@ class Adoption:
 
     def contents(self, state: State, revision: int) -> Contents:
         contents = Contents(revision, self._names(state.rows), {}, dict(state.removals))
+        contents.spaces = state.spaces
         for prefix, record in state.sets.items():
             expires = self._monotonic(record.expires)
             contents.sets[prefix] = record._replace(

@@ -49,6 +49,8 @@ class Encoder:
             fields["sets"] = {p: found and self._set(*found) for p, found in commit.sets.items()}
         if commit.removals:
             fields["removals"] = commit.removals
+        if commit.spaces:
+            fields["spaces"] = commit.spaces
         revision = commit.bound_at or commit.revision
         if commit.rows and not fields:
             return f'{{"bind":{commit.rows},"revision":{revision}}}'.encode()
@@ -66,6 +68,8 @@ class Encoder:
                 fields = {"older": (prefix, revision, attrs), "sets": sets}
                 yield record(fields, older_rows=self.rows(names.leaves))
             yield record({"sets": {prefix: self._set(found, revisions)}})
+        if contents.spaces:
+            yield record({"spaces": contents.spaces})
         removals = list(contents.removals.items())
         for start in range(0, len(removals), _RECORD_PREFIXES):
             yield record({"removals": dict(removals[start : start + _RECORD_PREFIXES])})

@@ -11,6 +11,7 @@ from sortedcontainers import SortedDict
 
 from tensord_server.catalog import SetRecord
 from tensord_server.catalog.names import check_names, check_prefix, span
+from tensord_server.memory.accounts import Policy
 from tensord_server.store.memory_dir import journal
 from tensord_server.store.memory_dir.folder import DISK_STEM, JOURNAL, Folder
 from tensord_server.store.snapshots.manifest import blank_of
@@ -21,7 +22,7 @@ _DISK = re.compile(f"/([^\0]*/)?{DISK_STEM}[0-9a-f]+")
 _ROUNDING_S = 0.001  # Of a time that has gone to the wall clock and back.
 _FLAWS = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 _FIELDS = {"revision", "clear", "drop", "expire", "bind", "older", "older_rows", "sets"}
-_FIELDS |= {"removals", "detach", "stage", "staged_rows", "unstage", "disk"}
+_FIELDS |= {"removals", "detach", "stage", "staged_rows", "unstage", "disk", "spaces"}
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +76,7 @@ class State:
     removals: Any = field(default_factory=SortedDict)
     history: dict[str, list[Saved]] = field(default_factory=dict)
     staged: dict[str, Saved] = field(default_factory=dict)
+    spaces: dict[str, Policy] = field(default_factory=dict)
 
     def versions(self) -> list[Saved]:
         return [*(one for older in self.history.values() for one in older), *self.staged.values()]
@@ -130,6 +132,13 @@ class _Replayer:
             state.removals.pop(prefix, None)
             if _whole(at):
                 state.removals[prefix] = at
+        for prefix, policy in fields.get("spaces", {}).items():
+            state.spaces.pop(prefix and check_prefix(prefix), None)
+            if policy is not None:
+                quota, evicts = policy
+                state.spaces[prefix] = Policy(
+                    quota if quota is None else _whole(quota), bool(evicts)
+                )
         if "detach" in fields:
             slot, copy = map(_whole, fields["detach"])
             for version in (one for older in state.history.values() for one in older):

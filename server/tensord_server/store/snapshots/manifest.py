@@ -22,6 +22,7 @@ from tensord._common.dtypes import parse_dtype
 from tensord.errors import InvalidArgument
 from tensord_server.catalog import Binding, Contents, Entry, Names, SetRecord
 from tensord_server.catalog.names import prefixes
+from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holder_map import HolderMap
 from tensord_server.memory.holders import Holder
 from tensord_server.store.snapshots.folder import create, sync, unreadable
@@ -29,7 +30,7 @@ from tensord_server.store.snapshots.packs import Extent
 from tensord_server.tensors.geometry import Geometry
 from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor
 
-VERSION = 2  # It adds history. A snapshot with none is written as version 1, for older servers.
+VERSION = 2  # It adds history and spaces. With neither, version 1 is written, for older servers.
 _HEADER = re.compile(rb"tensord snapshot ([0-9]{1,9})\n")
 _TENSORS = re.compile(rb'\["tensors(?: ([0-9]{1,9}))?"')
 _TRAILER_BYTES = len("sha256 \n") + 64
@@ -160,11 +161,12 @@ def _lines(
         ),
         "versions": ((prefix, r.version) for prefix, r in contents.sets.items() if r.version),
         "losses": contents.removals.items(),
+        "spaces": ((prefix, *policy) for prefix, policy in contents.spaces.items()),
         "keeps": keeps,
         "history": ((prefix, one.revision, dict(one.attrs)) for prefix, one in older),
         **{f"tensors {at}": tensors(one.names) for at, (_, one) in enumerate(older)},
     }
-    yield f"tensord snapshot {VERSION if keeps else 1}"
+    yield f"tensord snapshot {VERSION if keeps or contents.spaces else 1}"
     for table, all_rows in tables.items():
         remaining = iter(all_rows)
         while rows := list(itertools.islice(remaining, _LINE_ROWS)):
@@ -236,6 +238,8 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any]) -> None:
                 contents.sets[prefix] = contents.sets[prefix]._replace(keep=keep)
         case "history":
             manifest.older += ((prefix, revision, attrs) for prefix, revision, attrs in rows)
+        case "spaces":
+            contents.spaces.update((prefix, Policy(*policy)) for prefix, *policy in rows)
         case "losses":
             contents.removals.update(rows)
         case _:

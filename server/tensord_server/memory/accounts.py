@@ -1,0 +1,195 @@
+"""What each space is charged: the blocks that were made in it, until they are freed.
+
+Spaces nest, and a charge counts against every space above its own. The lock here comes after all
+others, and nothing is evicted under it.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensord._common.sizes import format_size, format_sizes
+from tensord.errors import OutOfMemory
+from tensord_server.memory.blocks import Block
+from tensord_server.untracked import untrack
+
+# A cache may be full of other requests' bytes, which it can evict as soon as they have a name.
+_CACHE_WAIT_S, _RETRY_S = 0.25, 0.01
+_SHARD_BITS = 18  # As in a `HolderMap`, and for its reasons.
+_EMPTY: dict[int, Any] = {}
+
+
+class Policy(NamedTuple):
+    quota_bytes: int | None = None
+    evicts: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    prefix: str
+    policy: Policy
+    parent: "Account | None" = None  # The nearest space above.
+    is_removed: bool = False  # Its charges are then its parent's.
+    own_bytes: int = 0
+    charged_bytes: int = 0  # With those of the spaces under it.
+    evictions: int = 0
+    evicted_bytes: int = 0
+    refusals: int = 0
+
+    def chain(self) -> Iterator["Account"]:
+        """Itself and the spaces above it, as far as they still exist."""
+        account: Account | None = self
+        while account is not None:
+            if not account.is_removed:
+                yield account
+            account = account.parent
+
+
+class OverQuota(OutOfMemory):
+    def __init__(self, message: str, prefix: str) -> None:
+        super().__init__(message)
+        self.prefix = prefix
+
+
+def reworded(error: OutOfMemory, message: str) -> OutOfMemory:
+    """It still says which space, if any, has refused."""
+    return (
+        OverQuota(message, error.prefix) if isinstance(error, OverQuota) else OutOfMemory(message)
+    )
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self.table: Mapping[str, Account] = {}  # By prefix. It is replaced, and never changed.
+        self.is_used = False
+        # Given a space and the bytes that it lacks, frees those and says whether it did.
+        self.evict: Callable[[Account, int], bool] = lambda *_: False
+        self._lock = threading.Lock()
+        self._charges: dict[int, dict[int, tuple[Account, int]]] = {}  # By the block's id.
+
+    def of(self, name: str) -> Account | None:
+        """The nearest space that covers a name."""
+        table = self.table
+        while (account := table.get(name)) is None and name and table:
+            name = name.rpartition("/")[0]
+        return account
+
+    def set(self, prefix: str, policy: Policy | None) -> None:
+        """None removes the space. A new one has no charges until it is given some to `adopt`."""
+        with self._lock:
+            table, self.is_used = dict(self.table), True
+            if policy is not None:
+                table.setdefault(prefix, Account(prefix, policy)).policy = policy
+            else:
+                (removed := table.pop(prefix)).is_removed = True
+                if removed.parent is not None:
+                    removed.parent.own_bytes += removed.own_bytes
+            self.table, totals = table, dict.fromkeys(table.values(), 0)
+            for account in totals:
+                outer = account.prefix.rpartition("/")[0]
+                account.parent = self.of(outer) if account.prefix else None
+            for account in totals:
+                for above in account.chain():
+                    totals[above] += account.own_bytes
+            for account, total in totals.items():
+                account.charged_bytes = total
+
+    def check_fits(self, account: Account, nbytes: int) -> None:
+        """Refuses at once what no amount of freeing could make room for."""
+        for above in account.chain():
+            if (quota := above.policy.quota_bytes) is not None and nbytes > quota:
+                needed, whole = format_sizes(nbytes, quota)
+                raise self._refusal(above, f"needs {needed} but its whole quota is {whole}")
+
+    def take(self, account: Account, nbytes: int) -> None:
+        """Charges bytes that the caller will `assign` to blocks, or else `give_back`."""
+        deadline = None
+        while True:
+            with self._lock:
+                for full in account.chain() if nbytes else ():
+                    quota = full.policy.quota_bytes
+                    if quota is not None and (free := quota - full.charged_bytes) < nbytes:
+                        break
+                else:
+                    return self._add(account, nbytes)
+            self.check_fits(account, nbytes)
+            if self.evict(full, nbytes - free):
+                continue
+            deadline = deadline or time.monotonic() + _CACHE_WAIT_S
+            if not full.policy.evicts or time.monotonic() >= deadline:
+                needed, left, whole = format_sizes(nbytes, max(0, free), quota)
+                problem = f"needs {needed} but {left} of its quota of {whole} are free"
+                raise self._refusal(full, problem + ", and the rest is in use" * full.policy.evicts)
+            time.sleep(_RETRY_S)
+
+    def give_back(self, account: Account, nbytes: int) -> None:
+        with self._lock:
+            self._add(account, -nbytes)
+
+    def assign(self, account: Account, holders: Iterable[Any]) -> None:
+        """Has the blocks of new holders carry bytes that have been taken."""
+        charge = account, -1
+        with self._lock:
+            for holder in holders:
+                if charge[1] != holder.nbytes:
+                    untrack(charge := (account, holder.nbytes))
+                self._shard(holder.block)[id(holder.block)] = charge
+
+    def adopt(self, named: Iterable[tuple[str, Any]]) -> None:
+        """For a few holders that were made before their names' spaces. No quota stops this."""
+        with self._lock:
+            for name, holder in named:
+                block = holder and holder.block
+                if block and block.holder is holder and (account := self.of(name)):
+                    shard = self._shard(block)
+                    old, nbytes = shard.get(id(block), (None, holder.nbytes))
+                    payer = next(old.chain(), None) if old else None
+                    if payer is None or (payer is not account and payer in account.chain()):
+                        if payer is not None:
+                            self._add(payer, -nbytes)
+                        self._add(account, nbytes)
+                        untrack(charge := (account, nbytes))
+                        shard[id(block)] = charge
+
+    def transfer(self, source: Block, target: Block) -> None:
+        """A holder has moved from one block to another."""
+        if self.is_used:
+            with self._lock:
+                if id(source) in (old := self._shard(source)):  # noqa: SIM102
+                    if id(target) not in (new := self._shard(target)):
+                        new[id(target)] = old.pop(id(source))
+
+    def settle(self, blocks: Iterable[Block]) -> None:
+        """These are being freed."""
+        with self._lock:
+            for key in map(id, blocks):
+                if charge := self._charges.get(key >> _SHARD_BITS, _EMPTY).pop(key, None):
+                    self._add(charge[0], -charge[1])
+
+    def charge_of(self, block: Block, account: Account) -> int:
+        """What freeing the block would take off that space."""
+        charge = self._charges.get(id(block) >> _SHARD_BITS, _EMPTY).get(id(block))
+        return charge[1] if charge and account in charge[0].chain() else 0
+
+    def _shard(self, block: Block) -> dict[int, tuple[Account, int]]:
+        return self._charges.setdefault(id(block) >> _SHARD_BITS, {})
+
+    def _add(self, account: Account | None, nbytes: int) -> None:
+        while account is not None and account.is_removed:
+            account = account.parent
+        if account is not None:
+            account.own_bytes += nbytes
+        while account is not None:
+            account.charged_bytes += nbytes
+            account = account.parent
+
+    def _refusal(self, account: Account, problem: str) -> OverQuota:
+        account.refusals += 1
+        charged = format_size(account.charged_bytes)
+        return OverQuota(
+            f"the space {account.prefix!r} {problem}; delete some of its {charged}, or have an "
+            "admin raise the quota with `tensord set-space`",
+            account.prefix,
+        )

@@ -1,0 +1,170 @@
+"""Deletes the least recently used entries of evicting spaces, when a space or a place is full.
+
+An *entry* is a set, or a tensor that lies in none. One look at all of them fills a queue with the
+oldest. Any that is used after that is newer than the whole queue, so the order stays exact.
+"""
+
+import heapq
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from tensord_server.catalog import Catalog
+from tensord_server.catalog.names import covers, overlap, parent
+from tensord_server.memory.accounts import Account
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.place import Place
+from tensord_server.memory.pool import Pool
+from tensord_server.store.resolver import Resolver
+
+_MIN_QUEUE, _QUEUE_SHARE = 4096, 8  # A queue has so many entries, or one in so many names.
+
+_Gain = Callable[[Holder], int]  # The bytes that a holder's end would give.
+
+
+class _Candidate(NamedTuple):
+    used: int
+    name: str
+    is_set: bool
+
+
+class _Victim(NamedTuple):
+    candidate: _Candidate
+    revision: int
+    holders: list[Holder]  # One for each reference that it has.
+    is_replica: bool
+
+
+class Evictor:
+    """Its lock comes before the catalog's."""
+
+    def __init__(self, pool: Pool, catalog: Catalog, resolver: Callable[[], Resolver]) -> None:
+        self._accounts = pool.accounts
+        self._catalog = catalog
+        self._resolver = resolver
+        self._lock = threading.Lock()
+        self._queues: dict[object, list[_Candidate]] = {}  # Each has its oldest last.
+        self._spaces: Mapping[str, Account] = {}  # As they were when the queues were filled.
+        self._caches: list[Account] = []  # Those among them that evict.
+        pool.accounts.evict = self.for_space
+        for place in pool.places.values():
+            place.evict = self._for_place
+
+    def for_space(self, account: Account, wanted: int, needed: int | None = None) -> bool:
+        def gain(holder: Holder) -> int:
+            return self._accounts.charge_of(holder.block, account)
+
+        return self._evict(account, account.prefix, gain, wanted, needed or wanted)
+
+    def _for_place(self, place: Place, wanted: int, needed: int) -> bool:
+        def gain(holder: Holder) -> int:
+            return holder.block.size if holder.block.allocator is place.allocator else 0
+
+        return bool(self._accounts.table) and self._evict(place, "", gain, wanted, max(1, needed))
+
+    def _evict(self, key: object, prefix: str, gain: _Gain, wanted: int, needed: int) -> bool:
+        """Frees about `wanted` bytes, or nothing if even `needed` are out of reach."""
+        with self._lock:
+            if self._spaces is not (spaces := self._accounts.table):
+                self._spaces, self._queues = spaces, {}
+                self._caches = [account for account in spaces.values() if account.policy.evicts]
+            victims, freed = self._choose(self._queues.get(key, []), gain, wanted)
+            if freed < wanted:
+                caches = [account for account in self._caches if covers(prefix, account.prefix)]
+                most = max(_MIN_QUEUE, len(self._catalog) // _QUEUE_SHARE)
+                for count in (most, self._catalog.count_all()) if caches else ():
+                    found = (one for cache in caches for one in self._candidates(cache))
+                    self._queues[key] = queue = heapq.nsmallest(count, found)[::-1]
+                    is_all = len(queue) < most
+                    victims, freed = self._choose(queue, gain, wanted)
+                    if freed >= wanted or is_all:
+                        break
+            if freed < needed:
+                self._queues.pop(key, None)
+                return False
+            deleted = list(map(self._delete, victims))
+            if not all(deleted):  # What has just been used or replaced makes way for another.
+                return any(deleted) or not any(victim.is_replica for victim in victims)
+            # A reader of a whole prefix may keep them all alive, and so it would keep the next.
+            return any(not holder.refs for victim in victims for holder in victim.holders)
+
+    def _candidates(self, cache: Account) -> Iterator[_Candidate]:
+        catalog, last_parent, above, name, used = self._catalog, None, None, "", -1
+        is_set = False
+        for row_name, _, holder in catalog.covered(cache.prefix).rows():
+            if (row_parent := parent(row_name)) != last_parent:
+                last_parent, above = row_parent, catalog.set_over(row_parent)
+            if not (is_set and above == name):
+                if used >= 0 and self._accounts.of(name) is cache:
+                    yield _Candidate(used, name, is_set)
+                name, is_set, used = above or row_name, above is not None, -1
+            if holder is not None and holder.used > used:
+                used = holder.used
+        if used >= 0 and self._accounts.of(name) is cache:
+            yield _Candidate(used, name, is_set)
+
+    def _choose(
+        self, queue: list[_Candidate], gain: _Gain, wanted: int
+    ) -> tuple[list[_Victim], int]:
+        """The oldest whose end would free something, and those bytes. Aliases must all go."""
+        victims, freed = [], 0
+        references: Counter[Holder] = Counter()
+        ending: set[Holder] = set()
+        while queue and freed < wanted:
+            if (victim := self._look_at(queue.pop())) is not None:
+                victims.append(victim)
+                for holder in victim.holders:
+                    references[holder] += 1
+                    is_last = victim.is_replica or references[holder] == holder.refs
+                    if is_last and holder.is_idle and holder not in ending and (n := gain(holder)):
+                        ending.add(holder)
+                        freed += n
+        return [victim for victim in victims if not ending.isdisjoint(victim.holders)], freed
+
+    def _look_at(self, candidate: _Candidate) -> _Victim | None:
+        """None if it has changed or has been used since, or must stay."""
+        catalog, (used, name, is_set) = self._catalog, candidate
+        if not is_set:
+            entry = catalog.find(name)
+            if entry is None or (holder := entry.holder) is None or holder.used != used:
+                return None
+            if catalog.set_over(parent(name)) is not None:
+                return None
+            return _Victim(candidate, entry.revision, [holder], False)
+        with catalog.transaction():
+            if catalog.set_over(name) != name:
+                return None
+            names, sets = catalog.under(name), catalog.sets_at(name)
+            older = [version.names for one in sets for version in catalog.older(one)]
+            revision, is_replica = catalog.set_revision(name, names), bool(catalog.version_at(name))
+            if not is_replica and any(overlap(name, shared) for shared in catalog.shared):
+                return None
+        holders = list(names.holders())
+        if max((holder.used for holder in holders), default=None) != used:
+            return None
+        if any(covers(name, p) and not a.policy.evicts for p, a in self._spaces.items()):
+            return None
+        if is_replica and not self._resolver().is_surplus(name):
+            return None
+        holders += (holder for version in older for holder in version.holders())
+        return _Victim(candidate, revision, holders, is_replica)
+
+    def _delete(self, victim: _Victim) -> bool:
+        catalog, (_, name, is_set) = self._catalog, victim.candidate
+        if victim.is_replica:
+            if not self._resolver().drop_surplus(name):
+                return False
+        else:
+            with catalog.transaction() as transaction:
+                revision = catalog.set_revision(name) if is_set else catalog.name_revision(name)
+                if revision != victim.revision or catalog.set_over(parent(name)) is not None:
+                    return False
+                if is_set:
+                    transaction.drop_all(name, itself=False)
+                else:
+                    transaction.drop(name)
+        if (account := self._accounts.of(name)) is not None:
+            account.evictions += 1
+            account.evicted_bytes += sum(holder.nbytes for holder in set(victim.holders))
+        return True
