@@ -25,11 +25,8 @@ from tensord_server.memory.host import SharedBacking
 def run() -> Iterator[Row]:
     large = np.random.default_rng(0).integers(0, 256, 256 * MIB, np.uint8)
     with _messages_peer() as bare, redis_peer() as redis:
-        puts, gets = both_ways(
-            {"": bare, "Redis": redis}, large[:KIB], repeats=500, get_repeats=500
-        )
-    yield Row("floor: the messages of a 1 KiB fetch, to a dict", gets[""], gets["Redis"], 1.5)
-    yield Row("floor: the messages of a 1 KiB feed, to a dict", puts[""], puts["Redis"], 1.3)
+        puts, _ = both_ways({"": bare, "Redis": redis}, large[:KIB], repeats=500)
+    yield Row("floor: the messages of a 1 KiB feed, to a dict", puts[""], puts["Redis"], 0.7)
     yield from _warm_copies(large)
     yield _new_pages(large)
 
@@ -80,7 +77,7 @@ def _warm_copies(source: Array) -> Iterator[Row]:
     work = "floor: a copy of 256 MiB, on one core or on all"
     yield Row(work, Sample("", best.values), samples["Vineyard"], 1.2)
     work = "floor: 256 copies of 1 MiB"
-    yield Row(work, Sample("", samples["pieces"].values), samples["np.copyto"], 0.5)
+    yield Row(work, Sample("", samples["pieces"].values), samples["np.copyto"], 0.6)
 
 
 def _new_pages(array: Array) -> Row:

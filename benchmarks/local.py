@@ -6,7 +6,7 @@ import numpy as np
 
 import tensord
 from benchmarks.measure import MIB, Row, Sample, take_turns
-from benchmarks.servers import first_fetch, tensord_server
+from benchmarks.servers import fetch_by_call, tensord_server
 
 
 def run() -> Iterator[Row]:
@@ -16,7 +16,7 @@ def run() -> Iterator[Row]:
         store.feed("large", large)
         store.feed("small", large[:MIB])
         fetches = take_turns(
-            {"256 MiB": first_fetch(store, "large"), "1 MiB": first_fetch(store, "small")},
+            {"256 MiB": fetch_by_call(store, "large"), "1 MiB": first_fetch(store, "small")},
             repeats=200,
             check=lambda array: np.array_equal(array, large[: len(array)]),
         )

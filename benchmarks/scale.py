@@ -11,7 +11,7 @@ import numpy as np
 
 import tensord
 from benchmarks.measure import KIB, MIB, Row, Sample, take_turns
-from benchmarks.servers import first_fetch, tensord_server
+from benchmarks.servers import fetch_by_call, tensord_server
 
 SMALL = np.arange(256, dtype=np.uint8)
 BATCH = 50_000
@@ -58,8 +58,8 @@ def _million() -> Iterator[Row]:
         _fill(few, 1000)
         samples = take_turns(
             {
-                "fetch": _at_random(count, lambda name: first_fetch(full, name)()),
-                "fetch, 1,000": _at_random(1000, lambda name: first_fetch(few, name)()),
+                "fetch": _at_random(count, lambda name: fetch_by_call(full, name)()),
+                "fetch, 1,000": _at_random(1000, lambda name: fetch_by_call(few, name)()),
                 "feed": _at_random(count, lambda name: full.feed(name, SMALL)),
                 "feed, 1,000": _at_random(1000, lambda name: few.feed(name, SMALL)),
             },
@@ -82,7 +82,7 @@ def _hammer(
 ) -> None:
     """Fetches a small tensor from the barrier until `stop`, and reports the time of each call."""
     with tensord.connect(address) as store:
-        fetch = first_fetch(store, "small")
+        fetch = fetch_by_call(store, "small")
         barrier.wait()
         times = [time.perf_counter()]
         while not stop.is_set():
@@ -140,5 +140,5 @@ def _compaction() -> Iterator[Row]:
             store.delete_all("t")
             store.delete("small")
     copy = take_turns({"np.copyto": lambda: np.copyto(target, source)})["np.copyto"]
-    yield Row("Compact of 1 MiB blocks, for 256 MiB moved", ours, copy, 0.5)
+    yield Row("Compact of 1 MiB blocks, for 256 MiB moved", ours, copy, 0.6)
     yield Row("p99 of small fetches meanwhile", tails, Sample("limit", [0.01]), 1)

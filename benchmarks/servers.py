@@ -89,8 +89,9 @@ def release_environment() -> Iterator[dict[str, str]]:
         yield os.environ | {"PYTHONPATH": f"{folder}/client{os.pathsep}{folder}/server"}
 
 
-def first_fetch(store: tensord.Store, name: str) -> Callable[[], Array]:
-    """Fetches as a client does that has not seen the value, which takes a round trip."""
+def fetch_by_call(store: tensord.Store, name: str) -> Callable[[], Array]:
+    """Fetches with a round trip, as a client does a large value that it has not seen."""
+    store._link.transport().index = None
     fetch_cache = store._link.transport().fetch_cache
     assert fetch_cache is not None
 

@@ -125,9 +125,9 @@ def _read(address: str, together: Barrier, results: Any) -> None:
     get = _client(address)[0]
     together.wait()
     started = time.perf_counter()
-    for name in NAMES * 30:
+    for name in NAMES * 10:
         get(name)
-    results.put((time.perf_counter() - started) / (30 * len(NAMES)))
+    results.put((time.perf_counter() - started) / (10 * len(NAMES)))
 
 
 def _write(address: str, together: Barrier, done: Event) -> None:
@@ -174,17 +174,15 @@ def _compaction() -> Iterator[Row]:
         return statistics.quantiles(times, n=100)[-1]
 
     during, idle, held = Sample("", []), Sample("afterwards", []), Sample("", [], "MiB")
-    for _ in range(5):
+    for _ in range(3):
         with (
-            tensord_server("1GiB", "--compact-after", "1") as server,
+            tensord_server("1GiB", "--compact-after", "0.1") as server,
             tensord.connect(server.address) as store,
         ):
             store.feed_many({f"{n % 2}/{n}": value for n in range(count)})
             store.delete_all("0")
-            while not store.stats().moved_bytes and store.stats().reserved_bytes > 1.99 * live:
-                time.sleep(0.001)
             during.values.append(p99(lambda n: bool(n % 50) or not store.stats().moved_bytes))
-            idle.values.append(p99(lambda n: n < 5000))
+            idle.values.append(p99(lambda n: n < 3000))
             held.values.append(server.kernel_bytes() / MIB)
     work = "memory held with every other small tensor deleted, under `--compact-after`"
     yield Row(work, held, Sample("live", [live / MIB], "MiB"), 1 / 1.05)

@@ -22,19 +22,21 @@ from tensord.limits import MAX_OPERAND_BYTES, MAX_OPERATIONS
 E = TypeVar("E", bound="Operations[Any]")
 Axes = int | Sequence[int] | None
 
+_ROWS = np.dtype(np.int64)
+
 
 class NotFetched(InvalidArgument, TypeError):
     """An expression was used as if it were its value."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Name:
     """A stored tensor, by the name that its handle had when the expression was built."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Node:
     """An argument is a Node, a Name, a Payload, a plain Python value or a list of these."""
 
@@ -140,6 +142,10 @@ class Operations(ABC, Generic[E]):
 
     def __getitem__(self, index: Any) -> E:
         """Basic indexing, which gives a view, or an integer array of rows, which gives a copy."""
+        if type(index) is np.ndarray and index.dtype == _ROWS and index.nbytes <= MAX_OPERAND_BYTES:  # noqa: SIM102
+            if type(source := self._source) is Name and index.ndim == 1:  # The hot path of lookups.
+                rows = Payload(dtypes.INT64, index.shape, (index.copy(),))
+                return self._wrap(Node("index", (source, [rows]), 1))
         return self._apply("index", self._index(index))
 
     def reshape(self, shape: int | Sequence[int], *more: int) -> E:

@@ -24,6 +24,8 @@ from tensord.results import TensorInfo, tensor_info
 from tensord.v1 import local_pb2, tensor_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 
+_DENSE = pb.Item()
+
 
 def evaluate(link: Link, sources: Sequence[Node | Name], framework: str, copy: bool) -> list[Any]:
     request = pb.FetchRequest()
@@ -49,10 +51,10 @@ def _read_part(link: Link, source: Node, framework: str, copy: bool) -> Any:
         items = items[0].parts
     elif any(isinstance(item, Payload | Node | Name) for item in items):
         return None
-    if (found := index.find(stored.name)) is None or (array := index.part(found, items)) is None:
+    if (array := index.part_of(stored.name, items)) is None:
         return None
     values.access_for(framework, copy)
-    return values.convert(found[2].item, array, framework, copy) if array.ndim <= MAX_RANK else None
+    return values.convert(_DENSE, array, framework, copy) if array.ndim <= MAX_RANK else None
 
 
 class Expression(Operations["Expression"]):
@@ -194,7 +196,7 @@ class Tensor(Described, Expression):
 
     @property
     def _source(self) -> Name:
-        return Name(self.name)
+        return Name(self._info.name)
 
     def _update(self, message: tensor_pb2.TensorInfo) -> Self:
         self._info = message

@@ -69,6 +69,7 @@ class SharedIndex:
         self.epoch = 0  # That at which the server last let this session read.
         self._region, self._connection, self._may_fault = region, connection, may_fault
         self._forms: dict[bytes, Form] = {}
+        self._tables: dict[str, tuple[Found, Array]] = {}  # Those that were last indexed.
         self._reads = Tally[int]()  # The cells.
         self._has_strayed = False
 
@@ -109,7 +110,7 @@ class SharedIndex:
         if form.nbytes >= INLINE_BYTES:
             return None
         if not form.is_packed:
-            return self.part(found, ())
+            return self._part(found, self._whole(found), ())
         array = np.empty(form.shape, form.dtype)
         if form.nbytes:  # Unlike a mapping, this commits no page that has been released meanwhile.
             buffer = array if form.dtype.isbuiltin == 1 else array.reshape(-1).view(np.uint8)
@@ -120,25 +121,42 @@ class SharedIndex:
         self._reads.append(found[0])
         return array
 
-    def part(self, found: Found, index: Sequence[Any]) -> Array | None:
+    def part_of(self, name: str, index: Sequence[Any]) -> Array | None:
         """A small part by basic indexing, or the rows that one array of integers chooses."""
+        table = self._tables.get(name)
+        if table is None or self._stamps[table[0][0]] != table[0][1]:
+            if (found := self.find(name)) is None or (whole := self._whole(found)) is None:
+                return None
+            if len(self._tables) >= _KNOWN_FORMS:
+                self._tables.clear()
+            table = self._tables[name] = found, whole
+        return self._part(*table, index)
+
+    def _whole(self, found: Found) -> Array | None:
+        """The tensor where it lies. It is not pinned, so nothing may be read but by `_part`."""
         form, offset = found[2], found[3]
         if form.is_string or not form.nbytes or self._stamps[found[0]] != found[1]:
             return None
         try:
             mapping = self._region.shared(offset, offset + form.holder_bytes, "read")
-            start = offset + form.offset + mapping.shift
-            whole = np.ndarray(form.shape, form.dtype, mapping.buffer, start, form.strides)
+        except OSError as error:
+            if error.errno is None:  # It is no word of the system's, but a signal handler's.
+                raise
+            return None
+        start = offset + form.offset + mapping.shift
+        return np.ndarray(form.shape, form.dtype, mapping.buffer, start, form.strides)
+
+    def _part(self, found: Found, whole: Array | None, index: Sequence[Any]) -> Array | None:
+        if whole is None:
+            return None
+        form = found[2]
+        try:
             if index and type(index[0]) is np.ndarray:
                 copy = self._gather(whole, index[0], form)
             else:
                 view = whole[tuple(index) if Ellipsis in index else (*index, Ellipsis)]
                 copy = self._copy(view) if view.nbytes < INLINE_BYTES else None
         except (IndexError, TypeError, ValueError):  # The server has the words for these.
-            return None
-        except OSError as error:
-            if error.errno is None:  # It is no word of the system's, but a signal handler's.
-                raise
             return None
         if not self._holds(found):
             self._has_strayed = True
@@ -169,7 +187,7 @@ class SharedIndex:
     def _gather(self, whole: Array, rows: Array, form: Form) -> Array | None:
         if not form.shape or rows.size * (form.nbytes // form.shape[0]) > MAX_GATHER_BYTES:
             return None
-        if rows.dtype == np.uint64:  # NumPy would wrap the largest around.
+        if rows.dtype.kind == "u" and rows.itemsize == 8:  # NumPy would wrap the largest around.
             if rows.size and rows.max() >= len(whole):
                 return None
             rows = rows.astype(np.int64)

@@ -34,6 +34,7 @@ class Leaf:
 
     __slots__ = (
         "aliased",
+        "count",
         "entries",
         "has_declared",
         "heap_bytes",
@@ -48,6 +49,7 @@ class Leaf:
         self, text: str, entries: tuple[Entry, ...], holders: tuple[Holder | None, ...]
     ) -> None:
         self.text, self.entries, self.holders = text, entries, holders
+        self.count = len(entries)  # A sum over all leaves then touches no other object.
         self.latest = 0  # The highest revision, but for writes through other names.
         self.soonest = math.inf  # The first expiry.
         self.nbytes = 0  # Of the holders that are not `aliased`.
@@ -72,7 +74,7 @@ class Leaf:
         return Leaf(f"\n{name}\n", (entry,), (entry.holder,))
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return self.count
 
     @property
     def first(self) -> str:
@@ -140,7 +142,13 @@ class Leaf:
         holders = self.holders[:at] + self.holders[at + 1 :]
         leaf = Leaf(self.text.replace(f"\n{name}\n", "\n"), entries, holders)
         leaf.heap_bytes = self.heap_bytes - heap_bytes(name)
-        return leaf._summarized(self.aliased)
+        binding, old = self.entries[at].binding, self.holders[at]
+        is_latest = max(binding.revision, old.revision if old else 0) >= self.latest
+        if self.aliased or self.has_declared or is_latest or binding.expires == self.soonest:
+            return leaf._summarized(self.aliased)
+        leaf.latest, leaf.soonest = self.latest, self.soonest
+        leaf.nbytes = self.nbytes - (old.nbytes if old else 0)
+        return leaf.untracked()
 
     def are_small(self, after: "Leaf") -> bool:
         """Whether two neighbours should be joined."""
@@ -198,7 +206,7 @@ class Names:
         return Names(leaves)
 
     def __len__(self) -> int:
-        return sum(map(len, map(attrgetter("entries"), self.leaves)))
+        return sum(map(attrgetter("count"), self.leaves))
 
     def __bool__(self) -> bool:
         return bool(self.leaves)

@@ -87,6 +87,8 @@ class Table:
 
     def first_between(self, low: str, high: str | None) -> str | None:
         index = self._index(low)
+        if self.count and (first := self._firsts[index]) >= low:
+            return first if high is None or first < high else None
         names = (
             [*self.leaves[index].names(), *self._firsts[index + 1 : index + 2]]
             if self.count
@@ -111,8 +113,11 @@ class Table:
     def remove(self, name: str) -> None:
         index, at = self._find(name)
         assert at is not None
-        leaf = self.leaves[index].without(name, at)
-        self._splice(index, index + 1, [leaf] if leaf else [])
+        if (leaf := self.leaves[index].without(name, at)) is None:
+            self._splice(index, index + 1, [])
+        else:
+            self.leaves[index], self._firsts[index], self._last_name = leaf, leaf.first, None
+            self.count -= 1
         self._join(index + 1)
         self._join(index)
 

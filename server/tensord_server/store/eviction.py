@@ -6,7 +6,6 @@ oldest. Any that is used after that is newer than the whole queue, so the order 
 
 import heapq
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -109,13 +108,13 @@ class Evictor:
     ) -> tuple[list[_Victim], int]:
         """The oldest whose end would free something, and those bytes. Aliases must all go."""
         victims, freed = [], 0
-        references: Counter[Holder] = Counter()
+        references: dict[Holder, int] = {}
         ending: set[Holder] = set()
         while queue and freed < wanted:
             if (victim := self._look_at(queue.pop())) is not None:
                 victims.append(victim)
                 for holder in victim.holders:
-                    references[holder] += 1
+                    references[holder] = references.get(holder, 0) + 1
                     is_last = victim.is_replica or references[holder] == holder.refs
                     if is_last and holder.is_idle and holder not in ending and (n := gain(holder)):
                         ending.add(holder)

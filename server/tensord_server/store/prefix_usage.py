@@ -3,8 +3,8 @@
 import bisect
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 
 from tensord._common.sizes import format_size
@@ -20,30 +20,32 @@ _ADVISED_CHILDREN = 1000
 _LARGE_BYTES, _SMALL_SHARE = 1 << 20, 4
 _SEARCHED_LEAVES = 64
 
-_entries, _nbytes, _aliased, _last = map(attrgetter, ("entries", "nbytes", "aliased", "last"))
+_count, _nbytes, _aliased, _last = map(attrgetter, ("count", "nbytes", "aliased", "last"))
 
 
 @dataclass(slots=True)
 class _Sum:
     tensors: int = 0
     nbytes: int = 0
-    aliased: set[Holder] = field(default_factory=set)
+    aliased: frozenset[Holder] = frozenset()
 
     def add_leaves(self, leaves: Sequence[Leaf]) -> "_Sum":
+        aliased: list[frozenset[Holder]] = []
         for start in range(0, len(leaves), 256):  # So that each is in the cache for all three.
             some = leaves[start : start + 256]
-            self.tensors += sum(map(len, map(_entries, some)))
+            self.tensors += sum(map(_count, some))
             self.nbytes += sum(map(_nbytes, some))
-            self.aliased.update(*filter(None, map(_aliased, some)))
+            aliased += filter(None, map(_aliased, some))
+        self.aliased = self.aliased.union(*aliased)
         return self
 
     def add_rows(self, leaf: Leaf, start: int, end: int) -> None:
         self.tensors += end - start
-        for holder in filter(None, leaf.holders[start:end]):
-            if holder in leaf.aliased:
-                self.aliased.add(holder)
-            else:
-                self.nbytes += holder.nbytes
+        holders = filter(None, leaf.holders[start:end])
+        if leaf.aliased:
+            self.aliased |= leaf.aliased.intersection(leaf.holders[start:end])
+            holders = filter(lambda holder: holder not in leaf.aliased, holders)
+        self.nbytes += sum(map(_nbytes, holders))
 
     @property
     def held_bytes(self) -> int:
@@ -69,11 +71,12 @@ def usage(store: Store, prefix: str, roots: Sequence[str], most_children: int) -
         if not (is_cut := is_cut or len(children) >= most_children):
             children[child] = _Sum()
 
-    def record(name: str, found: _Sum, *more: object) -> Usage:
-        history, drafts, deleted = [counts.get(name, 0) for counts in apart]
-        return Usage(name, found.tensors, found.held_bytes, history, drafts, deleted, *more)  # type: ignore[arg-type]
-
-    return record(prefix, total, {x: record(x, children[x]) for x in sorted(children)}, is_cut)
+    history, drafts, deleted = (counts.get for counts in apart)
+    whole, *parts = [
+        Usage(x, found.tensors, found.held_bytes, history(x, 0), drafts(x, 0), deleted(x, 0))
+        for x, found in [(prefix, total), *sorted(children.items())]
+    ]
+    return whole._replace(children={part.prefix: part for part in parts}, has_more=is_cut)
 
 
 def _leaves(store: Store, roots: Sequence[str]) -> Sequence[Leaf]:
@@ -117,13 +120,9 @@ def _children(leaves: Sequence[Leaf], prefix: str, most: int) -> tuple[dict[str,
     return children, False
 
 
-def _joined(parts: Iterable[_Sum]) -> _Sum:
-    total = _Sum()
-    for part in parts:
-        total.tensors += part.tensors
-        total.nbytes += part.nbytes
-        total.aliased |= part.aliased
-    return total
+def _joined(parts: Collection[_Sum]) -> _Sum:
+    aliased = frozenset[Holder]().union(*map(_aliased, parts))
+    return _Sum(sum(part.tensors for part in parts), sum(map(_nbytes, parts)), aliased)
 
 
 _Named = Iterable[tuple[str, object, int]]  # A name, what its bytes are known by, and their count.
