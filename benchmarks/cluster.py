@@ -54,7 +54,7 @@ def run() -> Iterator[Row]:
         yield Row("publish 1 GiB with `replicas=1`", samples[""], samples["local publish"], 0.7)
         publisher.publish("small", {"x": whole[:KIB]}, replicas=2)
         reader.feed("x", whole[:KIB])
-        small = {"": fetch_by_call(reader, "small/x"), "local tensor": first_fetch(reader, "x")}
+        small = {"": fetch_by_call(reader, "small/x"), "local tensor": fetch_by_call(reader, "x")}
         samples = take_turns(small, repeats=50)
         ours = Sample("", samples[""].values)
         yield Row("fetch 1 KiB of a set that the server holds", ours, samples["local tensor"], None)

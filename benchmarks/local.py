@@ -16,7 +16,7 @@ def run() -> Iterator[Row]:
         store.feed("large", large)
         store.feed("small", large[:MIB])
         fetches = take_turns(
-            {"256 MiB": fetch_by_call(store, "large"), "1 MiB": first_fetch(store, "small")},
+            {"256 MiB": fetch_by_call(store, "large"), "1 MiB": fetch_by_call(store, "small")},
             repeats=200,
             check=lambda array: np.array_equal(array, large[: len(array)]),
         )

@@ -91,7 +91,7 @@ def release_environment() -> Iterator[dict[str, str]]:
 
 def fetch_by_call(store: tensord.Store, name: str) -> Callable[[], Array]:
     """Fetches with a round trip, as a client does a large value that it has not seen."""
-    store._link.transport().index = None
+    store._link.transport().index = None  # type: ignore[misc]
     fetch_cache = store._link.transport().fetch_cache
     assert fetch_cache is not None
 
