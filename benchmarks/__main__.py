@@ -7,7 +7,7 @@ from benchmarks.measure import HEADER
 
 SUITES = (
     *("local", "same_host", "small", "remote", "transforms", "weights", "training"),
-    *("scale", "cluster", "deltas", "serving", "restarts", "teams", "floors"),
+    *("scale", "cluster", "deltas", "serving", "restarts", "teams", "tables", "floors"),
 )
 ON_REQUEST = ("release", "gpu")  # One takes long, and the other needs a GPU.
 

@@ -5,6 +5,8 @@ import sys
 from types import ModuleType
 
 from tensord import _moved, aio
+from tensord._convert.payloads import Ragged
+from tensord._convert.ragged import ragged
 from tensord.credentials import Tls
 from tensord.drafts import Draft, Shard
 from tensord.errors import (
@@ -19,7 +21,7 @@ from tensord.errors import (
     Timeout,
     Unavailable,
 )
-from tensord.expressions import concat, stack
+from tensord.expressions import concat, stack, where
 from tensord.following import Follower, follow
 from tensord.handles import DenseTensor, Expression, StringTensor, Tensor
 from tensord.modules import attach, meta_parameters
@@ -63,6 +65,7 @@ __all__ = [
     "PermissionDenied",
     "PinInfo",
     "PlaceStats",
+    "Ragged",
     "ReleaseResult",
     "Shard",
     "SnapshotResult",
@@ -85,7 +88,9 @@ __all__ = [
     "connect",
     "follow",
     "meta_parameters",
+    "ragged",
     "stack",
+    "where",
 ]
 
 sys.meta_path.insert(0, _moved.Finder())

@@ -14,7 +14,7 @@ from tensord.errors import InvalidArgument, TensordError
 from tensord.expressions import Name, Node, integer, integers, nodes_in, slice_bound
 from tensord.limits import MAX_LOD_OFFSETS, MAX_SET_MEMBERS, check_lod_size
 from tensord.v1 import expression_pb2, tensor_pb2
-from tensord.v1.tensor_service_pb2 import PublishRequest
+from tensord.v1.tensor_service_pb2 import AppendRequest, PublishRequest
 
 M = TypeVar("M")
 Put = Callable[[tensor_pb2.Value, Payload], None]
@@ -122,6 +122,23 @@ def add_members(
             member.same_as = first
         else:
             upload.put(member.value, payload)
+    return upload.streamed
+
+
+def add_rows(
+    request: AppendRequest, mapping: Mapping[str, Any], lod: Mapping[str, Any]
+) -> list[Payload]:
+    """Returns the payloads that the parts announce."""
+    if strays := [name for name in lod if name not in mapping]:
+        raise InvalidArgument(f"lod has the name {strays[0]!r}, which the mapping lacks")
+    upload = Upload()
+    for name, rows in mapping.items():
+        try:
+            payload = to_payload(rows)
+            part = build(request.parts.add, name=name, lod=lod_levels(lod.get(name), payload))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{name!r:.200}: {error}") from None
+        upload.put(part.rows, payload)
     return upload.streamed
 
 

@@ -163,6 +163,7 @@ class Tensor(handles.Described, Expression):
         return await _run(lambda: list(self._blocking.lod))
 
     fetch = _plain(handles.Tensor.fetch)
+    append = _plain(handles.Tensor.append)
     mutable_data = _plain(handles.Tensor.mutable_data)
     is_shared_with = _plain(handles.Tensor.is_shared_with)
     refresh = _twin(handles.Tensor.refresh, _tensor)
@@ -368,6 +369,8 @@ class Store(_Twin[store.Store]):
     declare = _twin(store.Store.declare, _tensor)
     feed = _twin(store.Store.feed, _tensor)
     fetch = _plain(store.Store.fetch)
+    append = _plain(store.Store.append)
+    evaluate = _plain(store.Store.evaluate)
     feed_many = _plain(store.Store.feed_many)
     fetch_many = _plain(store.Store.fetch_many)
     list = _plain(store.Store.list)

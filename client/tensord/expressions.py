@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
@@ -114,16 +115,16 @@ class Operations(ABC, Generic[E]):
         return payload
 
     def _rows(self, value: Any, *, snapshot: bool = True) -> Any:
-        """An operand that must be an array of integers, even if it is one number or none."""
+        """An operand that must be a mask or an array of integers, even of one or of none."""
         if isinstance(value, int) or (isinstance(value, list | tuple | range) and not value):
             value = np.array(value, None if isinstance(value, int) else np.int64)
         rows = self._operand(value, snapshot=snapshot)
         if not isinstance(rows, Node | Name) and not (
-            isinstance(rows, Payload) and rows.dtype.kind in "iu"
+            isinstance(rows, Payload) and rows.dtype.kind in ("biu" if rows.shape else "iu")
         ):
             raise InvalidArgument(
-                f"cannot index with {value!r:.80}; use integers, slices, None, ... or an integer "
-                "array of rows (for a mask, its np.flatnonzero)"
+                f"cannot index with {value!r:.80}; use integers, slices, None, ..., an integer "
+                "array of rows or a mask of them"
             )
         return rows
 
@@ -141,7 +142,7 @@ class Operations(ABC, Generic[E]):
         return items
 
     def __getitem__(self, index: Any) -> E:
-        """Basic indexing, which gives a view, or an integer array of rows, which gives a copy."""
+        """Basic indexing, which gives a view, or an array or a mask of rows, which gives a copy."""
         if type(index) is np.ndarray and index.dtype == _ROWS and index.nbytes <= MAX_OPERAND_BYTES:  # noqa: SIM102
             if type(source := self._source) is Name and index.ndim == 1:  # The hot path of lookups.
                 rows = Payload(dtypes.INT64, index.shape, (index.copy(),))
@@ -210,6 +211,28 @@ class Operations(ABC, Generic[E]):
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> E:
         return self._reduce("max", axis, keepdims)
 
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> E:
+        return self._reduce("any", axis, keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> E:
+        return self._reduce("all", axis, keepdims)
+
+    def norm(
+        self, ord: float | str | None = None, axis: Axes = None, *, keepdims: bool = False
+    ) -> E:
+        """As `np.linalg.norm`: any order along one axis, and Frobenius's over two or over all."""
+        if not isinstance(ord, Real | str | None):
+            raise InvalidArgument(f'ord must be a number or "fro", not {ord!r:.80}')
+        axes = None if axis is None else integers(axis, "an axis")
+        return self._apply(
+            "norm", float(ord) if isinstance(ord, Real) else ord, axes, bool(keepdims)
+        )
+
+    def isin(self, values: Any, *, invert: bool = False) -> E:
+        """Whether each element is among the values, which are numbers or strings, as it is."""
+        given = list(values) if isinstance(values, Set) else _array(values)
+        return self._apply("isin", self._operand(given), bool(invert))
+
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> E:
         along = None if axis is None else integer(axis, "axis")
         return self._apply("argmax", along, bool(keepdims))
@@ -275,6 +298,20 @@ class Operations(ABC, Generic[E]):
     def __rmatmul__(self, other: Any) -> E:
         return self._reflected("matmul", other)
 
+    def __and__(self, other: Any) -> E:
+        return self._apply("bitwise_and", self._operand(other))
+
+    def __or__(self, other: Any) -> E:
+        return self._apply("bitwise_or", self._operand(other))
+
+    def __xor__(self, other: Any) -> E:
+        return self._apply("bitwise_xor", self._operand(other))
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> E:
+        return self._apply("invert")
+
     def __eq__(self, other: Any) -> E:  # type: ignore[override]
         return self._apply("equal", self._operand(other))
 
@@ -309,6 +346,15 @@ def concat(tensors: Sequence[E | Any], axis: int = 0) -> E:
 def stack(tensors: Sequence[E | Any], axis: int = 0) -> E:
     """Joins expressions, and small arrays, along a new axis."""
     return _join("stack", tensors, axis)
+
+
+def where(condition: E | Any, x: E | Any, y: E | Any) -> E:
+    """Elements of `x` where the condition holds, and of `y` elsewhere."""
+    first = next((one for one in (condition, x, y) if isinstance(one, Operations)), None)
+    if first is None:
+        raise InvalidArgument("where needs at least one handle or expression")
+    chosen: E = first._wrap(node("where", *map(first._operand, (_array(condition), x, y))))
+    return chosen
 
 
 def _join(operation: str, tensors: Sequence[E | Any], axis: int) -> E:

@@ -15,7 +15,7 @@ from tensord._common.dtypes import Array, Shape
 from tensord._common.payload import Payload
 from tensord._convert import values
 from tensord._convert.payloads import Upload, put_inline
-from tensord._requests import build, fill_expression, lod_levels, optional_place
+from tensord._requests import Lod, add_rows, build, fill_expression, lod_levels, optional_place
 from tensord._transport.link import Link
 from tensord.errors import InvalidArgument
 from tensord.expressions import Name, Node, Operations, integer, integers, node
@@ -47,7 +47,7 @@ def _read_part(link: Link, source: Node, framework: str, copy: bool) -> Any:
     stored, items = source.arguments
     if type(stored) is not Name or (index := link.patiently().index) is None:
         return None
-    if len(items) == 1 and type(items[0]) is Payload:
+    if len(items) == 1 and type(items[0]) is Payload and items[0].dtype.kind != "b":
         items = items[0].parts
     elif any(isinstance(item, Payload | Node | Name) for item in items):
         return None
@@ -275,6 +275,14 @@ class Tensor(Described, Expression):
         """Adds `values[i]` to row `rows[i]`. Repeated rows add up."""
         operands = [self._rows(rows, snapshot=False), self._written(values)]
         return self._write("scatter_add", operands, if_revision)
+
+    def append(self, rows: Any, *, lod: Lod | None = None) -> int:
+        """Adds rows at the end, and returns the index of the first. `lod` is theirs alone."""
+        request = pb.AppendRequest()
+        streamed = add_rows(request, {self.name: rows}, {self.name: lod})
+        reply = self._link.call("Append", request, streamed)
+        self._update(reply.tensors[0])
+        return int(reply.first_rows[0])
 
     def mutable_data(self) -> Array:
         """A live, writable array on the server's memory, with no isolation. Same host only."""

@@ -20,6 +20,7 @@ MAX_LEASE_S = 86_400
 MAX_LOD_OFFSETS = 8_000_000  # So many still fit one message.
 MAX_INFOS = 10_000  # The parts of a split or of a ReadVersion, or the names of a Stat.
 MAX_BATCH = 10_000  # Names in one `feed_many` or `fetch_many`.
+MAX_APPENDS = 256  # The tensors of one append, which it claims all at once.
 MAX_SPACES = 1024
 MAX_CHILDREN = 2000  # In one reply to `usage`, which then fits a stock gRPC client's 4 MiB.
 MAX_OPERATIONS = 1024  # In one expression, which bounds its depth too.

@@ -17,13 +17,13 @@ from tensord._common.addresses import DEFAULT_ADDRESS
 from tensord._common.places import DEFAULT_PLACE
 from tensord._convert import values
 from tensord._convert.payloads import Upload, to_payload
-from tensord._requests import Lod, build, lod_levels, optional_place
+from tensord._requests import Lod, add_rows, build, lod_levels, optional_place
 from tensord._set_calls import SetCalls
 from tensord._transport.link import Link, Options
 from tensord.credentials import Tls, parse_tls, token_from_environment
 from tensord.errors import InvalidArgument, NotFound
-from tensord.expressions import integers
-from tensord.handles import Tensor, stat
+from tensord.expressions import Operations, integers
+from tensord.handles import Tensor, evaluate, stat
 from tensord.results import (
     TensorInfo,
     tensor_info,
@@ -165,6 +165,39 @@ class Store(SetCalls, AdminCalls):
         request = build(pb.FeedManyRequest, place=optional_place(place), ttl_seconds=ttl)
         streamed = _batches.add_columns(request, mapping)
         return int(self._link.call("FeedMany", request, streamed).revision)
+
+    def append(
+        self, mapping: Mapping[str, Any], *, lod: Mapping[str, Lod] | None = None
+    ) -> dict[str, int]:
+        """Adds rows to tensors that exist, at one revision. Returns each one's first new index.
+
+        `lod` has, by name, the LoD of the new rows alone.
+        """
+        if not (isinstance(mapping, Mapping) and isinstance(lod, Mapping | None)):
+            raise InvalidArgument("append takes its rows, and any lod, as mappings by name")
+        if not mapping:
+            return {}
+        streamed = add_rows(request := pb.AppendRequest(), mapping, lod or {})
+        return dict(
+            zip(mapping, self._link.call("Append", request, streamed).first_rows, strict=True)
+        )
+
+    def evaluate(
+        self, *expressions: Any, copy: bool = False, framework: str = "numpy"
+    ) -> tuple[Any, ...]:
+        """The values of handles and expressions, all from one moment, in one round trip.
+
+        What they have in common is worked out once. The options are those of `fetch`.
+        """
+        for one in expressions:
+            if not isinstance(one, Operations):
+                raise InvalidArgument(
+                    f"{one!r:.80} is no handle or expression; pass each by itself"
+                )
+            if (other := one._link.options.address) != self.address:
+                raise InvalidArgument(f"an expression is on {other}, and this is {self.address}")
+        sources = [one._source for one in expressions]
+        return tuple(evaluate(self._link, sources, framework, copy) if sources else ())
 
     def fetch_many(
         self, names: Iterable[str], *, copy: bool = False, framework: str = "numpy"

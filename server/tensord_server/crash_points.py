@@ -8,6 +8,7 @@ from collections.abc import Callable
 POINTS = (
     *("feed.reserved", "feed.filled"),
     *("commit.located", "commit.appended", "commit.recorded"),
+    *("append.filled", "append.recorded"),
     *("write.logged", "write.applied"),
     *("move.copied", "move.recorded"),
     *("slide.begun", "slide.bounced", "slide.stepped"),

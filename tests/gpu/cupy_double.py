@@ -18,9 +18,10 @@ from gpu.driver_double import BIAS, BrokenRule, host_bytes, require
 byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds  # NumPy 2 has moved it.
 
 UFUNCS = """abs negative exp log sqrt add subtract multiply divide power equal not_equal less
-    less_equal greater greater_equal maximum minimum isnan where"""
+    less_equal greater greater_equal maximum minimum isnan where invert bitwise_and bitwise_or
+    bitwise_xor logical_or logical_and"""
 FUNCTIONS = """sum mean min max sort append concatenate take_along_axis flatnonzero count_nonzero
-    broadcast_to"""
+    broadcast_to any all"""
 METHODS = "reshape astype argmax argsort any sum cumsum"
 OPERATORS = "add sub mod and or lt le gt ge eq iand ior invert getitem"
 ATOMIC = ("int32", "uint32", "uint64", "float16", "float32", "float64")

@@ -8,7 +8,9 @@ from machine import CAPACITY, run_machine
 from model import test_like_numpy as like_numpy
 from model.test_like_numpy import *  # noqa: F403
 from model.test_strings import *  # noqa: F403
+from tables.test_appends import test_appends_follow_a_model  # noqa: F401
 from tensord_server import Server
+from tensord_server.ops import blockwise
 
 # A case costs several times as much on the double, so there are fewer.
 for name, test in vars(like_numpy).items():
@@ -18,6 +20,11 @@ del test
 
 # Strings leave a GPU as a copy.
 del test_arrow_on_the_local_lane_is_the_servers_memory  # noqa: F821
+
+
+def test_blocks_give_what_numpy_does(store, monkeypatch):
+    monkeypatch.setattr(blockwise, "block_bytes", lambda _: 48)
+    settings(max_examples=8)(given(st.data())(lambda data: like_numpy.check_blocks(store, data)))()
 
 
 @pytest.mark.parametrize(

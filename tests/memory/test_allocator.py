@@ -165,7 +165,7 @@ def test_a_slide_that_is_refused_a_page_finishes_or_never_began(granted):
 def test_claims_take_turns():
     place = counting(16 * MIB)
     ledger, holder = place.ledger, place.allocate(100)
-    reader, writer, late_reader = Claim({holder}), Claim((), holder), Claim({holder})
+    reader, writer, late_reader = Claim({holder}), Claim((), {holder}), Claim({holder})
     assert [ledger.claim(claim) for claim in (reader, writer, late_reader)] == [True, False, False]
     assert ledger.claim_to_move(holder.block) is None
     ledger.unclaim([holder], [])

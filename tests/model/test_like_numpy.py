@@ -13,6 +13,7 @@ from model import arrays as gen
 from model.arrays import SMALL_FLOATS, agrees, assert_equal, at, draw_view, quietly
 
 BINARY = ["add", "sub", "mul", "truediv", "eq", "ne", "lt", "le", "gt", "ge"]
+BINARY += ["and_", "or_", "xor"]
 
 
 def random_cases(test):
@@ -41,7 +42,7 @@ def draw_operand(store, data, name, shape):
 def draw_step(store, data, name, shape):
     """One operation, as a function of an expression and as one of an array."""
     step = data.draw(
-        st.sampled_from([*BINARY, "abs", "neg", "exp", "log", "sqrt", "astype", "clip"])
+        st.sampled_from([*BINARY, "abs", "neg", "invert", "exp", "log", "sqrt", "astype", "clip"])
     )
     if step in BINARY:
         remote, local = draw_operand(store, data, name, shape)
@@ -57,7 +58,7 @@ def draw_step(store, data, name, shape):
         return lambda x: x.clip(low[0], high[0]), lambda a: a.clip(low[1], high[1])
     if step == "astype":
         return (operator.methodcaller("astype", data.draw(gen.dense)),) * 2
-    if step in ("abs", "neg"):
+    if step in ("abs", "neg", "invert"):
         return (getattr(operator, step),) * 2
     return operator.methodcaller(step), getattr(np, step)
 
@@ -93,7 +94,7 @@ def test_every_pair_of_dtypes(store, dtype):
 def test_reductions(store, data):
     x, a = viewed(store, data, "x", gen.arrays(special=data.draw(st.booleans())))
     axis = st.none() | st.integers(-a.ndim - 1, a.ndim)
-    for name in ("sum", "mean", "min", "max", "argmax"):
+    for name in ("sum", "mean", "min", "max", "argmax", "any", "all"):
         axes = axis if name == "argmax" else axis | hnp.valid_tuple_axes(a.ndim)
         reduce = operator.methodcaller(name, data.draw(axes), keepdims=data.draw(st.booleans()))
 
@@ -102,6 +103,82 @@ def test_reductions(store, data):
             return np.asarray(reduce(wide(a))).astype(dtype)
 
         agrees(lambda reduce=reduce: reduce(x), local, rtol=1e-6)
+
+
+@random_cases
+def test_norm(store, data):
+    x, a = viewed(store, data, "x", gen.arrays(special=data.draw(st.booleans())))
+    cases = [(None, None), ("fro", None), ("fro", (0, -1)), (None, (1, 0))]
+    cases += ((order, -1) for order in (None, 0, 1, 2, 3, -1, 0.5, np.inf, -np.inf, "fro"))
+    for order, axis in data.draw(st.permutations(cases))[:5]:
+        keepdims = data.draw(st.booleans())
+        assume(a.size or order != np.inf)  # Older NumPy refuses that.
+
+        def local(order=order, axis=axis, keepdims=keepdims):
+            dtype = np.linalg.norm(np.ones(1, a.dtype)).dtype
+            return np.asarray(np.linalg.norm(wide(a), order, axis, keepdims)).astype(dtype)
+
+        agrees(lambda: x.norm(order, axis, keepdims=keepdims), local, rtol=1e-5)  # noqa: B023
+
+
+@random_cases
+def test_where_and_isin(store, data):
+    x, a = viewed(store, data, "x", gen.arrays(special=True))
+    (first, b), (second, c) = (draw_operand(store, data, name, a.shape) for name in "yz")
+    agrees(lambda: tensord.where(x, first, second), lambda: np.where(a, b, c))
+    agrees(lambda: tensord.where(True, second, x), lambda: np.where(True, c, a))
+    b, invert = data.draw(gen.arrays(special=True)), data.draw(st.booleans())
+    agrees(lambda: x.isin(b, invert=invert), lambda: np.isin(wide(a), wide(b), invert=invert))
+
+
+@random_cases
+def test_masks(store, data):
+    x, a = viewed(store, data, "x", gen.either_kind)
+    assume(a.ndim)
+    mask = data.draw(gen.arrays((len(a) + data.draw(st.sampled_from([0, 0, 0, 1])),), bool))
+    given = data.draw(st.sampled_from([mask, store.feed("mask", mask), store["mask"] == 1]))
+    agrees(lambda: x[given], lambda: a[mask])
+    if len(mask) == len(a) and a.dtype != object:
+        (changed := a.copy())[mask] = 1
+        assert_equal(x.copy().save("y").assign(given, 1).fetch(), changed)
+
+
+ROW_STEPS = {
+    "scale": lambda x, m: x * np.float32(2),
+    "square": lambda x, m: x * x,
+    "cast": lambda x, m: x.astype("float16"),
+    "shift": lambda x, m: x - x.max(0),
+    "centre": lambda x, m: x - x.min(-1, keepdims=True) if m.ndim > 1 else -x,
+    "project": lambda x, m: x @ np.ones((m.shape[1], 2), np.float32) if m.ndim == 2 else abs(x),
+    "row sums": lambda x, m: x.sum(1) if m.ndim > 1 else x[:, None],
+    "columns": lambda x, m: x[:, ::-1] if m.ndim > 1 else x[::-1],
+    "filter": lambda x, m: x[np.arange(len(m)) % 3 > 0],
+    "own filter": lambda x, m: x[(x > -2).reshape(len(m), -1).any(1) | (np.arange(len(m)) == 0)],
+    "gather": lambda x, m: x[np.arange(len(m))[::-1]],
+    "compare": lambda x, m: (x > 0).astype("int8"),
+}
+
+
+def check_blocks(store, data):
+    """For a server whose blocks are a few rows."""
+    a = np.random.default_rng(data.draw(st.integers(0, 9))).integers(-3, 4, (23, 4))
+    x = store.feed("x", a := a.astype(np.float32))
+    for name in data.draw(st.lists(st.sampled_from(list(ROW_STEPS)), min_size=1, max_size=3)):
+        x, a = ROW_STEPS[name](x, a), ROW_STEPS[name](a, a)
+    assert_equal(x.fetch(), a)
+    axis, keep = data.draw(st.sampled_from([None, 0, -1])), data.draw(st.booleans())
+    for name in ("sum", "mean", "min", "max", "argmax", "any", "all"):
+        reduce = operator.methodcaller(name, axis, keepdims=keep)
+        with quietly():
+            expected = np.asarray(reduce(wide(a))).astype(reduce(a).dtype)
+        assert_equal(reduce(x).fetch(), expected, rtol=1e-3)
+    norms = np.asarray(np.linalg.norm(a.astype(float), axis=axis, keepdims=keep))
+    assert_equal(x.norm(axis=axis, keepdims=keep).astype("float64").fetch(), norms, rtol=1e-3)
+    k, along = data.draw(st.integers(0, min(2, len(a)))), 0 if a.shape[-1] < 2 else axis or 0
+    order = np.argsort(-wide(a), along, kind="stable").take(range(k), along)
+    values, indices = x.topk(k, along).fetch()
+    assert_equal(indices, order)
+    assert_equal(values, np.take_along_axis(a, order, along))
 
 
 @pytest.mark.parametrize("dtype", SMALL_FLOATS, ids=str)

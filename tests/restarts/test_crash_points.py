@@ -35,6 +35,12 @@ def with_a_reader(store):
     return store.fetch("table")
 
 
+def with_a_grown_table(store):
+    everyday(store)
+    store.append({"table": np.tile(TABLE, (2, 1)), "words": ["more"]})
+    return store.fetch("table")[: len(TABLE)]
+
+
 def blocks(*sizes):
     """Negative sizes are gaps."""
 
@@ -71,6 +77,17 @@ CASES = {
     "scatter_add": Case(lambda s: s["table"].scatter_add([1, 9, 1], 5), WRITE),
     "write to strings": Case(lambda s: s["words"].assign(0, "longer"), WRITE | SWAP),
     "write under a reader": Case(lambda s: s["table"].fill(3), WRITE | SWAP, with_a_reader),
+    "append": Case(
+        lambda s: s.append({"table": TABLE[:3], "words": ["d"], "alias": TABLE[:1]}),
+        {"append.filled", "append.recorded", *BIND},
+        with_a_grown_table,
+    ),
+    # The table moves with no room for a copy of it, since its neighbour is larger still.
+    "append with a move": Case(
+        lambda s: s["block0"].append(np.ones(100, np.uint8)),
+        {"slide.begun", "slide.stepped", "append.recorded", *MOVE},
+        blocks(5 * MIB, 6 * MIB + 256),
+    ),
     "fetch": Case(lambda s: s.fetch("table"), {"pin.recorded"}),
     "move": Case(lambda s: s.compact(), MOVE, blocks(MIB, -MIB, MIB, -MIB)),
     # The first block slides over its own bytes, and the second by more than a page.

@@ -39,6 +39,7 @@ def requests(name, prefix, leases):
     """By RPC, the fields of each request in which one name lies outside, and which would work."""
     named, made = [{"name": name}], [{"name": f"{name}2", "dtype": ONE["dtype"]}]
     reads = [*named, {"expression": reading(name)}, {"expression": {"results": [{"tensor": name}]}}]
+    reads.append({"expression": {"arrays": [ONE], "results": [{"array": 0}]}})  # Nobody would pay.
     fill = {"operation": "assign", "operands": {"results": [{"list": {}}, {"integer": 0}]}}
     operand = {"results": [{"list": {}}, {"tensor": name}]}
     on_set, version = [{"prefix": prefix}], [{"version": "v"}]
@@ -68,6 +69,7 @@ def requests(name, prefix, leases):
         "Feed": [{"name": name, "value": ONE}],
         "FeedMany": [{"columns": [{"names": [x], "value": ONE} for x in (OWN, name)]}],
         **dict.fromkeys(["Resize", "Allocate", "SetLod", "Clear", "MutableData"], named),
+        "Append": [{"parts": [{"name": x, "rows": ONE} for x in (OWN, name)]}],
         "Delete": [*named, {"name": prefix, "recursive": True}],
         "Touch": [{"name": name, "ttl_seconds": 0.001}],
         "Save": [{"name": name, "expression": reading(OWN)}],

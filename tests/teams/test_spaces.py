@@ -72,7 +72,7 @@ def test_a_quota_refuses_at_once_and_names_the_space(store, server, caplog):
         lambda: store.publish("team", {"x": SAMPLE}),
         lambda: store.publish("team/set", iter([("x", SAMPLE)])),
         lambda: table.resize((3, SIZE)),
-        lambda: (table + 1).fetch(),
+        lambda: table.astype("float64").fetch(),
         lambda: table.copy().save("team/x"),
     ]
     with caplog.at_level(logging.WARNING):
@@ -83,6 +83,7 @@ def test_a_quota_refuses_at_once_and_names_the_space(store, server, caplog):
     assert list(store) == ["team/old", "team/table"]
     assert store.spaces() == [tensord.SpaceInfo("team", 3 * SIZE, False, 3 * SIZE, 0, 0, 40)]
     assert_same(store.fetch("team/old"), SAMPLE)
+    assert table.scatter_add([1], np.uint8(1))[[1]].sum().fetch() == SIZE  # With little scratch.
     store.feed("teamwork", SAMPLE)
     store.remove_space("team")
     store.feed("team/x", SAMPLE)
@@ -177,6 +178,74 @@ def test_eviction_takes_whole_entries_that_free_something(store):
     assert store.set_space("c", quota=4 * SIZE, evict=True).evictions == 5
     assert set(store) - stay == {"c/2"}
     assert_same(held, SAMPLE)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda store: store.publish("c/m", {"d": SAMPLE}, replace=False),
+        lambda store: store.publish("c/m", [("d", SAMPLE)], replace=False),
+        lambda store: store.feed("c/m/d", SAMPLE),
+        lambda store: store.feed_many({"c/m/d": SAMPLE}),
+        lambda store: store.feed("c/m/b", SAMPLE, if_revision=store["c/m/b"].revision),
+        lambda store: store["c/m/b"].append(SAMPLE[:100]),
+        lambda store: store["c/m/b"].copy().save("c/m/d"),
+        lambda store: store.create("c/m/d", SIZE, "uint8"),
+    ],
+)
+def test_a_request_does_not_evict_what_it_builds_on(store, change):
+    store.set_space("c", quota=3 * SIZE, evict=True)
+    store.publish("c/m", {"a": SAMPLE, "b": SAMPLE.copy()})
+    store.feed("c/newer", SAMPLE)
+    change(store)
+    assert ("c/newer" in store, {"a", "b"} <= store.fetch_all("c/m").keys()) == (False, True)
+
+
+def test_lods_and_attrs_count_against_a_quota(store):
+    store.set_space("a", quota="64KiB")
+    lod, text = [[0] * 5000], "x" * 40_000
+    store.feed("a/x", [], lod=lod)
+    for call in (
+        lambda: store.feed("a/y", [], lod=lod),
+        lambda: store.feed("a/y", []).set_lod(lod),
+        lambda: store.publish("a/s", {"k": []}, lod={"k": lod}),
+        lambda: store.publish("a/s", {}, attrs={"k": text}),
+    ):
+        with pytest.raises(tensord.OutOfMemory, match="the space 'a'"):
+            call()
+    store.delete_all("a")
+    until(lambda: store.spaces()[0].charged_bytes == 0)
+
+
+def test_a_reader_has_nothing_evicted():
+    with Server({"cpu": "32MiB"}, tokens={"read": "r", "admin": "a"}) as server:
+        reader, admin = (tensord.connect(server.address, token=token) for token in "ra")
+        admin.set_space("c", quota=30 * SIZE, evict=True)
+        admin.feed_many({f"c/{n}": SAMPLE for n in range(30)})
+        with pytest.raises(tensord.OutOfMemory):
+            reader["c/0"].astype("complex128").fetch()
+        assert admin.usage().tensors == 30
+        assert admin["c/0"].astype("complex128").fetch().size == SIZE
+
+
+def test_nothing_is_evicted_for_what_pins_keep_out(store, server):
+    server._store.pool.heap.room_wait_s = 0
+    store.set_space("cache", evict=True)
+    held = []
+    for n in range(5):
+        held.append(store.feed(f"pinned/{n}", SAMPLE).fetch())
+        store.create(f"gap/{n}", 2 * MIB - SIZE, "uint8")
+    store.delete_all("gap")
+    store.create("large", 10 * MIB, "uint8")
+    store.feed_many({f"cache/{n}": np.ones(2 * MIB, np.uint8) for n in range(4)})
+    for call in (
+        lambda: store.create("x", 15 * MIB, "uint8"),
+        lambda: store.set_capacity("cpu", "12MiB"),
+    ):
+        with pytest.raises(tensord.OutOfMemory):
+            call()
+        assert store.usage("cache").tensors == 4
+    store.create("x", 8 * MIB, "uint8")
 
 
 def test_feeders_of_a_small_cache_meet_no_error(server, store):

@@ -36,6 +36,11 @@ class DType:
     def is_string(self) -> bool:
         return self.kind == "s"
 
+    def holds_kind_of(self, other: "DType") -> bool:
+        """For numbers, whose kinds rise from bool over integers and floats to complex."""
+        ours, theirs = ("bifc".index(kind.replace("u", "i")) for kind in (self.kind, other.kind))
+        return ours >= theirs
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         """For strings, an entry of the table of offsets. A packed byte is a record of one field."""

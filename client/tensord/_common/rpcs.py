@@ -82,6 +82,7 @@ RPCS = {
         _rpc("Delete", Role.write),
         _rpc("Save", Role.write),
         _rpc("Write", Role.write),
+        _rpc("Append", Role.write),
         _rpc("Resize", Role.write),
         _rpc("Allocate", Role.write),
         _rpc("ShareData", Role.write),

@@ -15,10 +15,10 @@ from tensord.errors import InvalidArgument
 _ARROW_TYPES = {STRING: pa.large_string(), BYTES: pa.large_binary()}
 
 
-def from_payload(dtype: DType, count: int, payload: Array) -> pa.Array:
-    """A flat Arrow array on the payload's own memory."""
+def from_payload(dtype: DType, count: int, payload: Array, slots: int = 0) -> pa.Array:
+    """A flat Arrow array on the payload's own memory, whose table may have more `slots`."""
     buffer = pa.py_buffer(payload)
-    split = (count + 1) * dtype.itemsize
+    split = (max(count, slots) + 1) * dtype.itemsize
     return pa.Array.from_buffers(_ARROW_TYPES[dtype], count, [None, buffer[:split], buffer[split:]])
 
 

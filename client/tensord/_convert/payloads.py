@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,14 @@ from tensord.limits import INLINE_BYTES, MAX_RANK
 from tensord.v1 import tensor_pb2
 
 _INLINE_BUDGET_BYTES = 1 << 20  # Of one request. Past it, small payloads are streamed too.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ragged:
+    """What `tensord.ragged` makes: all rows, and the levels of offsets that cut them."""
+
+    values: Array
+    lod: Sequence[Array]
 
 
 class Upload:
@@ -50,6 +59,8 @@ def put_inline(message: tensor_pb2.Value, payload: Payload) -> None:
 def to_payload(value: Any) -> Payload:
     """No dense bytes are copied if the value is an array in this process's memory."""
     if type(value) is not np.ndarray:
+        if type(value) is Ragged:
+            return replace(to_payload(value.values), lod=value.lod)
         # A value can be a torch tensor or an Arrow array only once its library is loaded.
         torch, arrow = sys.modules.get("torch"), sys.modules.get("pyarrow")
         if torch and isinstance(value, torch.Tensor):

@@ -274,6 +274,38 @@ class WriteStreamRequest(_message.Message):
     chunk: _tensor_pb2.Chunk
     def __init__(self, header: _Optional[_Union[WriteRequest, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ...) -> None: ...
 
+class AppendRequest(_message.Message):
+    __slots__ = ("parts",)
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[AppendPart]
+    def __init__(self, parts: _Optional[_Iterable[_Union[AppendPart, _Mapping]]] = ...) -> None: ...
+
+class AppendPart(_message.Message):
+    __slots__ = ("name", "rows", "lod")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    LOD_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    rows: _tensor_pb2.Value
+    lod: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.LodLevel]
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[_Union[_tensor_pb2.Value, _Mapping]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ...) -> None: ...
+
+class AppendStreamRequest(_message.Message):
+    __slots__ = ("header", "chunk")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    header: AppendRequest
+    chunk: _tensor_pb2.Chunk
+    def __init__(self, header: _Optional[_Union[AppendRequest, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ...) -> None: ...
+
+class AppendResponse(_message.Message):
+    __slots__ = ("first_rows", "tensors")
+    FIRST_ROWS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    first_rows: _containers.RepeatedScalarFieldContainer[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
+    def __init__(self, first_rows: _Optional[_Iterable[int]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ...) -> None: ...
+
 class ResizeRequest(_message.Message):
     __slots__ = ("name", "shape")
     NAME_FIELD_NUMBER: _ClassVar[int]

@@ -17,7 +17,7 @@ class TensorServiceStub(object):
     A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
     are safe to retry take any token; the others, a write or an admin token.
 
-    An upload (FeedStream, FeedMany, WriteStream, Publish) is a header, its chunks, and the end of the stream:
+    An upload (FeedStream, FeedMany, WriteStream, Append, Publish) is a header, its chunks, and the end of the stream:
 
     client:  header  chunk  chunk  ...  end
     server:                                  reply
@@ -114,6 +114,11 @@ class TensorServiceStub(object):
                 request_serializer=tensord_dot_v1_dot_tensor__service__pb2.WriteStreamRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_tensor__pb2.TensorInfo.FromString,
                 )
+        self.Append = channel.stream_unary(
+                '/tensord.v1.TensorService/Append',
+                request_serializer=tensord_dot_v1_dot_tensor__service__pb2.AppendStreamRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.AppendResponse.FromString,
+                )
         self.Resize = channel.unary_unary(
                 '/tensord.v1.TensorService/Resize',
                 request_serializer=tensord_dot_v1_dot_tensor__service__pb2.ResizeRequest.SerializeToString,
@@ -182,7 +187,7 @@ class TensorServiceServicer(object):
     A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
     are safe to retry take any token; the others, a write or an admin token.
 
-    An upload (FeedStream, FeedMany, WriteStream, Publish) is a header, its chunks, and the end of the stream:
+    An upload (FeedStream, FeedMany, WriteStream, Append, Publish) is a header, its chunks, and the end of the stream:
 
     client:  header  chunk  chunk  ...  end
     server:                                  reply
@@ -298,6 +303,13 @@ class TensorServiceServicer(object):
 
     def WriteStream(self, request_iterator, context):
         """Write, for operands of any size.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Append(self, request_iterator, context):
+        """Adds rows to tensors, all at one revision. Values already fetched, and aliases, keep their shapes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -460,6 +472,11 @@ def add_TensorServiceServicer_to_server(servicer, server):
                     request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.WriteStreamRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_tensor__pb2.TensorInfo.SerializeToString,
             ),
+            'Append': grpc.stream_unary_rpc_method_handler(
+                    servicer.Append,
+                    request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.AppendStreamRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_tensor__service__pb2.AppendResponse.SerializeToString,
+            ),
             'Resize': grpc.unary_unary_rpc_method_handler(
                     servicer.Resize,
                     request_deserializer=tensord_dot_v1_dot_tensor__service__pb2.ResizeRequest.FromString,
@@ -533,7 +550,7 @@ class TensorService(object):
     A server with tokens wants the metadata "authorization: Bearer TOKEN" on every call. The calls that
     are safe to retry take any token; the others, a write or an admin token.
 
-    An upload (FeedStream, FeedMany, WriteStream, Publish) is a header, its chunks, and the end of the stream:
+    An upload (FeedStream, FeedMany, WriteStream, Append, Publish) is a header, its chunks, and the end of the stream:
 
     client:  header  chunk  chunk  ...  end
     server:                                  reply
@@ -801,6 +818,23 @@ class TensorService(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/tensord.v1.TensorService/WriteStream',
             tensord_dot_v1_dot_tensor__service__pb2.WriteStreamRequest.SerializeToString,
             tensord_dot_v1_dot_tensor__pb2.TensorInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Append(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/tensord.v1.TensorService/Append',
+            tensord_dot_v1_dot_tensor__service__pb2.AppendStreamRequest.SerializeToString,
+            tensord_dot_v1_dot_tensor__service__pb2.AppendResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -66,10 +66,11 @@ class Entry:
 class Attrs(dict[str, str]):
     """A set's strings. They never change once they are charged."""
 
-    def charge(self, pool: Pool, *, force: bool = False) -> "Attrs":
-        """Counts them against the capacity, for as long as they live."""
+    def charge(self, pool: Pool, prefix: str | None = None, *, force: bool = False) -> "Attrs":
+        """Counts them against the capacity and the prefix's space, for as long as they live."""
         texts = itertools.chain(self, self.values())
-        pool.charge(self, sys.getsizeof(self) + sum(map(sys.getsizeof, texts)), force=force)
+        nbytes = sys.getsizeof(self) + sum(map(sys.getsizeof, texts))
+        pool.charge(self, nbytes, force=force, name=prefix)
         return self
 
 

@@ -28,6 +28,7 @@ class Commit:
     # Each with the revisions of its older versions. None: it is no set any more.
     sets: Mapping[str, tuple[SetRecord, list[int]] | None] = field(default_factory=dict)
     removals: Mapping[str, int] = field(default_factory=dict)  # 0: it has none any more.
+    grown: Sequence[Holder] = ()
     spaces: Mapping[str, Policy | None] | None = None  # None for a prefix: it is no space any more.
 
 

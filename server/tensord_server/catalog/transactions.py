@@ -5,7 +5,7 @@ leaves, taking references on its holders, and letting go of those that it replac
 is freezing a version, which takes its references at one moment: some 5 ms for 100,000 members.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tensord_server.catalog.changes import Change
 from tensord_server.catalog.entries import Entry, SetRecord, Status
@@ -57,6 +57,29 @@ class Transaction:
     def rename(self, name: str, new_name: str, entry: Entry) -> Status:
         holder = entry.holder  # A call that has it knows it by its old name.
         return self._rebind(new_name, entry, [name] if holder and holder.refs > 1 else (), name)
+
+    def bind_grown(
+        self, entries: Mapping[str, Entry], growths: Mapping[Holder, Callable[[], None]]
+    ) -> int:
+        """Binds present names anew, and calls the steps that lengthen their holders."""
+        catalog, table = self._catalog, self._catalog._table
+        for name in entries if catalog.shared else ():
+            catalog.check_unshared(parent(name))
+        added = [Leaf.single(name, entry) for name, entry in entries.items()]
+        removed = [Leaf.single(name, catalog.get(name)) for name in entries]
+        if (recorder := catalog.recorder) is not None:
+            self._commit = Commit(rows=recorder.encode(added), grown=list(growths))
+        revision = self._begin(0, 0)
+        for name, entry in entries.items():
+            assert entry.holder is not None
+            if entry.holder in growths:
+                self._mark_aliased(entry.holder, [name])
+                growths[entry.holder]()
+            entry.binding.revision = revision
+            table.put(name, entry.untracked())
+            catalog._ledger.retain((entry.holder,))
+        self._end(Change(revision, list(entries), (), added, removed))
+        return revision
 
     def drop(self, name: str) -> None:
         catalog = self._catalog

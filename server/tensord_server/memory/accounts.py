@@ -6,6 +6,7 @@ others, and nothing is evicted under it.
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -67,6 +68,7 @@ class Accounts:
         # Given a space and the bytes that it lacks, frees those and says whether it did.
         self.evict: Callable[[Account, int], bool] = lambda *_: False
         self._lock = threading.Lock()
+        self._repaid: deque[tuple[Account, int]] = deque()
         self._charges: dict[int, dict[int, tuple[Account, int]]] = {}  # By the block's id.
 
     def of(self, name: str) -> Account | None:
@@ -103,10 +105,11 @@ class Accounts:
                 needed, whole = format_sizes(nbytes, quota)
                 raise self._refusal(above, f"needs {needed} but its whole quota is {whole}")
 
-    def take(self, account: Account, nbytes: int) -> None:
+    def take(self, account: Account, nbytes: int, *, may_evict: bool = True) -> None:
         """Charges bytes that the caller will `assign` to blocks, or else `give_back`."""
         deadline = None
         while True:
+            self.catch_up()
             with self._lock:
                 for full in account.chain() if nbytes else ():
                     quota = full.policy.quota_bytes
@@ -115,18 +118,31 @@ class Accounts:
                 else:
                     return self._add(account, nbytes)
             self.check_fits(account, nbytes)
-            if self.evict(full, nbytes - free):
+            if may_evict and self.evict(full, nbytes - free):
                 continue
             deadline = deadline or time.monotonic() + _CACHE_WAIT_S
-            if not full.policy.evicts or time.monotonic() >= deadline:
+            if not (evicts := full.policy.evicts and may_evict) or time.monotonic() >= deadline:
                 needed, left, whole = format_sizes(nbytes, max(0, free), quota)
                 problem = f"needs {needed} but {left} of its quota of {whole} are free"
-                raise self._refusal(full, problem + ", and the rest is in use" * full.policy.evicts)
+                raise self._refusal(
+                    full, problem + ", and the rest is in use or has a name elsewhere" * evicts
+                )
             time.sleep(_RETRY_S)
 
     def give_back(self, account: Account, nbytes: int) -> None:
         with self._lock:
             self._add(account, -nbytes)
+
+    def repay(self, account: Account, nbytes: int) -> None:
+        """As `give_back` for a finalizer, which may take no lock. `catch_up` does the rest."""
+        self._repaid.append((account, nbytes))
+
+    def catch_up(self) -> None:
+        while self._repaid:
+            with self._lock:
+                if self._repaid:
+                    account, nbytes = self._repaid.pop()
+                    self._add(account, -nbytes)
 
     def assign(self, account: Account, holders: Iterable[Any]) -> None:
         """Has the blocks of new holders carry bytes that have been taken."""
@@ -152,6 +168,20 @@ class Accounts:
                         self._add(account, nbytes)
                         untrack(charge := (account, nbytes))
                         shard[id(block)] = charge
+
+    def paid_by(self, account: Account | None, block: Block) -> int:
+        """What that very space is charged for the block."""
+        charge = self._charges.get(id(block) >> _SHARD_BITS, _EMPTY).get(id(block))
+        return charge[1] if charge and next(charge[0].chain(), None) is account else 0
+
+    def reassign(self, account: Account | None, holder: Any, taken_bytes: int) -> None:
+        """Has a holder that has grown count against that space alone, for those bytes too."""
+        with self._lock:
+            if old := self._shard(holder.block).pop(id(holder.block), None):
+                self._add(old[0], -old[1])
+            if account is not None:
+                self._add(account, holder.nbytes - taken_bytes)
+                self._shard(holder.block)[id(holder.block)] = account, holder.nbytes
 
     def transfer(self, source: Block, target: Block) -> None:
         """A holder has moved from one block to another."""

@@ -262,9 +262,10 @@ class Allocator:
     def layout(self) -> tuple[list[Range], list[Range]]:
         """The runs of committed pages, and the warm gaps within them."""
         with self._lock:
-            edges = [0, *(edge for gap in self._cold for edge in gap), self.backing.span_bytes]
+            warm, cold = self._all_gaps()
+            edges = [0, *(edge for gap in cold for edge in gap), self.backing.span_bytes]
             runs = zip(edges[::2], edges[1::2], strict=True)
-            return [(start, end) for start, end in runs if start < end], list(self._warm)
+            return [(start, end) for start, end in runs if start < end], warm
 
     def close(self) -> None:
         """Returns all pages but those that last, and the pinned ones, which their readers keep."""
@@ -283,15 +284,19 @@ class Allocator:
             self._warm.check()
             self._cold.check()
             used = [(b.offset, b.offset + b.size) for b in self._blocks if b.size]
-            span = self.backing.span_bytes
-            tiles = [(0, 0), *sorted([*used, *self._warm, *self._cold]), (span, span)]
+            span, (warm, cold) = self.backing.span_bytes, self._all_gaps()
+            tiles = [(0, 0), *sorted([*used, *warm, *cold]), (span, span)]
             assert all(a[1] == b[0] for a, b in pairwise(tiles))
             assert all(edge % self.backing.alignment == 0 for tile in used for edge in tile)
-            assert all(edge % self.page_bytes == 0 for gap in self._cold for edge in gap)
+            assert all(edge % self.page_bytes == 0 for gap in cold for edge in gap)
             assert self.allocated_bytes == sum(end - start for start, end in used)
-            assert self.reserved_bytes == span - self._cold.total
+            assert self.reserved_bytes == span - sum(end - start for start, end in cold)
             ceiling = self._peak_capacity_bytes + OVERSHOOT_PAGES * self.page_bytes
             assert self.reserved_bytes <= self.peak_reserved_bytes <= ceiling
+
+    def _all_gaps(self) -> tuple[list[Range], list[Range]]:
+        """The warm and the cold ones, in order."""
+        return list(self._warm), list(self._cold)
 
     def _register(self, start: int, size: int) -> Block:
         block = Block(self, start, size)
@@ -403,11 +408,7 @@ class Allocator:
                 except (OutOfMemory, OSError) as error:
                     holder = block.holder
                     way_out([(target, start), (source + done, source + size)])
-                    self.witness.moved(self, holder)
-                    with self._lock:
-                        self._blocks.remove(block)
-                        self.allocated_bytes -= size
-                    self._hand_back(target, source + size, committed)
+                    self._give_up(block, holder, target, committed)
                     raise OutOfMemory(
                         f"{self.place} could not be compacted, and no tensor is lost: {error}"
                     ) from error
@@ -417,6 +418,14 @@ class Allocator:
         self.witness.moved(self, block.holder)
         self._hand_back(target + size, source + size, committed)
         return True
+
+    def _give_up(self, block: Block, holder: object, start: int, committed: set[int]) -> None:
+        """Frees a block whose holder has been rescued, and the addresses from `start` up to it."""
+        self.witness.moved(self, holder)
+        with self._lock:
+            self._blocks.remove(block)
+            self.allocated_bytes -= block.size
+        self._hand_back(start, block.offset + block.size, committed)
 
     def _overshoot(self, page: int) -> None:
         """Commits a page even if the capacity is used up, as far as a slide may."""

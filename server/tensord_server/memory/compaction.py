@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.planning import Goal, Planner, Step
 from tensord_server.memory.rescue import prepare_rescue
+from tensord_server.memory.rooms import GrowingAllocator
 
 # A block wastes under two pages, which is within 3% of one this large: Compact need not move it.
 LARGE_BLOCK_PAGES = 67
@@ -22,7 +22,7 @@ class Compaction:
 
     def __init__(
         self,
-        allocator: Allocator,
+        allocator: GrowingAllocator,
         ledger: Ledger,
         budget_bytes: int | None = None,
         checkpoint: Callable[[], None] = lambda: None,
@@ -52,6 +52,10 @@ class Compaction:
             pass
         for _ in self._passes(Planner.slide_runs, excess, large):
             pass
+        if excess() > 0 and self._drop_rooms(large):
+            for plan in (Planner.evacuate, Planner.slide_runs):
+                for _ in self._passes(plan, excess, large):
+                    pass
         if self._plan(Planner.slide_runs, excess(), large):  # Pages could still be won.
             self._run(self._plan(Planner.slide_all, excess(), large))
 
@@ -59,8 +63,23 @@ class Compaction:
         """Frees what a request lacks and no more. Yields whenever the request might fit."""
         self._allocator.release()
         yield
-        for plan in (Planner.evacuate, Planner.slide_runs, Planner.slide_all):
-            yield from self._passes(plan, shortfall, math.inf)
+        yield from self._passes(Planner.evacuate, shortfall, math.inf)
+        yield from self._passes(Planner.slide_runs, shortfall, math.inf)
+        if shortfall() > 0 and self._drop_rooms(math.inf):
+            yield
+            yield from self._passes(Planner.evacuate, shortfall, math.inf)
+            yield from self._passes(Planner.slide_runs, shortfall, math.inf)
+        yield from self._passes(Planner.slide_all, shortfall, math.inf)
+
+    def _drop_rooms(self, large: float) -> bool:
+        """Those of idle blocks, which must then find new ones to grow. Says if there were any."""
+        dropped = False
+        for block in self._allocator.rooms():
+            if block.size < large and (holder := self._ledger.claim_to_move(block)):
+                self._allocator.drop_room(block)
+                self._ledger.unclaim((), (holder,))
+                dropped = True
+        return dropped
 
     def _passes(self, plan: _Plan, wanted: Callable[[], float], large: float) -> Iterator[None]:
         for _ in range(_MAX_PASSES):
@@ -76,11 +95,12 @@ class Compaction:
 
         def movable(block: Block) -> bool:
             holder = block.holder
-            return holder is not None and holder.is_idle and block.size < large
+            is_idle = holder is not None and holder.is_idle
+            return is_idle and block.size < large and block not in rooms
 
-        page = self._allocator.page_bytes
+        page, rooms = self._allocator.page_bytes, self._allocator.rooms()
         goal = Goal(wanted_bytes / page, self._budget_bytes - self.moved_bytes)
-        return plan(Planner(self._allocator.blocks(), page, movable), goal)
+        return plan(Planner([*self._allocator.blocks(), *rooms.values()], page, movable), goal)
 
     def _run(self, steps: list[Step]) -> None:
         allocator = self._allocator

@@ -4,7 +4,8 @@ A holder is a reference-counted block. Code that touches its bytes claims it fir
 share it, while writes and moves have it alone. A claim names all of its holders at once and waits
 its turn, so claims neither deadlock nor starve, as long as nobody waits for a second one.
 
-A pin outlasts the claim under which it was made, and keeps the block itself: where it is, as it is.
+A pin outlasts the claim under which it was made, and keeps the block itself: where it is, as it is,
+though it may grow at its end.
 A block is freed when it has neither a holder nor a pin.
 """
 
@@ -151,17 +152,17 @@ class Pin:
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """Holders to share, and at most one to have alone."""
+    """Holders to share, and a few to have alone."""
 
     shared: Collection[Holder]
-    exclusive: Holder | None = None
+    exclusive: Collection[Holder] = ()
     is_use: bool = True  # False for the server's own housekeeping, which keeps nothing warm.
     turn: "threading.Lock | None" = field(default=None, init=False)
 
     def conflicts_with(self, other: "Claim") -> bool:
-        if self.exclusive is not None and self.exclusive is other.exclusive:
+        if any(one in other.shared or one in other.exclusive for one in self.exclusive):
             return True
-        return self.exclusive in other.shared or other.exclusive in self.shared
+        return any(one in self.shared for one in other.exclusive)
 
 
 class Watcher(Protocol):
@@ -231,8 +232,7 @@ class Ledger:
         """Takes references at once, and the claim if it is free. If not, `wait` for it."""
         with self._lock:
             now = next(self._numbers)
-            alone = () if claim.exclusive is None else (claim.exclusive,)
-            for holder in itertools.chain(claim.shared, alone):
+            for holder in itertools.chain(claim.shared, claim.exclusive):
                 holder.refs += 1
                 if claim.is_use:
                     holder.used = now
@@ -267,7 +267,7 @@ class Ledger:
         """Takes the block's holder alone, unless the block is pinned, in use or gone."""
         with self._lock:
             holder: Holder | None = block.holder
-            if holder is None or block.pins or not self._grant(Claim((), holder), self._queue):
+            if holder is None or block.pins or not self._grant(Claim((), (holder,)), self._queue):
                 return None
             holder.refs += 1
             return holder
@@ -297,6 +297,16 @@ class Ledger:
             first.nbytes, second.nbytes = second.nbytes, first.nbytes
             first.block.holder, second.block.holder = first, second
         self.witness.swapped(first)
+
+    def grow(self, holder: Holder, nbytes: int) -> None:
+        """Lengthens a holder that the caller has alone, over its block's committed room."""
+        block = holder.block
+        size = max(block.size, block.allocator.aligned(nbytes))
+        with self._lock:
+            if block.pins:
+                block.allocator.pinned_bytes += size - block.size
+            block.allocator.grow(block, size)
+            holder.nbytes = nbytes
 
     def pin(self, holder: Holder, owner: Owner, label: str, *, mutable: bool = False) -> Pin:
         """Pins the block of a holder that the caller has claimed."""
@@ -376,9 +386,9 @@ class Ledger:
             self.accounts.settle(blocks)
 
     def _grant(self, claim: Claim, ahead: list[Claim]) -> bool:
-        alone = claim.exclusive
-        if alone is not None and alone.readers:
-            return False
+        for alone in claim.exclusive:
+            if alone.readers:
+                return False
         for holder in claim.shared:
             if holder.readers == _ALONE:
                 return False
@@ -386,7 +396,7 @@ class Ledger:
             return False
         for holder in claim.shared:
             holder.readers += 1
-        if alone is not None:
+        for alone in claim.exclusive:
             alone.readers = _ALONE
             if alone in self.watched:
                 self.watcher.suspend(alone)

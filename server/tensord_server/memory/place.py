@@ -21,16 +21,19 @@ from tensord._common.sizes import format_size, format_sizes
 from tensord.errors import InvalidArgument, OutOfMemory
 from tensord.results import CompactResult, PageMap, PlaceStats
 from tensord_server.defaults import PACKED
-from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.backings import check_capacity
+from tensord_server.memory.blocks import Block
 from tensord_server.memory.caches import Caches
 from tensord_server.memory.compaction import Compaction
 from tensord_server.memory.holders import Holder, Ledger, Pin
 from tensord_server.memory.ranges import Range
+from tensord_server.memory.rescue import prepare_rescue
+from tensord_server.memory.rooms import MIGRATION_PAGES, GrowingAllocator
 
 ROOM_WAIT_S = 1.0  # Long enough for the pins of arrays that have just died to end.
 _RETRY_S = 0.05  # A block that becomes movable signals nothing, so a waiting request looks again.
+_SHRINK_TRIES = 4  # Requests go on meanwhile, and may take what has been freed.
 _RUN_BYTES, _RUN_BLOCKS = 1 << 20, 256  # Small blocks are found room for together, up to these.
 
 P = ParamSpec("P")
@@ -68,7 +71,7 @@ class Place:
         self.name = name
         # Where the work is done that needs the CPU, or the heap, for this place's tensors.
         self.host = name if gpu_ordinal(name) is None else DEFAULT_PLACE
-        self.allocator = Allocator(name, backing, capacity_bytes)
+        self.allocator = GrowingAllocator(name, backing, capacity_bytes)
         self.caches = Caches(self.allocator)
         self.room_wait_s = ROOM_WAIT_S
         self.moved_bytes = 0
@@ -76,7 +79,7 @@ class Place:
         self.spilled_bytes = 0
         self.disk: Place | None = None  # Where it spills to.
         # Given the bytes wanted and the bytes needed, each frees some and says whether it did.
-        self.evict: Callable[[Place, int, int], bool] = lambda *_: False
+        self.evict: Callable[[Place, int, int, Callable[[Holder], int]], bool] = lambda *_: False
         self.spill: Callable[[Place, int, int], bool] = lambda *_: False
         self._resizing = threading.Lock()
         self._ledger = ledger
@@ -131,6 +134,22 @@ class Place:
             nbytes, lambda n: allocator.lend(n) or None, allocator.loan_shortfall, wait=wait
         )
 
+    def commit_room(self, block: Block, size: int) -> None:
+        """Puts memory behind a block's room, so that it can grow to that size."""
+        allocator = self.allocator
+        if lack := allocator.room_lack(block, size):
+            self.check_fits(size)
+            self._make_room(
+                lack, lambda _: allocator.commit_room(block, size) or None, allocator.loan_shortfall
+            )
+
+    def migrate(self, holder: Holder, site: Block) -> None:
+        """Moves an unpinned holder, which the caller has alone, with no room for a copy of it."""
+        self.commit_room(site, MIGRATION_PAGES * self.allocator.page_bytes)
+        with self._turn_to_compact():
+            rescue = functools.partial(prepare_rescue, holder, self._ledger.accounts)
+            self.allocator.migrate(holder.block, site, rescue)
+
     def charge(self, owner: object, nbytes: int, *, force: bool = False) -> None:
         """Counts an object's memory against the capacity until it dies. `force` never fails."""
         if force:
@@ -174,21 +193,26 @@ class Place:
     def _shrink(self, capacity_bytes: int) -> None:
         """Lends the difference, which no request can then have."""
         allocator, cut = self.allocator, self.allocator.capacity_bytes - capacity_bytes
-        blocks = {pin.block for pin in self.pins()}
-        ranges = ((block.offset, block.offset + block.size) for block in blocks)
-        pinned_bytes = len(_bytes_by_page(ranges, allocator.page_bytes)) * allocator.page_bytes
+        lack = functools.partial(allocator.loan_shortfall, cut)
+        pinned_bytes = len(self._pinned_pages()) * allocator.page_bytes
         if pinned_bytes <= capacity_bytes:
             self.release()
-            if allocator.loan_shortfall(cut) and cut <= self.free_bytes:
+            while lack() and self.caches.drop_one():
+                continue
+            if lack():
                 self.compact()  # Unlike the one below, it keeps no request waiting.
-            with suppress(OutOfMemory):
-                terms = lambda n: allocator.lend(n) or None, allocator.loan_shortfall
-                self._make_room(cut, *terms, is_request=False)
-                return
-        wanted, held = format_sizes(capacity_bytes, allocator.capacity_bytes - self.free_bytes)
+            for tries_left in reversed(range(_SHRINK_TRIES)):
+                if cut <= self.free_bytes and self._compact_for(
+                    lambda: allocator.lend(cut) or None, lack
+                ):
+                    return
+                wanted = (needed := lack()) + allocator.page_bytes
+                if tries_left and not self._evict_past_pins(wanted, needed - self._spillable_bytes):
+                    self.spill(self, wanted, needed)
+        size, held = format_sizes(capacity_bytes, allocator.capacity_bytes - self.free_bytes)
         pinned = f", and pins keep {format_size(pinned_bytes)} of pages" * bool(pinned_bytes)
         raise OutOfMemory(
-            f"{self.name} cannot shrink to {wanted}: it holds {held}{pinned}. Its capacity stays "
+            f"{self.name} cannot shrink to {size}: it holds {held}{pinned}. Its capacity stays "
             f"{format_size(allocator.capacity_bytes)}; delete tensors first"
         )
 
@@ -265,8 +289,7 @@ class Place:
         runs, gaps = self.allocator.layout()
         pages = tuple(page for start, end in runs for page in range(start // size, end // size))
         free = _bytes_by_page(gaps, size)
-        blocks = {pin.block for pin in self.pins()}
-        pinned = _bytes_by_page(((b.offset, b.offset + b.size) for b in blocks), size)
+        pinned = self._pinned_pages()
         live = tuple(size - free[page] for page in pages)
         held = tuple(min(pinned[page], most) for page, most in zip(pages, live, strict=True))
         return PageMap(stats, pages, live, held)
@@ -278,7 +301,6 @@ class Place:
         shortfall: Callable[[int], int],
         *,
         wait: bool = True,
-        is_request: bool = True,
     ) -> T:
         allocator = self.allocator
         deadline = None
@@ -298,7 +320,7 @@ class Place:
                 result = self._compact_for(lambda: attempt(nbytes), lambda: shortfall(nbytes))
                 if result is not None:
                     return result
-                if is_request and self.evict(self, nbytes, 1):  # Pins keep it from being packed.
+                if self._evict_past_pins(lack := shortfall(nbytes), lack):
                     continue
             # The clock starts after the first round, which may have moved a great deal.
             deadline = deadline or time.monotonic() + self.room_wait_s
@@ -326,16 +348,46 @@ class Place:
         allocator, needed = self.allocator, nbytes - self.free_bytes
         if (wanted := int(needed + allocator.capacity_bytes - self.sure_bytes)) <= 0:
             return False
-        movable = allocator.allocated_bytes - allocator.pinned_bytes
-        spillable = min(self.disk.free_bytes, movable) if self.disk else 0
-        if needed > movable:
+        if needed > allocator.allocated_bytes - allocator.pinned_bytes:
             return False
         if (
             self.disk is None
         ):  # What is evicted is lost, so Compact may as well try a little harder.
             wanted -= 2 * allocator.page_bytes
-        is_evicted = wanted > 0 and self.evict(self, wanted, needed - spillable)
+        least = needed - self._spillable_bytes
+        if wanted <= 0 or not self._ledger.accounts.table:
+            is_evicted = False
+        elif allocator.pinned_bytes and nbytes > 2 * allocator.page_bytes:  # It fits no gap there.
+            free = _bytes_by_page(allocator.layout()[1], allocator.page_bytes)
+            stuck = sum(free[page] for page in self._pinned_pages())
+            is_evicted = self._evict_past_pins(wanted + stuck, least + stuck)
+        else:
+            is_evicted = self.evict(self, wanted, least, self._bytes_of)
         return is_evicted or self.spill(self, wanted, needed)
+
+    def _evict_past_pins(self, wanted: int, needed: int) -> bool:
+        """For a packed place. What lies on a page that a pin keeps would free nothing."""
+        page, pinned = self.allocator.page_bytes, functools.cache(self._pinned_pages)
+
+        def gain(holder: Holder) -> int:
+            start = holder.block.offset
+            shares = _bytes_by_page([(start, start + self._bytes_of(holder))], page)
+            return sum(nbytes for number, nbytes in shares.items() if number not in pinned())
+
+        return wanted > 0 and self.evict(self, wanted, needed, gain)
+
+    def _bytes_of(self, holder: Holder) -> int:
+        return holder.block.size if holder.block.allocator is self.allocator else 0
+
+    def _pinned_pages(self) -> Counter[int]:
+        """By their numbers, the bytes that are pinned on each."""
+        ranges = ((b.offset, b.offset + b.size) for b in {pin.block for pin in self.pins()})
+        return _bytes_by_page(ranges, self.allocator.page_bytes)
+
+    @property
+    def _spillable_bytes(self) -> int:
+        movable = self.allocator.allocated_bytes - self.allocator.pinned_bytes
+        return min(self.disk.free_bytes, movable) if self.disk else 0
 
     @property
     def sure_bytes(self) -> float:

@@ -1,6 +1,7 @@
 """All of a server's places, and the scope through which a request uses them."""
 
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -28,6 +29,8 @@ T = TypeVar("T")
 _UNCOUNTED_HEAP_BYTES = 1 << 20
 # A LoD or attrs under this are part of a name's own cost, which `--max-tensors` bounds.
 _UNCOUNTED_META_BYTES = 512
+# So much of a request's scratch is charged to no space, so that a full one can still be used.
+UNCHARGED_SCRATCH_BYTES = 1 << 20
 _CALLER_CHECK_S = 0.05
 
 
@@ -80,9 +83,17 @@ class Pool:
             )
         return place
 
-    def charge(self, owner: object, nbytes: int, *, force: bool = False) -> None:
-        """Counts meta that a client can make large against the host's place, while it lives."""
+    def charge(
+        self, owner: object, nbytes: int, *, force: bool = False, name: str | None = None
+    ) -> None:
+        """Counts meta that a client can make large against the host's place, while it lives.
+
+        It counts against the space of `name` too.
+        """
         if nbytes > _UNCOUNTED_META_BYTES:
+            if name is not None and (account := self.accounts.of(name)):
+                self.accounts.take(account, nbytes)
+                weakref.finalize(owner, self.accounts.repay, account, nbytes).atexit = False
             self.heap.charge(owner, nbytes, force=force)
 
     def close(self) -> None:
@@ -110,6 +121,8 @@ class Scope:
         """
         self.pool = pool
         self.name = name
+        self.may_evict = True  # From that space, to stay within its quota.
+        self.uncharged_bytes = 0  # It may still take so many for free. No name may get them.
         self._spaces = pool.accounts.table
         self.is_wanted = is_wanted
         self._contexts: list[AbstractContextManager[object]] = []
@@ -175,13 +188,25 @@ class Scope:
         finally:
             self.give_back(account, sum(sizes[count:]))
 
+    @property
+    def payer(self) -> str | None:
+        """The name that its LoDs are charged by. Those of mere scratch are charged to nobody."""
+        return None if self.uncharged_bytes or not self.may_evict else self.name
+
+    @property
+    def account(self) -> Account | None:
+        return None if self.name is None else self.pool.accounts.of(self.name)
+
     def take(self, home: Place, nbytes: int) -> Account | None:
         """Charges bytes to its space, if it has one."""
         accounts = self.pool.accounts
-        if not accounts.table or self.name is None or (account := accounts.of(self.name)) is None:
+        if not accounts.table or (account := self.account) is None:
+            return None
+        if 0 < nbytes <= self.uncharged_bytes:
+            self.uncharged_bytes -= nbytes
             return None
         home.check_fits(nbytes)  # So that nothing is evicted in vain.
-        accounts.take(account, nbytes)
+        accounts.take(account, nbytes, may_evict=self.may_evict)
         return account
 
     def give_back(self, account: Account | None, nbytes: int) -> None:
@@ -236,8 +261,7 @@ class Scope:
     def unclaim(self) -> None:
         if (claim := self.claim) is not None:
             self.claim = None
-            alone = () if claim.exclusive is None else (claim.exclusive,)
-            self.pool.ledger.unclaim(claim.shared, alone)
+            self.pool.ledger.unclaim(claim.shared, claim.exclusive)
 
     def relocate(self, holder: Holder, place: str) -> None:
         """Moves a holder that this scope has alone to a copy. Readers keep the old block."""

@@ -52,7 +52,7 @@ class Spill:
             room[holder.place] -= holder.nbytes
             if room[holder.place] < 0:  # It would only push out those that have just returned.
                 continue
-            claim = Claim((), holder)
+            claim = Claim((), (holder,))
             if not self._ledger.claim(claim):
                 self._ledger.wait(claim)
             try:

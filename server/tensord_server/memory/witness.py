@@ -9,8 +9,13 @@ from tensord_server.memory.blocks import Block
 class Witness:
     """This one keeps nothing. Each call comes before the bytes' old place can be used again."""
 
-    def slide(self, block: Block, target: int, done: int, nbytes: int) -> None:
-        """Copies the next piece of a block that is sliding down, perhaps over its own bytes."""
+    def slide(
+        self, block: Block, target: int, done: int, nbytes: int, *, is_far: bool = False
+    ) -> None:
+        """Copies the next piece of a block that is sliding down, perhaps over its own bytes.
+
+        A far one goes up or down to pages of its own, past other blocks.
+        """
         block.backing.copy(target + done, block.offset + done, nbytes)
 
     def moved(self, allocator: Any, holder: Any) -> None:

@@ -1,4 +1,4 @@
-"""Arithmetic and comparisons, with NumPy's broadcasting and result dtypes."""
+"""Arithmetic, logic and comparisons, with NumPy's broadcasting and result dtypes."""
 
 from typing import Any, TypeAlias
 
@@ -10,13 +10,18 @@ from tensord.errors import InvalidArgument
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.ops import text
 from tensord_server.ops.registry import operation
-from tensord_server.ops.workspace import Workspace, like
+from tensord_server.ops.workspace import Workspace, accumulator, like
 from tensord_server.tensors.geometry import broadcast
-from tensord_server.tensors.tensor import DenseTensor, StringTensor, check_numbers
+from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor, check_numbers
 
 Operand: TypeAlias = DenseTensor | bool | int | float | complex
 
 _ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
+_UNARY = ("abs", "negative", "exp", "log", "sqrt", "invert")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+_BINARY = ("add", "subtract", "multiply", "divide", "power", *_BITWISE)
+_COMPARISONS = ("equal", "not_equal", *_ORDERINGS)
+ELEMENTWISE = frozenset([*_UNARY, *_BINARY, *_COMPARISONS, "clip", "where"])
 
 
 def apply(work: Workspace, name: str, *operands: Operand | None) -> DenseTensor:
@@ -35,6 +40,9 @@ def apply(work: Workspace, name: str, *operands: Operand | None) -> DenseTensor:
     out = work.empty(shape, dtype)
 
     def run(part: Array, *parts: Any) -> None:
+        if name == "where":  # It takes no `out`.
+            work.xp.copyto(part, work.xp.where(*parts))
+            return
         if work.device is None or name != "clip":
             getattr(work.xp, name)(*parts, out=part)
             return
@@ -43,7 +51,8 @@ def apply(work: Workspace, name: str, *operands: Operand | None) -> DenseTensor:
             if bound is not None:
                 function(part, bound, out=part)
 
-    work.elementwise(run, _with_an_axis(out), *given)
+    most = work.block_elements() if name == "where" else 0
+    work.elementwise(run, _with_an_axis(out), *given, most=most)
     return next((like(out, x) for x in tensors if x.shape == shape), out)
 
 
@@ -94,12 +103,39 @@ def _comparison(name: str) -> None:
         return apply(work, name, left, right)
 
 
-for _name in ("abs", "negative", "exp", "log", "sqrt"):
+for _name in _UNARY:
     _unary(_name)
-for _name in ("add", "subtract", "multiply", "divide", "power"):
+for _name in _BINARY:
     _binary(_name)
-for _name in ("equal", "not_equal", *_ORDERINGS):
+for _name in _COMPARISONS:
     _comparison(_name)
+
+
+@operation("where")
+def where(work: Workspace, condition: DenseTensor, x: Operand, y: Operand) -> DenseTensor:
+    return apply(work, "where", condition, x, y)
+
+
+@operation("isin")
+def isin(work: Workspace, x: Tensor, values: Tensor, invert: bool = False) -> DenseTensor:
+    work.need_host()
+    out = work.empty(x.shape, dtypes.parse_dtype("bool"))
+    found = _with_an_axis(out)
+    if not (values.size and x.size):  # An empty list has no dtype to speak of.
+        found[...] = False
+    elif isinstance(x, DenseTensor) and isinstance(values, DenseTensor):
+        work.heap(4 * values.size * dtypes.INT64.itemsize)
+        distinct = np.unique(values.array().astype(accumulator(values.dtype).numpy))
+        given, wide = _with_an_axis(x), accumulator(x.dtype).numpy
+        most = max(work.block_elements(), distinct.size)  # NumPy sorts the values for each block.
+        work.heap(6 * (min(most, x.size) + distinct.size) * dtypes.INT64.itemsize)
+        for box in work.boxes(given.shape, most):
+            found[box] = np.isin(given[box].astype(wide, copy=False), distinct)
+    else:
+        found.reshape(-1)[:] = text.is_in(work, x, values)
+    if invert:
+        np.logical_not(found, out=found)
+    return like(out, x)
 
 
 @operation("clip")

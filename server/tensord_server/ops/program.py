@@ -1,12 +1,14 @@
 """Runs an expression: its operations in order, each temporary freed after its last use."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensord.errors import InvalidArgument
 from tensord_server.memory.pool import Scope
-from tensord_server.ops import gpus
+from tensord_server.ops import blockwise, gpus
+from tensord_server.ops.blockwise import Deferred, leaves
+from tensord_server.ops.folds import fold
 from tensord_server.ops.registry import Operation
 from tensord_server.ops.workspace import Workspace
 from tensord_server.tensors.incoming import Incoming, receive
@@ -42,15 +44,7 @@ class Program:
     def names(self) -> list[str]:
         """The stored tensors that it reads."""
         arguments = [*(a for _, step in self.steps for a in step), *self.results]
-        return list({leaf.name: None for leaf in _leaves(arguments) if isinstance(leaf, Stored)})
-
-
-def _leaves(arguments: Sequence[Any]) -> Iterator[Any]:
-    for argument in arguments:
-        if isinstance(argument, list):
-            yield from argument
-        else:
-            yield argument
+        return list({leaf.name: None for leaf in leaves(arguments) if isinstance(leaf, Stored)})
 
 
 def _tensors(value: object) -> Sequence[Tensor]:
@@ -70,15 +64,25 @@ class Evaluation:
         last_use = {
             leaf.step: number
             for number, arguments in enumerate(uses)
-            for leaf in _leaves(arguments)
+            for leaf in leaves(arguments)
+            if isinstance(leaf, Result)
+        }
+        others = (args for op, args in self._program.steps if op.name not in blockwise.NAMES)
+        needed_whole = {
+            leaf.step
+            for arguments in (*others, self._program.results)
+            for leaf in leaves(arguments)
             if isinstance(leaf, Result)
         }
         for number, (operation, arguments) in enumerate(self._program.steps):
             self._scope.checkpoint()
-            self._values[number] = self.call(operation, arguments)
+            may_defer = number in last_use and number not in needed_whole
+            may_defer = may_defer and operation.name != "topk"  # It has two results.
+            self._values[number] = self.call(operation, arguments, may_defer=may_defer)
             self._values = {n: v for n, v in self._values.items() if last_use.get(n, n) > number}
             live = [x for value in self._values.values() for x in _tensors(value)]
-            self._scope.trim({x.holder for x in live})
+            kept = (x.sources() if isinstance(x, Deferred) else (x,) for x in live)
+            self._scope.trim({x.holder for some in kept for x in some})
 
     def results(self) -> list[Tensor]:
         results = [self._resolve(argument, "") for argument in self._program.results]
@@ -86,9 +90,11 @@ class Evaluation:
             raise InvalidArgument("an expression needs results that are tensors; see `pick`")
         return results
 
-    def call(self, operation: Operation, arguments: Sequence[Any]) -> Any:
+    def call(
+        self, operation: Operation, arguments: Sequence[Any], *, may_defer: bool = False
+    ) -> Any:
         """Runs one operation, on the place that its operands share."""
-        placed = (leaf for leaf in _leaves(arguments) if isinstance(leaf, Stored | Result))
+        placed = (leaf for leaf in leaves(arguments) if isinstance(leaf, Stored | Result))
         places = sorted({x.place for leaf in placed for x in _tensors(self._resolve(leaf, ""))})
         if len(places) > 1:
             raise InvalidArgument(
@@ -97,7 +103,20 @@ class Evaluation:
             )
         place = places[0] if places else self._scope.pool.place("").name
         resolved = [self._resolve(argument, place) for argument in arguments]
-        return gpus.run(Workspace(self._scope, place), operation, resolved)
+        work = Workspace(self._scope, place)
+        has_deferred = any(isinstance(x, Deferred) for x in leaves(resolved))
+        if operation.name in blockwise.NAMES and (may_defer or has_deferred):
+            resolved = operation.checked(resolved)
+            if (recipe := blockwise.by_rows(work, operation, resolved)) is not None:
+                if may_defer and recipe.nbytes > blockwise.block_bytes(work):
+                    return recipe
+                if has_deferred:
+                    return blockwise.whole(work, recipe)
+            elif operation.name in blockwise.REDUCTIONS and has_deferred:  # noqa: SIM102
+                if (total := fold(work, operation.name, resolved)) is not None:
+                    return total
+            resolved = blockwise.all_whole(work, resolved)
+        return gpus.run(work, operation, resolved)
 
     def _resolve(self, argument: Any, place: str) -> Any:
         if isinstance(argument, list):

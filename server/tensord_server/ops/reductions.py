@@ -15,21 +15,14 @@ from tensord_server.tensors.tensor import DenseTensor, check_numbers
 
 Axes: TypeAlias = int | list[int] | None
 
-_BLOCK_ELEMENTS = 1 << 18  # How much of a large operand is converted or sorted at a time.
-_MAX_GPU_BLOCK_ELEMENTS = 1 << 24
 # How many times as fast as the slowest ufunc these are, for an element or a multiplication.
 _REDUCTION_SPEED, _MATMUL_SPEED, _BLAS_SPEED = 4, 4, 1024
 
 
-def _block_elements(work: Workspace) -> int:
-    """A GPU needs large blocks to be busy, as far as its capacity allows."""
-    if work.device is None:
-        return _BLOCK_ELEMENTS
-    share = work.scope.pool.place(work.place).allocator.capacity_bytes >> 12
-    return min(max(share, _BLOCK_ELEMENTS), _MAX_GPU_BLOCK_ELEMENTS)
+_COMBINERS = {"min": "minimum", "max": "maximum", "any": "logical_or", "all": "logical_and"}
 
 
-def _reduced(shape: Shape, axis: Axes, keepdims: bool) -> tuple[Shape, Shape]:
+def reduced(shape: Shape, axis: Axes, keepdims: bool) -> tuple[Shape, Shape]:
     """The axes that a reduction removes, and the shape that is left."""
     if not shape and axis in (0, -1):  # NumPy lets a scalar pass for one element.
         axis = None
@@ -64,7 +57,7 @@ def _reduction(name: str, *, adds: bool) -> None:
     ) -> DenseTensor:
         # NumPy's mean, unlike the others, refuses any axis of a scalar.
         asked = [axis] if name == "mean" and isinstance(axis, int) else axis
-        axes, shape = _reduced(x.shape, asked, keepdims)
+        axes, shape = reduced(x.shape, asked, keepdims)
         check_numbers(x.dtype)
         dtype = dtypes.from_numpy(function(np.ones(1, x.dtype.numpy)).dtype)
         work.need_host(not x.size or not axes or (x.dtype.kind == "c" and not adds))
@@ -85,7 +78,7 @@ def _reduce_in_steps(
 ) -> None:
     xp, most = work.xp, work.step_size(_REDUCTION_SPEED)
     reduce = getattr(xp, "sum" if name == "mean" else name)
-    combine = {"min": xp.minimum, "max": xp.maximum}.get(name, xp.add)
+    combine = getattr(xp, _COMBINERS.get(name, "add"))
     out = out.reshape([1 if axis in axes else dim for axis, dim in enumerate(x.shape)])
     scratch = None
     for box in work.boxes(x.shape, most):
@@ -105,13 +98,15 @@ _reduction("sum", adds=True)
 _reduction("mean", adds=True)
 _reduction("min", adds=False)
 _reduction("max", adds=False)
+_reduction("any", adds=False)
+_reduction("all", adds=False)
 
 
 @operation("argmax")
 def argmax(
     work: Workspace, x: DenseTensor, axis: int | None = None, keepdims: bool = False
 ) -> DenseTensor:
-    axes, shape = _reduced(x.shape, axis, keepdims)
+    axes, shape = reduced(x.shape, axis, keepdims)
     if not all(x.shape[one] for one in axes):
         raise InvalidArgument(f"shape {x.shape} has no elements to take the argmax of")
     work.need_host(x.dtype.kind == "c")
@@ -120,7 +115,7 @@ def argmax(
         return out
     runs, wide = _runs(work, x, axes[0] if len(axes) == 1 else None), accumulator(x.dtype).numpy
     found = out.array().reshape(-1)
-    block = _block_elements(work)
+    block = work.block_elements()
     step = max(1, block // runs.shape[1])
     # In blocks, since NumPy copies to the heap all of an operand that is not contiguous.
     for start in range(0, len(runs), step):
@@ -161,7 +156,7 @@ def topk(
     indices = work.empty(values.shape, dtypes.INT64)
     if values.size:
         runs, wide = _runs(work, x, axis), accumulator(x.dtype).numpy
-        xp, block = work.xp, _block_elements(work)
+        xp, block = work.xp, work.block_elements()
         step, width = max(1, block // length), max(k, block)
         work.temporaries(min(step, len(runs)) * (32 * min(length, k + width) + 48 * k))
         for start in range(0, len(runs), step):
@@ -204,7 +199,7 @@ def _select(xp: Any, keys: Array, k: int, largest: bool) -> Array:
 
 @operation("matmul")
 def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTensor:
-    shape = _product_shape(left.shape, right.shape)
+    shape = product_shape(left.shape, right.shape)
     for x in (left, right):
         check_numbers(x.dtype)
     trial = np.empty((0, 0), left.dtype.numpy) @ np.empty((0, 0), right.dtype.numpy)
@@ -223,7 +218,7 @@ def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTenso
         first = (left if ready(left) else work.cast(left, wide)).array()
         _multiply(work, first, second, out.array())
     else:  # A search of a half-precision table must not need the whole table in float32.
-        step = max(1, _block_elements(work) // left.shape[1])
+        step = max(1, work.block_elements() // left.shape[1])
         buffer = work.empty((min(step, left.shape[0]), left.shape[1]), wide).array()
         for start in range(0, left.shape[0], step):
             rows = left.array()[start : start + step]
@@ -251,7 +246,7 @@ def _multiply(work: Workspace, left: Array, right: Array, out: Array) -> None:
         matmul(*factors, out=out[(*batch, rows, columns)])
 
 
-def _product_shape(left: Shape, right: Shape) -> Shape:
+def product_shape(left: Shape, right: Shape) -> Shape:
     mismatch = InvalidArgument(f"cannot multiply matrices of shapes {left} and {right}")
     if not left or not right or left[-1] != right[-min(2, len(right))]:
         raise mismatch

@@ -23,20 +23,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Operation:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name = name
+        self.name = name
         self._function = function
         self._parameters = list(inspect.signature(function).parameters.values())[1:]
         self._required = sum(p.default is p.empty for p in self._parameters)
 
-    def __call__(self, workspace: Workspace, arguments: Sequence[Any]) -> Any:
+    def checked(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments, and the defaults of those that are left off."""
         if not self._required <= len(arguments) <= len(self._parameters):
             names = ", ".join(parameter.name for parameter in self._parameters)
-            raise InvalidArgument(f"{self._name} takes ({names}), not {len(arguments)} arguments")
+            raise InvalidArgument(f"{self.name} takes ({names}), not {len(arguments)} arguments")
         for parameter, argument in zip(self._parameters, arguments, strict=False):
             if not _fits(argument, parameter.annotation):
                 raise InvalidArgument(
-                    f"{self._name} cannot take {_describe(argument)} as `{parameter.name}`"
+                    f"{self.name} cannot take {_describe(argument)} as `{parameter.name}`"
                 )
+        return [
+            *arguments,
+            *(parameter.default for parameter in self._parameters[len(arguments) :]),
+        ]
+
+    def __call__(self, workspace: Workspace, arguments: Sequence[Any]) -> Any:
+        arguments = self.checked(arguments)
         try:
             with np.errstate(all="ignore"):
                 return self._function(workspace, *arguments)
@@ -44,7 +52,7 @@ class Operation:
             raise
         except (ValueError, TypeError, IndexError, OverflowError, pa.ArrowException) as error:
             # NumPy's and Arrow's own checks of shapes, dtypes and ranges.
-            raise InvalidArgument(f"{self._name}: {error}") from error
+            raise InvalidArgument(f"{self.name}: {error}") from error
 
 
 class Registry:

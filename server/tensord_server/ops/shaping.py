@@ -165,7 +165,7 @@ def concat(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
     if axis:  # The rows are the same ones, only longer.
         return replace(out, lod=next((x.lod for x in tensors if x.lod), ()))
     levels = lod.joined([x.lod for x in tensors if x.lod or x.shape[0]], work.heap)
-    return replace(out, lod=lod.charged(work.scope.pool, levels))
+    return replace(out, lod=lod.charged(work.scope.pool, levels, work.scope.payer))
 
 
 @operation("stack")
@@ -191,7 +191,7 @@ def sequences(work: Workspace, x: DenseTensor, ids: DenseTensor) -> Tensor:
         raise InvalidArgument(f"sequences takes a flat list of ids, not shape {ids.shape}")
     chosen = work.rows(ids, len(x.lod[0]) - 1, "sequence").reshape(-1)
     levels, starts, lengths = lod.select(x.lod, chosen, work.heap)
-    lod.charged(work.scope.pool, levels)
+    lod.charged(work.scope.pool, levels, work.scope.payer)
     work.heap(2 * (int(lengths.sum()) + len(lengths)) * lengths.itemsize)
     return replace(gather(work, x, lod.spread(starts, lengths)), layout=x.layout, lod=levels)
 

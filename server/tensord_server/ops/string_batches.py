@@ -54,6 +54,11 @@ def take(array: pa.Array, positions: Array) -> pa.Array:
     return pc.take(array, positions, boundscheck=False)
 
 
+def empties(kind: pa.DataType, count: int) -> Iterator[pa.Array]:
+    batch = pa.repeat(pa.scalar("", kind), min(count, _BATCH_STRINGS))
+    return (batch[: count - start] for start in range(0, count, _BATCH_STRINGS))
+
+
 def build(scope: Scope, place: str, parts: Iterable[pa.Array], count: int, nbytes: int) -> Holder:
     """The payload of the parts' `count` strings. If `nbytes` is not their length, it is copied."""
     table_bytes = (count + 1) * STRING.itemsize

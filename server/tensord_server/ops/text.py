@@ -83,3 +83,13 @@ def compare(work: Workspace, name: str, left: object, right: object) -> DenseTen
             batch = [string_batches.take(table, positions[run]) for table, positions in chosen]
             found[run] = pc.call_function(name, batch).to_numpy(zero_copy_only=False)
     return next((like(out, x) for x in (left, right) if x.shape == shape), out)
+
+
+def is_in(work: Workspace, x: Tensor, values: Tensor) -> Any:
+    """A flat mask."""
+    if not (
+        isinstance(x, StringTensor) and isinstance(values, StringTensor) and x.dtype is values.dtype
+    ):
+        raise InvalidArgument(f"isin cannot compare {x.dtype} with {values.dtype}")
+    work.heap(2 * x.size + 4 * values.nbytes)
+    return pc.is_in(work.strings_of(x), work.strings_of(values)).to_numpy(zero_copy_only=False)

@@ -24,6 +24,7 @@ from tensord_server.tensors.tensor import DenseTensor, StringTensor, Tensor, pay
 
 T = TypeVar("T", bound=Tensor)
 
+_BLOCK_ELEMENTS, _MAX_GPU_BLOCK_ELEMENTS = 1 << 18, 1 << 24
 _DEVICE_SPEEDUP = 256  # A step on a GPU is so much larger.
 
 
@@ -43,6 +44,13 @@ class Workspace:
         """The elements in a step of work that is `factor` times as fast as the slowest ufunc."""
         return int(steps.STEP_ELEMENTS * factor * (1 if self.device is None else _DEVICE_SPEEDUP))
 
+    def block_elements(self) -> int:
+        """How much of a large operand to convert at a time. A GPU needs more to be busy."""
+        if self.device is None:
+            return _BLOCK_ELEMENTS
+        share = self.scope.pool.place(self.place).allocator.capacity_bytes >> 12
+        return min(max(share, _BLOCK_ELEMENTS), _MAX_GPU_BLOCK_ELEMENTS)
+
     def boxes(self, shape: Shape, most: int, *, square: bool = False) -> Iterator[steps.Box]:
         """The parts of a shape, for as long as the caller waits."""
         for box in steps.boxes(shape, most, square=square):
@@ -54,9 +62,11 @@ class Workspace:
             self.device.gpu.synchronize()  # Or all the steps would be queued at once.
         self.scope.checkpoint()
 
-    def elementwise(self, function: Callable[..., object], out: Array, *operands: Any) -> None:
+    def elementwise(
+        self, function: Callable[..., object], out: Array, *operands: Any, most: int = 0
+    ) -> None:
         """Calls `function(out, *operands)` in steps. The arrays among them broadcast to `out`."""
-        if out.size <= (most := self.step_size()):
+        if out.size <= (most := most or self.step_size()):
             function(out, *operands)
             return
         kind = type(out)
@@ -127,12 +137,20 @@ class Workspace:
         return like(self.take_strings(x.table(), self.positions(x), x.dtype), x)
 
     def rows(self, x: DenseTensor, count: int, what: str = "row") -> Array:
-        """An integer tensor as positions among `count`, none negative, and on the host."""
+        """Integers or a mask as positions among `count`, none negative, and on the host."""
         if self.device is not None:
             host = Workspace(self.scope, DEFAULT_PLACE)
             return host.rows(carry(self.scope, x, DEFAULT_PLACE), count, what)
+        if x.dtype.kind == "b":
+            if x.shape != (count,):
+                raise InvalidArgument(
+                    f"a mask of {what}s must have shape ({count},), not {x.shape}"
+                )
+            mask = self.cast(x, x.dtype).array()  # NumPy looks twice, and a mapping may change.
+            self.heap(int(np.count_nonzero(mask)) * dtypes.INT64.itemsize)
+            return np.flatnonzero(mask)
         if x.dtype.kind not in "iu":
-            raise InvalidArgument(f"{what}s must be chosen by integers, not by {x.dtype}")
+            raise InvalidArgument(f"{what}s must be chosen by integers or a mask, not by {x.dtype}")
         given = x.array()
         low, high = (int(given.min()), int(given.max())) if given.size else (0, -1)
         if low < -count or high >= count:

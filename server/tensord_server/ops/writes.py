@@ -83,9 +83,7 @@ def scatter_add(work: Workspace, x: DenseTensor, rows: DenseTensor, values: Oper
     given = values.dtype if isinstance(values, Tensor) else dtypes.parse_dtype(type(values))
     for dtype in (x.dtype, given):
         check_numbers(dtype)
-    if chosen.size and "bifc".index(given.kind.replace("u", "i")) > "bifc".index(
-        x.dtype.kind.replace("u", "i")
-    ):
+    if chosen.size and not x.dtype.holds_kind_of(given):
         raise InvalidArgument(f"adding {given} to {x.dtype} would lose part of it; cast it first")
     work.need_host(x.dtype.name not in _ATOMIC_DTYPES)
     read = DenseTensor.bits if x.dtype is dtypes.INT64 else DenseTensor.array
@@ -189,7 +187,7 @@ def _assign_strings(
     targets = work.positions(view) if rows is None else row_positions(work, view, rows)
     old, new = view.table(), work.strings_of(value)
     work.heap((3 * view.slots + 3 * value.size) * view.dtype.itemsize + view.slots)
-    choice = np.full(view.slots, -1)  # For each slot, the position in `new` of what it gets.
+    choice = np.full(len(old), -1)  # For each slot, the position in `new` of what it gets.
     choice[targets] = _spread(np, np.arange(value.size).reshape(value.shape), shape)
     written = choice >= 0
     ends = np.diff(string_batches.offsets_of(old))
@@ -209,5 +207,6 @@ def _assign_strings(
                 both = pa.concat_arrays([kept, string_batches.take(new, choice[run][mask])])
                 order = np.where(mask, len(kept) + mask.cumsum(), (~mask).cumsum()) - 1
                 yield string_batches.take(both, order)
+        yield from string_batches.empties(old.type, view.slots - len(old))  # For spare slots.
 
     return work.store_strings(parts(), int(ends[-1:].sum()), view.dtype, (view.slots,)).holder

@@ -65,7 +65,7 @@ class Grant:
         return any(covers(prefix, name) for prefix in self.readable)
 
     def may_write(self, name: str) -> bool:
-        return any(covers(prefix, name) for prefix in self.writable)
+        return self.role >= Role.write and any(covers(prefix, name) for prefix in self.writable)
 
     def roots(self, prefix: str) -> list[str]:
         """The prefixes that cover all that it may read of this one."""

@@ -61,7 +61,7 @@ def set_capacity(store: Store, request: pb.SetCapacityRequest, caller: Caller) -
     place = store.pool.place(request.place)
     place.set_capacity(request.capacity_bytes)
     size = format_size(place.allocator.capacity_bytes)
-    log.info("%s: the capacity is %s until the server stops; change --place too", place.name, size)
+    log.warning("%s has %s until the server stops; change --place too", place.name, size)
     return pb.PlaceStats(**asdict(usage.place_stats(store, place)))
 
 

@@ -10,7 +10,14 @@ from tensord._common import dtypes, strings
 from tensord._common.dtypes import DType, Shape
 from tensord._common.places import parse_place
 from tensord.errors import InvalidArgument
-from tensord.limits import MAX_ARGUMENTS, MAX_BATCH, MAX_INFOS, MAX_OPERATIONS, MAX_SET_MEMBERS
+from tensord.limits import (
+    MAX_APPENDS,
+    MAX_ARGUMENTS,
+    MAX_BATCH,
+    MAX_INFOS,
+    MAX_OPERATIONS,
+    MAX_SET_MEMBERS,
+)
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
 from tensord_server.catalog.names import check_layout
 from tensord_server.ops.program import Constant, Program, Result, Stored
@@ -85,6 +92,18 @@ def feed(request: tensor_service_pb2.FeedRequest) -> Feed:
     given = value(request.value)
     lod = check_lod(levels(request.lod), given.dtype, given.shape)
     return Feed(request.name, given, lod, check_layout(request.layout))
+
+
+def appended(request: tensor_service_pb2.AppendRequest) -> list[Feed]:
+    if not 0 < (count := len(request.parts)) <= MAX_APPENDS:
+        raise InvalidArgument(
+            f"an append takes from 1 to the limit of {MAX_APPENDS} tensors, not {count}"
+        )
+    parts = []
+    for part in request.parts:
+        given = value(part.rows)
+        parts.append(Feed(part.name, given, check_lod(levels(part.lod), given.dtype, given.shape)))
+    return parts
 
 
 def publish_options(request: tensor_service_pb2.PublishRequest) -> PublishOptions:

@@ -67,7 +67,10 @@ def _operands(expression: Expression) -> Iterator[str]:
 
 
 def _fetch(check: _Check, request: Any) -> None:
-    check.read(_operands(request.expression) if request.HasField("expression") else [request.name])
+    names = (
+        list(_operands(request.expression)) if request.HasField("expression") else [request.name]
+    )
+    check.read(names) if names else check.never("no space would pay for work on no stored tensor")
 
 
 def _touch(check: _Check, request: Any) -> None:
@@ -96,6 +99,7 @@ ROWS: dict[str, _Row] = {
     ),
     **_rows("Publish Rollback DropReplica", lambda check, r: check.write(r.prefix)),
     "FeedMany": lambda check, r: check.write(*(x for column in r.columns for x in column.names)),
+    "Append": lambda check, r: check.write(*(part.name for part in r.parts)),
     "Save": lambda check, r: check.write(r.name, and_read=_operands(r.expression)),
     "Write": lambda check, r: check.write(r.name, and_read=_operands(r.operands)),
     # A write through an alias changes its source.

@@ -16,7 +16,7 @@ from tensord_server.ops.registry import write as write_operations
 from tensord_server.rpc import decode, encode
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
-from tensord_server.store import batches, edits, feeds, reads, set_reads, sets, writes
+from tensord_server.store import appends, batches, edits, feeds, reads, set_reads, sets, writes
 from tensord_server.store.reads import Readings
 from tensord_server.store.set_deltas import use_deltas
 from tensord_server.store.store import Store
@@ -70,7 +70,7 @@ def fetch_many(store: Store, request: pb.FetchManyRequest, caller: Caller) -> Re
 def fetch_stream(store: Store, request: pb.FetchRequest, caller: Caller) -> Readings:
     if request.HasField("expression"):
         program = decode.program(request.expression)
-        return reads.evaluate(store, caller.owner, program, caller.is_there)
+        return reads.evaluate(store, caller.owner, program, caller.is_there, caller.grant.may_write)
     return reads.fetch(
         store, caller.owner, request.name, caller.is_there, with_status=request.with_info
     )
@@ -130,6 +130,12 @@ def write(store: Store, request: pb.WriteRequest, caller: Caller) -> TensorInfo:
         caller.is_there,
     )
     return encode.info(status)
+
+
+def append(store: Store, request: pb.AppendRequest, caller: Caller) -> pb.AppendResponse:
+    done = appends.append(store, decode.appended(request), caller.receive, caller.is_there)
+    infos = [encode.info(one.status) for one in done]
+    return pb.AppendResponse(first_rows=[one.first_row for one in done], tensors=infos)
 
 
 def mutable_data(store: Store, request: local_pb2.MutableDataRequest, caller: Caller) -> Readings:

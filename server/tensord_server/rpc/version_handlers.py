@@ -13,6 +13,7 @@ from tensord.v1 import version_service_pb2 as pb
 from tensord.v1.tensor_service_pb2 import ListResponse, PublishResponse
 from tensord_server.catalog import Frozen
 from tensord_server.catalog.names import check_prefix
+from tensord_server.memory.pool import Scope
 from tensord_server.rpc import decode, draft_parts, encode
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
@@ -47,7 +48,9 @@ def put_draft(store: Store, request: pb.PutDraftRequest, caller: Caller) -> pb.P
         draft = writer.draft
         with draft.failing():
             parts = draft_parts.parts(draft.terms.prefix, writer.rank, request.parts)
-        draft.put(writer, parts, caller.receive, caller.is_there)
+        with Scope(store.pool) as scope:
+            sets.spare_base(store, scope, draft.terms.prefix, draft.terms.options)
+            draft.put(writer, parts, caller.receive, caller.is_there)
     return pb.PutDraftResponse()
 
 
@@ -58,8 +61,10 @@ def map_draft(store: Store, request: local_pb2.MapDraftRequest, caller: Caller) 
             return Readings(store, caller.owner)
         with draft.failing():
             part = draft_parts.mapped_part(draft.terms.prefix, writer.rank, request)
-        if (mapped := draft.map(writer, part, caller.owner, caller.is_there)) is None:
-            return Readings(store, caller.owner)
+        with Scope(store.pool) as scope:
+            sets.spare_base(store, scope, draft.terms.prefix, draft.terms.options)
+            if (mapped := draft.map(writer, part, caller.owner, caller.is_there)) is None:
+                return Readings(store, caller.owner)
     (holder, pin), value = mapped, part.form.whole
     reading = Reading(on_holder(value.dtype, value.shape, holder), nbytes=value.nbytes, pin=pin)
     return Readings(store, caller.owner, [reading], [pin])

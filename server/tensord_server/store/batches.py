@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tensord.limits import INLINE_BYTES, MAX_RANK
 from tensord_server.catalog import Attrs, Entry, Merge, Names, Version
+from tensord_server.catalog.names import parent
 from tensord_server.catalog.versions import check_declared
 from tensord_server.memory.holders import Claim, Holder, Owner
 from tensord_server.memory.pool import Scope
@@ -37,7 +38,8 @@ def feed_many(
         places = [store.pool.place(place).name] * len(names)
     else:
         places = [entry.tensor.place if (entry := catalog.find(name)) else "" for name in names]
-    with Draft(store.pool, members, Attrs()) as draft:
+    with Scope(store.pool) as scope, Draft(store.pool, members, Attrs()) as draft:
+        store.evictor.spare(scope, map(parent, names))
         draft.put(places, receiver)
         version = draft.finish(deadline(ttl_s))
         while (revision := _commit(store, version)) is None:
@@ -94,7 +96,7 @@ def _claim(store: Store, scope: Scope, names: Sequence[str]) -> list[tuple[Entry
     with store.catalog.transaction():
         rows = store.catalog.rows(names)
         holders = {holder for _, holder in rows if holder is not None}
-        scope.claim = claim = Claim(holders)
+        scope.claim = claim = Claim(holders, set())
         is_granted = ledger.claim(claim)
     if not is_granted:
         ledger.wait(claim)

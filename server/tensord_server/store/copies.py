@@ -38,7 +38,7 @@ def detach(store: Store, version: Frozen, holder: Holder) -> None:
         with store.catalog.transaction():
             if not version.has(holder):
                 return
-            scope.claim = claim = Claim((), holder, is_use=False)
+            scope.claim = claim = Claim((), (holder,), is_use=False)
             is_granted = store.pool.ledger.claim(claim)
         if not is_granted:
             store.pool.ledger.wait(claim)

@@ -55,7 +55,7 @@ class Draft:
         """Receives the values that are not `reused`, each on the place that has its position."""
         values, pool = self._members.values, self._pool
         if self._members.holders is not None:
-            self._attrs.charge(pool)
+            self._attrs.charge(pool, self._members.prefix)
             self.holders = self._members.holders
             return
         names = self._members.first_names() if pool.accounts.table else []
@@ -68,9 +68,9 @@ class Draft:
             totals[place] += sum(itertools.islice(sizes, len(list(run))))
         for place, nbytes in totals.items():
             pool.place(place).check_fits(nbytes)
-        self._attrs.charge(pool)
-        for lod in self._members.lods.values():
-            charged(pool, lod)
+        self._attrs.charge(pool, self._members.prefix)
+        for position, lod in self._members.lods.items():
+            charged(pool, lod, self._members.names[position])
         try:
             self.holders = receive(self._scope, values, places, receiver, names)
         except OutOfMemory as error:

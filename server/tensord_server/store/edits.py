@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 
-import pyarrow as pa
-
 from tensord.errors import AlreadyExists, Conflict, InvalidArgument
 from tensord_server.catalog import Binding, Entry, Merge, Names, Status, Version, check_revision
 from tensord_server.catalog.names import check_name, check_prefix
@@ -16,7 +14,7 @@ from tensord_server.memory.transfer import copy_range, zero
 from tensord_server.ops import gpus
 from tensord_server.ops.program import Evaluation, Program
 from tensord_server.ops.registry import operation
-from tensord_server.ops.string_batches import text_bytes
+from tensord_server.ops.string_batches import empties, text_bytes
 from tensord_server.ops.workspace import Workspace
 from tensord_server.store.feeds import check_target
 from tensord_server.store.reads import operands
@@ -26,7 +24,6 @@ from tensord_server.tensors import geometry
 from tensord_server.tensors.lod import carried, charged, check_lod
 from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor, zeros
 
-_PADDING_STRINGS = 1 << 16  # Empty strings added at a time.
 _Edit = Callable[[Scope, Tensor | Blank], Tensor | Blank]
 
 
@@ -39,7 +36,8 @@ def _edit(
     catalog.check_changeable(name)
     while True:
         with Scope(store.pool, name=name) as scope:
-            entry = store.claim_names(scope, (name,), name if alone else None, read=read)[name]
+            store.evictor.spare(scope, [name])
+            entry = store.claim_names(scope, (name,), [name] * alone, read=read)[name]
             tensor = edit(scope, entry.tensor)
             with catalog.transaction() as transaction:
                 if tensor is entry.tensor:
@@ -75,7 +73,8 @@ def resize(store: Store, name: str, dims: Sequence[int]) -> Status:
         new = replace(
             old, geometry=geometry.row_major(shape, itemsize, old.geometry.offset), lod=lod
         )
-        if old.geometry.offset + new.size * itemsize <= old.room:
+        room = old.used_slots() * itemsize if isinstance(old, StringTensor) else old.room
+        if old.geometry.offset + new.size * itemsize <= room:
             return new
         _check_unmapped(name, old, "outgrow its holder")
         work = Workspace(scope, old.place)
@@ -94,9 +93,8 @@ def _grown(work: Workspace, old: Tensor, new: Tensor) -> Tensor:
         return grown
     assert isinstance(old, StringTensor)
     source, added = work.strings_of(old), new.size - old.size
-    empty = pa.repeat(pa.scalar("", source.type), min(added, _PADDING_STRINGS))
-    padding = (empty[: added - start] for start in range(0, added, len(empty)))
-    return work.store_strings(chain([source], padding), text_bytes(source), old.dtype, new.shape)
+    parts = chain([source], empties(source.type, added))
+    return work.store_strings(parts, text_bytes(source), old.dtype, new.shape)
 
 
 def allocate(store: Store, name: str, place: str) -> Status:
@@ -119,7 +117,7 @@ def allocate(store: Store, name: str, place: str) -> Status:
 
 def set_lod(store: Store, name: str, levels: Sequence[Sequence[int]]) -> Status:
     def edit(scope: Scope, old: Tensor | Blank) -> Tensor | Blank:
-        return replace(old, lod=charged(store.pool, check_lod(levels, old.dtype, old.shape)))
+        return replace(old, lod=charged(store.pool, check_lod(levels, old.dtype, old.shape), name))
 
     return _edit(store, name, edit, read=False)
 
@@ -203,6 +201,7 @@ def save(
     catalog.check_changeable(name)
     check_revision(check_name(name), catalog.name_revision(name), if_revision)
     with Scope(store.pool, is_wanted, overflow=True, name=name) as scope:
+        store.evictor.spare(scope, [name, *program.names()])
         stored = operands(store.claim_names(scope, program.names()))
         evaluation = Evaluation(program, scope, stored)
         evaluation.run()

@@ -6,15 +6,16 @@ oldest. Any that is used after that is newer than the whole queue, so the order 
 
 import heapq
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensord_server.catalog import Catalog
-from tensord_server.catalog.names import covers, overlap, parent
+from tensord_server.catalog.names import covers, overlap, parent, prefixes
 from tensord_server.memory.accounts import Account
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
-from tensord_server.memory.pool import Pool
+from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.resolver import Resolver
 
 _MIN_QUEUE, _QUEUE_SHARE = 4096, 8  # A queue has so many entries, or one in so many names.
@@ -46,9 +47,26 @@ class Evictor:
         self._queues: dict[object, list[_Candidate]] = {}  # Each has its oldest last.
         self._spaces: Mapping[str, Account] = {}  # As they were when the queues were filled.
         self._caches: list[Account] = []  # Those among them that evict.
+        self._spared: dict[object, set[str]] = {}  # By request.
         pool.accounts.evict = self.for_space
         for place in pool.places.values():
             place.evict = self._for_place
+
+    def spare(self, scope: Scope, names: Iterable[str]) -> None:
+        """While the scope lasts, no entry goes that has one of these names or lies above it."""
+        if self._accounts.table:
+            scope.enter(self._sparing({above for name in set(names) for above in prefixes(name)}))
+
+    @contextmanager
+    def _sparing(self, entries: set[str]) -> Iterator[None]:
+        self._spared[key := object()] = entries
+        try:
+            yield
+        finally:
+            del self._spared[key]
+
+    def _is_spared(self, name: str) -> bool:
+        return any(name in entries for entries in list(self._spared.values()))
 
     def for_space(self, account: Account, wanted: int, needed: int | None = None) -> bool:
         def gain(holder: Holder) -> int:
@@ -56,10 +74,7 @@ class Evictor:
 
         return self._evict(account, account.prefix, gain, wanted, needed or wanted)
 
-    def _for_place(self, place: Place, wanted: int, needed: int) -> bool:
-        def gain(holder: Holder) -> int:
-            return holder.block.size if holder.block.allocator is place.allocator else 0
-
+    def _for_place(self, place: Place, wanted: int, needed: int, gain: _Gain) -> bool:
         return bool(self._accounts.table) and self._evict(place, "", gain, wanted, max(1, needed))
 
     def _evict(self, key: object, prefix: str, gain: _Gain, wanted: int, needed: int) -> bool:
@@ -124,6 +139,8 @@ class Evictor:
     def _look_at(self, candidate: _Candidate) -> _Victim | None:
         """None if it has changed or has been used since, or must stay."""
         catalog, (used, name, is_set) = self._catalog, candidate
+        if self._is_spared(name):
+            return None
         if not is_set:
             entry = catalog.find(name)
             if entry is None or (holder := entry.holder) is None or holder.used != used:
@@ -158,6 +175,8 @@ class Evictor:
             with catalog.transaction() as transaction:
                 revision = catalog.set_revision(name) if is_set else catalog.name_revision(name)
                 if revision != victim.revision or catalog.set_over(parent(name)) is not None:
+                    return False
+                if self._accounts.table is not self._spaces or self._is_spared(name):
                     return False
                 if is_set:
                     transaction.drop_all(name, itself=False)

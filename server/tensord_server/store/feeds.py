@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensord.errors import AlreadyExists
 from tensord_server.catalog import Binding, Catalog, Entry, Status, check_revision
-from tensord_server.catalog.names import check_name
+from tensord_server.catalog.names import check_name, parent
 from tensord_server.catalog.versions import check_declared
 from tensord_server.memory.pool import Scope
 from tensord_server.store.expiry import check_ttl, deadline
@@ -41,6 +41,7 @@ def check_target(
 def create(store: Store, name: str, blank: Blank) -> Status:
     _check_free(store.catalog, name)
     with Scope(store.pool, name=name) as scope:
+        store.evictor.spare(scope, [name])
         entry = Entry(zeros(scope, blank))
         with store.catalog.transaction() as transaction:
             _check_free(store.catalog, name)
@@ -72,8 +73,9 @@ def feed(
     check_ttl(ttl_s)
     if (old := check_target(catalog, name, value, if_revision)) is None:
         catalog.check_room(1)
-    charged(store.pool, item.lod)
     with Scope(store.pool, name=name) as scope:
+        store.evictor.spare(scope, [parent(name) if if_revision is None else name])
+        charged(store.pool, item.lod, name)
         (holder,) = receive(scope, [value], [place or (old.tensor.place if old else "")], receiver)
         with catalog.transaction() as transaction:
             old = check_target(catalog, name, value, if_revision)

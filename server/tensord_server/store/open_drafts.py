@@ -257,7 +257,7 @@ class OpenDraft:
         """For each part, the claimed tensor that its bytes go to, if they are needed."""
         with self.failing(writer), Scope(self._pool) as scope:
             for part in parts:
-                charged(self._pool, part.lod)
+                charged(self._pool, part.lod, f"{self.terms.prefix}/{part.key}")
             with self._changed:
                 while self._check_putting(writer) and not self._assembly.is_ready_for(parts):
                     if not is_wanted():

@@ -15,7 +15,7 @@ from tensord_server.catalog import Entry, Status
 from tensord_server.catalog.names import check_prefix, span
 from tensord_server.memory.holders import Owner, Pin
 from tensord_server.memory.place import packs_if_need_be
-from tensord_server.memory.pool import Scope
+from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
 from tensord_server.ops.program import Evaluation, Program
 from tensord_server.ops.workspace import Workspace
 from tensord_server.store.resolver import Wanted
@@ -127,11 +127,19 @@ def fetch(
 
 @packs_if_need_be
 def evaluate(
-    store: Store, owner: Owner, program: Program, is_wanted: Callable[[], bool]
+    store: Store,
+    owner: Owner,
+    program: Program,
+    is_wanted: Callable[[], bool],
+    may_write: Callable[[str], bool],
 ) -> Readings:
+    """It is charged by its first operand's name, and evicts there if the caller could delete."""
     readings = Readings(store, owner)
     used = program.names()
     with Scope(store.pool, is_wanted, overflow=True, name=next(iter(used), "")) as scope:
+        store.evictor.spare(scope, used)
+        scope.uncharged_bytes = UNCHARGED_SCRATCH_BYTES
+        scope.may_evict = scope.account is None or may_write(scope.name or "")
         stored = operands(store.claim_names(scope, used))
         evaluation = Evaluation(program, scope, stored)
         evaluation.run()

@@ -7,8 +7,9 @@ from dataclasses import replace
 from tensord.errors import InvalidArgument, NotFound, TensordError
 from tensord.limits import MAX_KEEP, MAX_TAG_BYTES, MAX_WRITERS
 from tensord_server.catalog import Attrs, Catalog, Merge, Version, check_revision
-from tensord_server.catalog.names import check_prefix
+from tensord_server.catalog.names import check_prefix, parent
 from tensord_server.catalog.versions import check_declared
+from tensord_server.memory.pool import Scope
 from tensord_server.store import copies
 from tensord_server.store.drafts import Draft, check_attrs
 from tensord_server.store.expiry import check_ttl, deadline
@@ -27,7 +28,8 @@ def publish(store: Store, members: Members, receiver: Receiver, options: Publish
         return store.resolver.publish(members, receiver, options)
     attrs = _check(catalog, prefix, options)
     _check_members(catalog, members, merge=options.merge)
-    with Draft(store.pool, members, attrs) as draft:
+    with Scope(store.pool) as scope, Draft(store.pool, members, attrs) as draft:
+        spare_base(store, scope, prefix, options)
         is_here = members.holders is not None
         places = _placer(store, prefix, options.place)
         draft.put([] if is_here else list(map(places, members.first_names())), receiver)
@@ -36,6 +38,12 @@ def publish(store: Store, members: Members, receiver: Receiver, options: Publish
             continue
     copies.detach_history(store, prefix)
     return revision
+
+
+def spare_base(store: Store, scope: Scope, prefix: str, options: PublishOptions) -> None:
+    """Only a publish that needs nothing of the present set may evict that."""
+    builds_on_it = options.merge or options.if_revision is not None or store.catalog.older(prefix)
+    store.evictor.spare(scope, [prefix if builds_on_it else parent(prefix)])
 
 
 def begin_draft(store: Store, terms: Terms, rank: int, timeout_s: float | None) -> Writer:

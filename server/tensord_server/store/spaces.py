@@ -71,6 +71,7 @@ def describe(account: Account) -> SpaceInfo:
 
 
 def describe_all(store: Store) -> list[SpaceInfo]:
+    store.pool.accounts.catch_up()
     return [describe(account) for _, account in sorted(store.pool.accounts.table.items())]
 
 

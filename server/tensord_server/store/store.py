@@ -7,7 +7,7 @@ from pathlib import Path
 from tensord.errors import Conflict
 from tensord_server.catalog import Catalog, Entry
 from tensord_server.memory.backing import Backing
-from tensord_server.memory.holders import Claim, Pin
+from tensord_server.memory.holders import Claim, Holder, Pin
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.durability import Durability
 from tensord_server.store.eviction import Evictor
@@ -42,11 +42,11 @@ class Store:
         self,
         scope: Scope,
         look_up: Callable[[], dict[str, Entry]],
-        alone: str | None = None,
+        alone: Collection[str] = (),
         *,
         unread: Callable[[str, Entry], bool] | None = None,
     ) -> dict[str, Entry]:
-        """Claims the holders of some entries, to share or, for the name `alone`, to write.
+        """Claims the holders of some entries, to share or, for the names `alone`, to write.
 
         `look_up` runs in a transaction. The entries returned were all current at one moment
         at which the claim was held, so the caller sees the store as it was then.
@@ -72,24 +72,27 @@ class Store:
         return entries
 
     def _claim(
-        self, scope: Scope, look_up: Callable[[], dict[str, Entry]], alone: str | None
+        self, scope: Scope, look_up: Callable[[], dict[str, Entry]], alone: Collection[str]
     ) -> dict[str, Entry]:
         ledger = self.pool.ledger
         while True:
             with self.catalog.transaction():
                 entries = look_up()
-                exclusive = entries[alone].holder if alone is not None else None
-                if exclusive is not None and exclusive.digest:
-                    raise Conflict(
-                        f"{alone!r} has the bytes of a cluster set, which cannot be changed; "
-                        "save a copy() under another name, and change that"
-                    )
-                shared = {h for e in entries.values() if (h := e.holder) and h is not exclusive}
+                exclusive: set[Holder] = set()
+                for name in alone:
+                    if (holder := entries[name].holder) is not None:
+                        exclusive.add(holder)
+                        if holder.digest:
+                            raise Conflict(
+                                f"{name!r} has the bytes of a cluster set, which cannot be "
+                                "changed; save a copy() under another name, and change that"
+                            )
+                shared = {h for e in entries.values() if (h := e.holder) and h not in exclusive}
                 held = scope.claim
                 # Names bound during the wait join the claim. Queuing anew could go on for ever.
                 if (
                     held
-                    and held.exclusive is exclusive
+                    and held.exclusive == exclusive
                     and ledger.extend(held, shared.difference(held.shared))
                 ):
                     return entries
@@ -100,7 +103,12 @@ class Store:
             ledger.wait(claim)
 
     def claim_names(
-        self, scope: Scope, names: Collection[str], alone: str | None = None, *, read: bool = True
+        self,
+        scope: Scope,
+        names: Collection[str],
+        alone: Collection[str] = (),
+        *,
+        read: bool = True,
     ) -> dict[str, Entry]:
         if (holding := self.resolver.holding(names, scope.is_wanted)) is not NOTHING:
             scope.enter(holding)

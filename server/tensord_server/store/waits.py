@@ -58,7 +58,8 @@ class Waits:
                 if not caller_is_there():
                     raise Unavailable("the caller has gone")
                 if (revision := wait.bound_at) > after:  # This spares a look at every leaf.
-                    break
+                    with self._catalog.transaction():  # Which ends once all followers have heard.
+                        break
             return revision
 
     def close(self) -> None:

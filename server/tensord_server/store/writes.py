@@ -7,7 +7,7 @@ from tensord.errors import InvalidArgument
 from tensord_server.catalog import Status, Transaction, check_revision
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.place import packs_if_need_be
-from tensord_server.memory.pool import Scope
+from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
 from tensord_server.ops.program import Evaluation, Program, Stored
 from tensord_server.ops.registry import Operation
 from tensord_server.store import edits
@@ -34,6 +34,8 @@ def write(
     place = entry.allocated(name).place
     # The operands arrive before anything is claimed, so that a slow client holds up nobody.
     with Scope(store.pool, overflow=True, name=name) as upload:
+        store.evictor.spare(upload, [name, *program.names()])
+        upload.uncharged_bytes = UNCHARGED_SCRATCH_BYTES
         values = [array for array in program.arrays if isinstance(array, Incoming)]
         holders = receive(upload, values, [place] * len(values), receiver)
         arrays = [on_holder(v.dtype, v.shape, h) for v, h in zip(values, holders, strict=True)]
@@ -55,15 +57,19 @@ def _try_write(
     """None if the name was bound anew or frozen meanwhile, in which case nothing has changed."""
     catalog = store.catalog
     with Scope(store.pool, is_wanted, overflow=True, name=name) as scope:
-        entries = store.claim_names(scope, [name, *program.names()], alone=name)
+        entries = store.claim_names(scope, [name, *program.names()], alone=(name,))
         entry, holder = entries[name], entries[name].allocated(name).holder
         check_revision(name, entry.revision, if_revision)
         evaluation = Evaluation(program, scope, operands(entries))
+        scratch_bytes = 0 if entry.tensor.dtype.is_string else UNCHARGED_SCRATCH_BYTES
+        scope.uncharged_bytes = scratch_bytes
         evaluation.run()
         prepared = evaluation.call(operation, [Stored(name), *program.results])
+        scope.uncharged_bytes = 0
         copy = copy_if_frozen(scope, holder)
         if not isinstance(prepared, Holder):
             scope.copy_if_pinned(holder)
+        scope.uncharged_bytes = scratch_bytes
         # The write happens here, as far as anyone can tell: its readers wait for the claim.
         with store.durability.logged(scope, holder, prepared):
             with catalog.transaction() as transaction:
@@ -91,7 +97,8 @@ def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
     store.catalog.check_changeable(name)
     while True:
         with Scope(store.pool, name=name) as scope:
-            entry = store.claim_names(scope, (name,), alone=name)[name]
+            store.evictor.spare(scope, [name])
+            entry = store.claim_names(scope, (name,), alone=(name,))[name]
             tensor = entry.tensor
             if tensor.dtype.is_string:
                 raise InvalidArgument(f"{name!r} holds {tensor.dtype}, which cannot be mapped")

@@ -70,7 +70,7 @@ def allocate_all(
     for value, payer in zip(values, payers, strict=True) if names else ():
         for account in payer.chain() if payer else ():
             totals[account] += value.nbytes
-    for account, nbytes in totals.items():
+    for account, nbytes in totals.items() if not scope.uncharged_bytes else ():
         accounts.check_fits(account, nbytes)
     holders: list[Holder] = []
     untrack(holders)

@@ -40,10 +40,12 @@ def check_lod(levels: Sequence[Sequence[int]], dtype: DType, shape: Shape) -> Lo
     return lod
 
 
-def charged(pool: Pool, lod: Lod, *, force: bool = False) -> Lod:
-    """Counts a new LoD against the capacity, for as long as any tensor has it."""
+def charged(pool: Pool, lod: Lod, name: str | None = None, *, force: bool = False) -> Lod:
+    """Counts a new LoD against the capacity and the name's space, while any tensor has it."""
     if lod:
-        pool.charge(lod[0], sum(level.nbytes + _LEVEL_BYTES for level in lod), force=force)
+        pool.charge(
+            lod[0], sum(level.nbytes + _LEVEL_BYTES for level in lod), force=force, name=name
+        )
     return lod
 
 

@@ -2,11 +2,13 @@
 
 Both kinds have a geometry. A dense tensor's addresses its elements. A string tensor's holder is
 `slots + 1` int64 offsets and then the bytes, and its geometry addresses the offsets. So views and
-aliases work alike for both.
+aliases work alike for both. One that has been appended to has spare slots at the end of its table,
+whose offsets are `UNUSED`.
 
 Reading or writing a tensor's bytes takes a claim on its holder.
 """
 
+import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -26,6 +28,7 @@ from tensord_server.tensors.geometry import Geometry, check_shape, is_row_major,
 from tensord_server.tensors.lod import Lod
 
 DEFAULT_LAYOUT = "NCHW"
+UNUSED = (1 << 63) - 1
 
 
 def check_numbers(dtype: DType) -> None:
@@ -146,9 +149,24 @@ class StringTensor(Tensor):
     def on(self, holder: Holder) -> Self:
         return replace(self, holder=holder)
 
+    @property
+    def text_start(self) -> int:
+        return (self.slots + 1) * self.dtype.itemsize
+
+    def offset_at(self, slot: int) -> int:
+        block, width = self.holder.block, self.dtype.itemsize
+        return int.from_bytes(block.backing.read(block.offset + slot * width, width), "little")
+
+    def used_slots(self) -> int:
+        """Those whose strings lie in the holder, which a killed append's do not."""
+        length = self.holder.nbytes - self.text_start
+        if self.offset_at(self.slots) <= length:
+            return self.slots
+        return bisect.bisect(range(self.slots), length, key=self.offset_at) - 1
+
     def table(self) -> pa.Array:
         """All the strings of the holder, on its own memory."""
-        return strings.from_payload(self.dtype, self.slots, self.holder.view())
+        return strings.from_payload(self.dtype, self.used_slots(), self.holder.view(), self.slots)
 
     def positions(self) -> Array:
         """For each element, its position in `table`."""

@@ -149,9 +149,11 @@ class MemoryDir(Durability, Witness):
     def note_revision(self) -> None:
         self._recorder.note_revision()
 
-    def slide(self, block: Block, target: int, done: int, nbytes: int) -> None:
+    def slide(
+        self, block: Block, target: int, done: int, nbytes: int, *, is_far: bool = False
+    ) -> None:
         slider = self._sliders[block.allocator.place]
-        slider.step(Slide(block.offset, target, block.size, done), nbytes)
+        slider.step(Slide(block.offset, target, block.size, done, 0, is_far), nbytes)
 
     def moved(self, allocator: Any, holder: Any) -> None:
         reach("move.copied")
@@ -215,6 +217,8 @@ class MemoryDir(Durability, Witness):
                     slider.finish(slide)
                     self._locations.put(slot, found.locations[slot])
                 slider.end()
+        for slot in found.state.sizes.keys() & found.locations.keys():
+            self._locations.put(slot, found.locations[slot])
         for what in found.writes.values():
             if (location := found.locations.get(what["slot"])) is not None:
                 self._writes.redo(what)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tensord.errors import OutOfMemory
 from tensord_server.catalog import Catalog, Commit, Leaf, Version
+from tensord_server.crash_points import reach
 from tensord_server.memory.holders import Holder
 from tensord_server.periodic import Periodic
 from tensord_server.store.memory_dir.folder import JOURNAL, Folder
@@ -77,6 +78,9 @@ class JournalRecorder:
         self._weight += 1
         try:
             self._journal.append(self._encoder.commit(commit), commit.revision)
+            for holder in commit.grown:
+                reach("append.recorded")
+                self._locations.update(holder)
         except Exception:
             # It has been made, and nobody has heard of it. To go on would be to lose it later.
             log.critical("cannot record a change in %s", self._folder.path, exc_info=True)

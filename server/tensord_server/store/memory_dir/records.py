@@ -49,6 +49,8 @@ class Encoder:
             fields["sets"] = {p: found and self._set(*found) for p, found in commit.sets.items()}
         if commit.removals:
             fields["removals"] = commit.removals
+        if commit.grown:
+            fields["sizes"] = [(holder.slot, holder.nbytes) for holder in commit.grown]
         if commit.spaces:
             fields["spaces"] = commit.spaces
         revision = commit.bound_at or commit.revision

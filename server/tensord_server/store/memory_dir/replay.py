@@ -22,7 +22,7 @@ _DISK = re.compile(f"/([^\0]*/)?{DISK_STEM}[0-9a-f]+")
 _ROUNDING_S = 0.001  # Of a time that has gone to the wall clock and back.
 _FLAWS = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 _FIELDS = {"revision", "clear", "drop", "expire", "bind", "older", "older_rows", "sets"}
-_FIELDS |= {"removals", "detach", "stage", "staged_rows", "unstage", "disk", "spaces"}
+_FIELDS |= {"removals", "detach", "stage", "staged_rows", "unstage", "disk", "spaces", "sizes"}
 
 
 @dataclass(slots=True, eq=False)
@@ -77,6 +77,9 @@ class State:
     history: dict[str, list[Saved]] = field(default_factory=dict)
     staged: dict[str, Saved] = field(default_factory=dict)
     spaces: dict[str, Policy] = field(default_factory=dict)
+    # By slot, what the last commit has grown holders to. Their cells are written after its record.
+    sizes: dict[int, int] = field(default_factory=dict)
+    sized_at: int = 0
 
     def versions(self) -> list[Saved]:
         return [*(one for older in self.history.values() for one in older), *self.staged.values()]
@@ -111,6 +114,9 @@ class _Replayer:
             raise ValueError(f"the unknown field {min(unknown)!r}")
         revision = _whole(fields.get("revision", 0))
         state.weight += 1
+        if revision:
+            sizes = fields.get("sizes", ())
+            state.sizes, state.sized_at = {_whole(s): _whole(n) for s, n in sizes}, revision
         known = {prefix: state.history.get(prefix, []) for prefix in fields.get("sets", ())}
         if "clear" in fields:
             self._clear(check_prefix(fields["clear"]))

@@ -14,7 +14,7 @@ from tensord_server.crash_points import reach
 from tensord_server.memory.backing import Backing
 from tensord_server.store.memory_dir.folder import SLIDES, Folder
 
-_CELL = struct.Struct("<5Q")
+_CELL = struct.Struct("<6Q")
 _CELL_BYTES, _BUFFERS_AT = 64, 4096
 
 
@@ -24,6 +24,7 @@ class Slide(NamedTuple):
     size: int
     done: int  # These bytes are at the target, and the rest at the source...
     bounced: int = 0  # ...but for the next so many, which are in the buffer.
+    is_far: int = 0  # 1 if other blocks lie between the two. The target then starts a page.
 
     def pack(self) -> bytes:
         return (packed := _CELL.pack(*self)) + zlib.crc32(packed).to_bytes(4, "little")
@@ -59,11 +60,11 @@ class Slider:
 
     def step(self, slide: Slide, nbytes: int) -> None:
         """Moves the next piece, which lies within one page of the target."""
-        backing, (source, target, _, done, bounced) = self._backing, slide
+        backing, (source, target, _, done, bounced, _) = self._backing, slide
         if not (done or bounced):
             self._note(slide)
             reach("slide.begun")
-        if source - target >= nbytes:
+        if abs(source - target) >= nbytes:
             backing.copy(target + done, source + done, nbytes)
         else:
             if not bounced:
@@ -77,13 +78,13 @@ class Slider:
     def finish(self, slide: Slide) -> None:
         """For a slide that an earlier server left. It takes no more memory than that one had."""
         backing, page = self._backing, self._backing.page_bytes
-        source, target, size, done, _ = slide
+        source, target, size, done, _, is_far = slide
         while done < size:
             start = target + done
             first, behind = start - start % page, (source + done) // page * page
-            if first + page < behind:
-                backing.decommit(first + page, behind - first - page)
-            if first == start and start + page <= behind:  # Any other page has bytes already.
+            if (vacated := source + -source % page if is_far else first + page) < behind:
+                backing.decommit(vacated, behind - vacated)
+            if is_far or (first == start and start + page <= behind):  # Others have bytes already.
                 backing.commit(first, page)
             self.step(slide, nbytes := min(first + page - start, size - done))
             slide = slide._replace(done=(done := done + nbytes), bounced=0)

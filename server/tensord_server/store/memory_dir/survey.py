@@ -52,9 +52,11 @@ class Survey:
             if one.lies_on == place
         ]
         if LASTING[place] == "cpu":
-            named = {(start, end) for start, end, _ in found} if self.pins else set()
-            pinned = {(pin.offset, pin.offset + pin.size) for pin in self.pins.values() if pin.size}
-            found += ((start, end, 0) for start, end in _joined(sorted(pinned - named)))
+            # By their starts, since a block may have grown under its pins.
+            named = {start for start, end, _ in found if start < end} if self.pins else set()
+            pins = (pin for pin in self.pins.values() if pin.size and pin.offset not in named)
+            pinned = sorted({(pin.offset, pin.offset + pin.size) for pin in pins})
+            found += ((start, end, 0) for start, end in _joined(pinned))
         return sorted(found)
 
 
@@ -69,6 +71,9 @@ def survey(folder: Folder) -> Survey:
     table = Table(folder, HOLDERS, locations.CELL_BYTES)
     slots = {slot for _, form, slot in found.state.all_rows() if form.geometry}
     found.locations = {slot: Location.unpack(table[slot]) for slot in sorted(slots)}
+    for slot, nbytes in found.state.sizes.items():
+        if (old := found.locations.get(slot)) and old.revision < found.state.sized_at:
+            found.locations[slot] = old._replace(nbytes=nbytes)
     for cell, text in Table(folder, WRITES, writes.CELL_BYTES).in_use().items():
         what = found.writes[cell] = json.loads(text)
         if (old := found.locations.get(what["slot"])) is not None:

@@ -91,4 +91,7 @@ class CatalogCopy:
 
 
 def _is_current(extent: Extent | None, holder: Holder) -> bool:
-    return extent is not None and extent.revision == holder.revision and not extent.was_mapped
+    """An append leaves a holder's revision alone, and always makes it longer."""
+    if extent is None or extent.was_mapped:
+        return False
+    return extent.revision == holder.revision and extent.nbytes == holder.nbytes

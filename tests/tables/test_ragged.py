@@ -1,0 +1,71 @@
+"""`tensord.ragged`, from lists, arrays and torch."""
+
+import numpy as np
+import pytest
+
+import tensord
+from harness import assert_same
+
+EYE = np.eye(3, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "values", "lod"),
+    [
+        ([[1, 2], [], (3,)], {}, [1, 2, 3], [[0, 2, 2, 3]]),
+        ((range(2), [2.5]), {}, [0, 1, 2.5], [[0, 2, 3]]),
+        ([[[1], [2, 3]], [], [[4]]], {}, [1, 2, 3, 4], [[0, 2, 2, 3], [0, 1, 3, 4]]),
+        ([[[1, 2]], [[3, 4], [5, 6]]], {"levels": 1}, [[1, 2], [3, 4], [5, 6]], [[0, 1, 3]]),
+        ([EYE[:1].astype(">f4"), [], EYE[1:]], {}, EYE, [[0, 1, 1, 3]]),
+        ([[EYE[:1]], [EYE[1:], EYE[:0]]], {}, EYE, [[0, 1, 3], [0, 1, 3, 3]]),
+        ([[EYE[0]], [EYE[1], EYE[2]]], {"levels": 1}, EYE, [[0, 1, 3]]),
+        ([[1], [2]], {"dtype": "int8"}, np.array([1, 2], np.int8), [[0, 1, 2]]),
+        ([[], []], {}, [], [[0, 0, 0]]),
+        ([], {}, [], []),
+    ],
+)
+def test_its_rows_and_lod(store, given, options, values, lod):
+    value = tensord.ragged(given, **options)
+    store.feed("a/fed", value), store.feed_many({"a/many": value})
+    store.publish("a/set", {"k": value}), store.publish("a/draft", [("k", value)])
+    for info in store.list("a"):
+        assert_same(store.fetch(info.name), values)
+        assert info.lod == lod
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "cause"),
+    [
+        (5, {}, "list of sequences"),
+        ([1, 2], {}, "where a sequence"),
+        ([[[1]], [2]], {}, "where a sequence"),
+        ([[1], [[2]]], {}, "cannot make a tensor"),
+        ([["a"], ["b"]], {}, "strings cannot"),
+        ([EYE, EYE[:, :2]], {}, "more than one shape"),
+        ([[300]], {"dtype": "uint8"}, "out of bounds"),
+        ([[1]], {"levels": 0}, "levels must"),
+        ([[1]], {"levels": 2}, "where a sequence"),
+    ],
+)
+def test_mistakes(given, options, cause):
+    with pytest.raises(tensord.InvalidArgument, match=cause):
+        tensord.ragged(given, **options)
+
+
+def test_a_list_that_holds_itself():
+    (loop := []).append(loop)
+    with pytest.raises(tensord.InvalidArgument, match="limit"):
+        tensord.ragged(loop)
+
+
+def test_jagged_torch_tensors(store):
+    torch = pytest.importorskip("torch")
+    values = torch.arange(12.0, dtype=torch.bfloat16).reshape(6, 2)
+    jagged = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 1, 6]))
+    with_holes = torch.nested.nested_tensor_from_jagged(
+        values, jagged.offsets(), torch.tensor([1, 2])
+    )
+    for given, count in [(jagged, 6), ([values[:1], values[1:]], 6), (with_holes, 3)]:
+        handle = store.feed("x", tensord.ragged(given))
+        assert handle.lod == [[0, 1, count]]
+        assert torch.equal(handle.fetch(framework="torch"), values[:count])
