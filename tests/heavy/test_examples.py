@@ -34,3 +34,10 @@ def test_workers_follow_a_trainer_by_deltas_and_one_comes_back():
     assert steps[0][0].startswith(steps[0][1][:3])
     assert all(0 < float(wire) < float(whole) / 50 for wire, whole in steps[1:])
     assert output.index("worker 1 is killed") < output.index("worker 1 comes back")
+
+
+def test_a_searcher_finds_sentences_by_their_meaning():
+    output = run("sentence_search.py")
+    assert "96 rows" in output
+    assert re.search(r"kitchen: \S+ The baker kneads the dough", output)
+    assert re.search(r"workshop: \S+ .* repairs a bicycle", output)
