@@ -170,9 +170,16 @@ class RawLocalClient:
         )
 
 
-def reset(store):
+def clear(store):
     for top in {name.partition("/")[0] for name in store}:
         store.delete_all(top)
+    for space in store.spaces():
+        store.remove_space(space.prefix)
+    store.set_capacity("cpu", "64MiB")
+
+
+def reset(store):
+    clear(store)
     store.feed("dense", np.arange(24.0).reshape(4, 6), lod=[[0, 1, 4]])
     store.feed("text", [["a", "é"], ["", "Zz"]])
     store.declare("blank", (-1, 2), "int8")
@@ -200,7 +207,6 @@ def test_malformed_messages():
         del local
         assert min(outcomes[kind] for kind in ("OK", "INVALID_ARGUMENT", "NOT_FOUND")) > 300
         settle(server.pid, baseline)
-        for top in {name.partition("/")[0] for name in store}:
-            store.delete_all(top)
+        clear(store)
         until(lambda: store.stats().allocated_bytes == 0)
         assert store.feed("x", [1, 2]).sum().fetch() == 3

@@ -1,5 +1,6 @@
 """What a client can make large on the server's heap counts against the capacity, and comes back."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -101,7 +102,8 @@ def test_release_gives_back_the_heap():
             for seed in range(4):
                 client.feed(f"t/{number}/large", random_bytes(6 * MIB, seed)).fetch()
 
-    with ServerProcess() as server, tensord.connect(server.address) as store:
+    # The installed program itself: a forked one has a second malloc arena from before its start.
+    with ServerProcess(env=os.environ) as server, tensord.connect(server.address) as store:
         idle = proc_status(server.pid, "RssAnon")
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(churn, range(8)))

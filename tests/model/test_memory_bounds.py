@@ -37,10 +37,11 @@ def ragged(store):
 
 # Each asks for a result or a temporary that is larger than the capacity.
 TOO_LARGE = {
-    "broadcast": lambda s: (s.create("x", (50_000, 1), "f8") + s["x"].T).sum(),
-    "outer product": lambda s: (s.create("x", (50_000, 1), "f8") @ s["x"].T).sum(),
-    "cast": lambda s: square(s, "int8").astype("complex128").sum(),
-    "gather": lambda s: square(s)[np.zeros(100_000, np.int8)].sum(),
+    "broadcast": lambda s: (s.create("x", (50_000, 1), "f8") + s["x"].T).T.sum(),
+    "outer product": lambda s: (s.create("x", (50_000, 1), "f8") @ s["x"].T).T.sum(),
+    "cast": lambda s: square(s, "int8").astype("complex128").T.sum(),
+    "gather": lambda s: square(s)[np.zeros(100_000, np.int8)].T.sum(),
+    "one long row": lambda s: s.create("x", (2, 20 * MIB), "int8").astype("f8").sum(),
     "concat": lambda s: tensord.concat([square(s)] * 100).sum(),
     "string gather": lambda s: long_words(s)[[0] * 2000].lengths(),
     "string concat": lambda s: tensord.concat([long_words(s)] * 100).lengths(),
@@ -52,6 +53,10 @@ TOO_LARGE = {
 }
 # Each works on a good part of the capacity, and fits.
 FITTING = {
+    "broadcast in blocks": lambda s: (s.create("x", (6000, 1), "f8") + s["x"].T).sum(),
+    "outer product in blocks": lambda s: (s.create("x", (6000, 1), "f8") @ s["x"].T).sum(),
+    "cast in blocks": lambda s: square(s, "int8").astype("complex128").sum(),
+    "gather in blocks": lambda s: square(s)[np.zeros(10_000, np.int8)].sum(),
     "strided sum": lambda s: square(s, side=5400)[::-1, ::2].T.sum(0),
     "mixed compare": lambda s: (square(s, "int8", 7000) > 0.5).sum(),
     "mean of integers": lambda s: square(s, "int8", 10_000).mean(),

@@ -120,9 +120,9 @@ def test_a_large_store_is_searched_a_part_at_a_time(site, monkeypatch):
 def test_a_costly_survey_is_reused(site, monkeypatch):
     monkeypatch.setattr(survey, "_CHEAP_S", -1)
     monkeypatch.setattr(survey, "_REUSE_FACTOR", 1e9)
-    before = site.get("/").text
+    before, _ = site.get("/").text.split('id="clients"')  # Those are not part of the survey.
     site.connect().feed("x", 1)
-    assert site.get("/").text == before
+    assert site.get("/").text.startswith(before)
 
 
 def test_the_map_of_a_petabyte_is_small():

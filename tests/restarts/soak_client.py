@@ -18,6 +18,7 @@ from harness import KIB, MIB, random_bytes
 SIZES = (0, 100, 100, KIB, KIB, 20 * KIB, 70 * KIB, 70 * KIB, 300 * KIB)
 LARGE_SIZES = (MIB + 17, 3 * MIB + 64)
 NAMES, KEEP = 24, 3
+ROW_BYTES, MAX_ROWS = 16 * KIB, 200
 
 
 class Model:
@@ -26,6 +27,7 @@ class Model:
     def __init__(self):
         self.names = {}  # To (cell, step, revision). A revision that is not known yet is None.
         self.versions = []  # Of the set, newest first: (revision, attrs, members).
+        self.table = None  # Its revision, and a number for each row and that row's string.
 
     def copy(self):
         other, cells = copy.copy(self), {}
@@ -54,8 +56,14 @@ class Client:
     def step(self):
         rng, model = self.rng, self.model
         name, other = (f"{self.prefix}/t/{rng.randrange(NAMES)}" for _ in range(2))
-        kind = rng.randrange(20) if name in model.names else 0
-        if kind < 12:
+        kind = rng.randrange(22) if name in model.names else 0
+        if kind >= 20:
+            after = model.copy()
+            self.change(self.plan_rows(after), after)
+            if self.model.table and rng.random() < 0.2:
+                rows = self.columns(self.model.table[1])[name := f"{self.prefix}/table/rows"]
+                self.held[rng.randrange(3)] = self.store.fetch(name), rows
+        elif kind < 12:
             after = model.copy()
             self.change(self.plan(kind, name, other, after), after)
         elif kind < 18:
@@ -104,6 +112,39 @@ class Client:
         after.versions = [(None, attrs, members), *after.versions][:KEEP]
         return lambda: store.publish(prefix, members, attrs=attrs, keep=KEEP)
 
+    def plan_rows(self, after):
+        """As `plan`, for an append to the table or for a new start of it."""
+        store, rng = self.store, self.rng
+        numbers = [rng.randrange(MIB) for _ in range(rng.randrange(1, 20))]
+        if after.table is None or len(after.table[1]) > MAX_ROWS:
+            after.table = None, numbers
+            return lambda: store.feed_many(self.columns(numbers))
+        after.table = None, after.table[1] + numbers
+
+        def append():
+            firsts = store.append(self.columns(numbers))
+            assert set(firsts.values()) == {len(after.table[1]) - len(numbers)}
+            return self.table_revisions()[0]
+
+        return append
+
+    def columns(self, numbers):
+        return {
+            f"{self.prefix}/table/rows": np.stack([self.pool[n : n + ROW_BYTES] for n in numbers]),
+            f"{self.prefix}/table/text": np.array([f"röw {n}" for n in numbers], object),
+        }
+
+    def table_revisions(self):
+        return [info.revision for info in self.store.list(f"{self.prefix}/table")]
+
+    def has_table(self, table):
+        if table is None:
+            return not self.table_revisions()
+        columns = self.columns(table[1])
+        return self.table_revisions() == [table[0]] * 2 and all(
+            map(np.array_equal, self.store.fetch_many(columns, copy=True), columns.values())
+        )
+
     def change(self, call, after):
         try:
             self.accept(after, call())
@@ -115,6 +156,8 @@ class Client:
                 revisions = [info.revision for info in self.store.list(f"{self.prefix}/t")]
                 if after.versions and after.versions[0][0] is None:
                     revisions = [self.store.history(f"{self.prefix}/set")[0].revision]
+                if after.table and after.table[0] is None:
+                    revisions = self.table_revisions()
                 is_delete = len(after.names) < len(self.model.names)
                 self.accept(after, None if is_delete else max(revisions))
                 assert self.matches(after), "a change is lost, or half made"
@@ -129,6 +172,8 @@ class Client:
             cell[1] = revision if cell[1] is None else cell[1]
             model.names[name] = cell, step, bound or revision
         model.versions = [(at or revision, *rest) for at, *rest in model.versions]
+        if model.table:
+            model.table = model.table[0] or revision, model.table[1]
 
     def revision_of(self, model, name):
         cell, _, bound = model.names[name]
@@ -150,6 +195,7 @@ class Client:
             and history == [version[0] for version in model.versions]
             and all(np.array_equal(store.fetch(n, copy=True), model.value(n)) for n in model.names)
             and all(map(self.has_version, model.versions))
+            and self.has_table(model.table)
         )
 
 

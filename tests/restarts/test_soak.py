@@ -21,7 +21,7 @@ sys.path.append({str(ROOT / "tests")!r})
 from restarts import soak_client
 soak_client.main(*sys.argv[1:])
 """
-DOOMS = ("", "", "", "write", "write", "slide", "move", "swap", "commit", "pin")
+DOOMS = ("", "", "", "write", "write", "slide", "move", "swap", "commit", "pin", "append")
 
 
 def keep_house(store, done):

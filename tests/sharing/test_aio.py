@@ -162,8 +162,8 @@ def test_calls_cancelled_while_the_server_holds_their_memory(embedded, leakless,
         arrived.append(None)
         assert go.wait(30)
 
-    def held_receive(scope, values, places, receiver):
-        return receive(scope, values, places, lambda holders: hold() or receiver(holders))
+    def held_receive(scope, values, places, receiver, *names):
+        return receive(scope, values, places, lambda holders: hold() or receiver(holders), *names)
 
     for module in (feeds, drafts):
         monkeypatch.setattr(module, "receive", held_receive)

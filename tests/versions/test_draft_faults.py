@@ -10,6 +10,8 @@ import pytest
 import tensord
 from harness import MIB, ServerProcess, assert_same, random_bytes, until
 from tensord import Conflict, InvalidArgument, limits
+from tensord_server import Server
+from tensord_server.store.open_drafts import Writer
 
 GRID = np.arange(24).reshape(4, 6)
 
@@ -225,7 +227,7 @@ def test_memory_stays_a_live_writers_until_its_put_is_over(store, spawn, transpo
 
 
 @pytest.mark.parametrize("transport", ["grpc"])
-def test_a_lease_outlasts_a_fork(spawn, store, server):
+def test_a_lease_outlasts_a_fork(spawn):
     script = """
         import os, time
         store = tensord.connect(sys.argv[1], transport="grpc")
@@ -241,8 +243,14 @@ def test_a_lease_outlasts_a_fork(spawn, store, server):
             print("ready", flush=True)
             input()
     """
-    spawn(script, server.address, env=os.environ).kill()
-    assert store.delete_all("other") == 3
+    with Server({"cpu": "16MiB"}) as server, tensord.connect(server.address) as store:
+        store.publish("set", {"old": 1})
+        process = spawn(script, server.address, env=os.environ)
+        ((lease, _),) = server._store.leases.with_subjects(Writer)
+        until(lambda: not lease.seconds)  # It has a timer until its call is parked again.
+        process.kill()
+        until(lambda: not store.drafts())
+        assert (store.delete_all("other"), dict(store.fetch_all("set"))) == (3, {"old": 1})
 
 
 def test_a_stopping_server_ends_those_that_wait(transport):
