@@ -13,6 +13,7 @@ from tensord._common import dtypes
 from tensord._common.dtypes import Array, DType, Shape
 from tensord._common.places import DEFAULT_PLACE
 from tensord.errors import InvalidArgument
+from tensord.limits import INLINE_BYTES
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.pool import Scope
@@ -151,13 +152,15 @@ class Workspace:
             return np.flatnonzero(mask)
         if x.dtype.kind not in "iu":
             raise InvalidArgument(f"{what}s must be chosen by integers or a mask, not by {x.dtype}")
-        given = x.array()
+        # Always a copy, and before the check: a live mapping or the write itself could change it.
+        is_few = x.size * dtypes.INT64.itemsize < INLINE_BYTES
+        wide = dtypes.parse_dtype("uint64") if x.dtype.kind == "u" else dtypes.INT64
+        given = x.array().astype(wide.numpy, order="C") if is_few else self.cast(x, wide).array()
         low, high = (int(given.min()), int(given.max())) if given.size else (0, -1)
         if low < -count or high >= count:
             wrong = low if low < -count else high
             raise InvalidArgument(f"{what} {wrong} is out of range: there are {count}")
-        # Always a copy, since a live mapping or the write itself could change the original.
-        rows = self.cast(x, dtypes.INT64).array()
+        rows = given.view(np.int64)
         return np.remainder(rows, count, out=rows) if low < 0 else rows
 
     def positions(self, x: StringTensor) -> Array:

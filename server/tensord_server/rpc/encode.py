@@ -125,7 +125,7 @@ def download(
             filled += reading.nbytes
         elif reading.same_as is not None:
             item.same_as = reading.same_as
-        elif reading.delta:
+        elif reading.buffers:
             item.streamed_bytes, item.delta_digest = reading.nbytes, reading.digest
             streamed.append(reading)
         elif reading.pin is None:

@@ -129,7 +129,10 @@ def _stack(
     for first in range(0, len(here), step):
         some, data = here[first : first + step], b"".join(pieces[first : first + step])
         stacked = tensor.viewed(row_major((len(some), *tensor.shape), tensor.dtype.itemsize))
-        readings.items.append(
-            Reading(stacked, nbytes=len(data), data=data, positions=some, is_stack=True)
-        )
+        reading = Reading(stacked, nbytes=len(data), positions=some, is_stack=True)
+        if len(data) < INLINE_BYTES:
+            reading.data = data
+        else:  # Inside a message it would be copied a dozen times.
+            reading.buffers = (data,)
+        readings.items.append(reading)
     return others + positions[room:]

@@ -28,7 +28,7 @@ _SLICE_READINGS = 1024
 
 @dataclass(slots=True)
 class Reading:
-    """One value. It has `data`, a `pin`, a `delta` or `same_as`; or it is unchanged."""
+    """One value. It has `data`, a `pin`, `buffers` or `same_as`; or it is unchanged."""
 
     tensor: Tensor  # For its meta alone: its holder may have changed since.
     key: str = ""
@@ -38,22 +38,22 @@ class Reading:
     pin: Pin | None = None
     same_as: int | None = None
     tag: bytes = b""
-    delta: Sequence[Any] = ()  # Buffers that travel in place of the payload.
-    digest: bytes = b""  # Of the delta's result.
+    buffers: Sequence[Any] = ()  # They are streamed: a copy of the payload, or a delta.
+    digest: bytes = b""  # Of a delta's result.
     positions: Sequence[int] = ()  # Among the names of a batch.
     is_stack: bool = False  # It has a row for each of those.
 
     @property
     def is_streamed(self) -> bool:
-        return bool(self.pin or self.delta)
+        return bool(self.pin or self.buffers)
 
     def send_as(self, delta: Sequence[Any], digest: bytes) -> None:
-        self.delta, self.digest, self.nbytes = delta, digest, sum(map(len, delta))
+        self.buffers, self.digest, self.nbytes = delta, digest, sum(map(len, delta))
 
     def arrays(self) -> Iterator[Array]:
         """Host arrays whose row-major bytes are what is streamed, each valid until the next."""
-        if self.delta:
-            return (np.frombuffer(part, np.uint8) for part in self.delta)
+        if self.buffers:
+            return (np.frombuffer(part, np.uint8) for part in self.buffers)
         assert self.pin is not None
         return self.tensor.payload(self.pin.block, self.nbytes)
 
