@@ -141,6 +141,19 @@ def test_a_change_is_whole_or_absent(make_host, name):
     assert [outcome == after for outcome in outcomes] == sorted(x == after for x in outcomes)
 
 
+@pytest.mark.parametrize("lost", [["k"] * 5, ["", "", "k", "k"]])
+def test_a_killed_append_leaves_no_offsets_behind(host, lost):
+    words = [f"old {number}" for number in range(20)]
+    with host.connect() as store:
+        store.create("t", 0, "string").append(words)
+        assert host.run_until_killed(lambda s: s["t"].append(lost), 1, "commit.appended")
+        host.start()
+        table, words = store["t"], ["new", *words[1:], "a much longer string"]
+        table.append(words[-1:])
+        assert table.assign(0, "new").fetch().tolist() == words
+        assert table.resize(24).fetch().tolist() == [*words, "", "", ""]
+
+
 def scribble_on(host, array):
     """As a copy that was broken off would."""
     with (host.folder / "cpu").open("r+b") as file:

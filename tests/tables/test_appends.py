@@ -174,6 +174,39 @@ def test_growing_tables_break_no_promise(small):
         assert_same(store[str(number)][:1030].fetch(), rows(1030, number))
 
 
+@pytest.mark.parametrize(("columns", "count"), [(2, 200), (5, 64), (12, 16)])
+def test_many_columns_fill_their_place(small, columns, count):
+    (_, store), names = small, [str(number) for number in range(columns)]
+    store.feed_many(dict.fromkeys(names, rows(count)) | {"text": ["x"]})
+    steps = int((0.97 * 32 * MIB - 4 * MIB) / (columns * count * ROW)) - 2
+    for step in range(1, steps + 1):
+        store.append(dict.fromkeys(names, rows(count, step)) | {"text": [str(step)]})
+    for name in names:
+        assert_same(store.fetch(name), np.concatenate([rows(count, n) for n in range(steps + 1)]))
+    before = store.stats().allocated_bytes
+    assert before <= sum(info.capacity_bytes + 256 for info in store.list())
+    with pytest.raises(tensord.OutOfMemory):
+        store.append(dict.fromkeys(names, rows(int(3.4 * KIB / columns))))
+    assert store.stats().allocated_bytes == before
+
+
+def test_empty_sequences_are_appended_too(store):
+    nested = store.feed("nested", tensord.ragged([[[1], [2, 3]]]))
+    nested.append(empty := tensord.ragged([[], []], levels=2))
+    assert nested.lod == [[0, 2, 2, 2], [0, 1, 3]]
+    for table in (store.declare("d", (-1, 3), "int8"), store.create("c", (2, 3), "int8").clear()):
+        table.append(tensord.ragged([[]]))
+        assert (table.shape, table.dtype, table.lod) == ((0, 3), "int8", [[0, 0]])
+    for cause, wrong in [
+        ("fewer than two", lambda: store.feed("x", empty)),
+        ("fewer than two", lambda: store.create("x", 0, "int8").append(empty)),
+        ("only a dense", lambda: store.create("s", 0, "string").append([], lod=[[0, 0]])),
+        ("no width", lambda: store.declare("w", (-1, -1), "int8").append([], lod=[[0, 0]])),
+    ]:
+        with pytest.raises(tensord.InvalidArgument, match=cause):
+            wrong()
+
+
 def test_appends_count_against_a_quota(small):
     _, store = small
     store.set_space("a", quota=4 * MIB)
@@ -194,6 +227,8 @@ def test_a_mapped_table_grows_where_it_is(small):
     table.append(rows(1, 1))
     live[:] = 7
     assert_same(table.fetch(), np.concatenate([live, rows(1, 1)]))
+    with pytest.raises(tensord.Conflict, match="mutable_data"):
+        table.resize((1, ROW)).append(rows(1))
 
 
 def test_appends_survive_snapshots(tmp_path):

@@ -47,6 +47,19 @@ def test_a_table_of_most_of_its_place_is_searched():
                 wrong.fetch()
 
 
+@pytest.mark.parametrize("evict", [False, True])
+def test_a_full_space_is_searched(evict):
+    a = np.random.default_rng(0).standard_normal((8192, 256), np.float32)
+    with Server({"cpu": "256MiB"}) as server, tensord.connect(server.address) as store:
+        table = store.feed("team/table", a)
+        store.feed("team/other", np.ones(2 * MIB, np.uint8))
+        store.set_space("team", quota=10 * MIB, evict=evict)
+        unit = table / table.norm(axis=1, keepdims=True)
+        assert (unit @ a[7]).topk(1).indices.fetch() == [7]
+        assert (table * 2).max().fetch() == 2 * a.max()
+        assert "team/other" in store
+
+
 def test_a_lod_goes_through_blocks(monkeypatch):
     monkeypatch.setattr(blockwise, "BLOCK_BYTES", 16)
     with Server({"cpu": "8MiB"}) as server, tensord.connect(server.address) as store:

@@ -34,7 +34,7 @@ def ragged(sequences: Any, dtype: object = None, *, levels: int | None = None) -
         items = [inner for item in items for inner in item]
     values = _joined(items, None if dtype is None else dtypes.parse_dtype(dtype))
     # A level needs a sequence, so no sequences at all have no LoD.
-    return Ragged(values, lod if all(len(level) > 1 for level in lod) else [])
+    return Ragged(values, lod if len(lod[0]) > 1 else [])
 
 
 def _outermost(sequences: Any) -> Sequence[Any]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Ledger
@@ -13,7 +14,9 @@ from tensord_server.memory.rooms import GrowingAllocator
 # A block wastes under two pages, which is within 3% of one this large: Compact need not move it.
 LARGE_BLOCK_PAGES = 67
 _MAX_PASSES = 8  # Of one plan. Readers and writers can spoil any number of them.
+_FIRST_ROOMS = 2  # It takes two partly empty pages to free one.
 
+_size = attrgetter("size")
 _Plan = Callable[[Planner, Goal], list[Step]]
 
 
@@ -52,7 +55,7 @@ class Compaction:
             pass
         for _ in self._passes(Planner.slide_runs, excess, large):
             pass
-        if excess() > 0 and self._drop_rooms(large):
+        for _ in self._dropping_rooms(excess, large):
             for plan in (Planner.evacuate, Planner.slide_runs):
                 for _ in self._passes(plan, excess, large):
                     pass
@@ -65,21 +68,26 @@ class Compaction:
         yield
         yield from self._passes(Planner.evacuate, shortfall, math.inf)
         yield from self._passes(Planner.slide_runs, shortfall, math.inf)
-        if shortfall() > 0 and self._drop_rooms(math.inf):
+        for _ in self._dropping_rooms(shortfall, math.inf):
             yield
             yield from self._passes(Planner.evacuate, shortfall, math.inf)
             yield from self._passes(Planner.slide_runs, shortfall, math.inf)
         yield from self._passes(Planner.slide_all, shortfall, math.inf)
 
-    def _drop_rooms(self, large: float) -> bool:
-        """Those of idle blocks, which must then find new ones to grow. Says if there were any."""
-        dropped = False
-        for block in self._allocator.rooms():
-            if block.size < large and (holder := self._ledger.claim_to_move(block)):
-                self._allocator.drop_room(block)
-                self._ledger.unclaim((), (holder,))
-                dropped = True
-        return dropped
+    def _dropping_rooms(self, wanted: Callable[[], float], large: float) -> Iterator[None]:
+        """Drops idle blocks' rooms for as long as bytes are wanted, and yields after each few.
+
+        Such a block must move to grow again, so the smallest go first.
+        """
+        blocks = sorted((b for b in self._allocator.rooms() if b.size < large), key=_size)
+        count = _FIRST_ROOMS
+        while blocks and wanted() > 0:
+            for block in blocks[:count]:
+                if holder := self._ledger.claim_to_move(block):
+                    self._allocator.drop_room(block)
+                    self._ledger.unclaim((), (holder,))
+            blocks, count = blocks[count:], 2 * count
+            yield
 
     def _passes(self, plan: _Plan, wanted: Callable[[], float], large: float) -> Iterator[None]:
         for _ in range(_MAX_PASSES):

@@ -56,6 +56,22 @@ def growing(scope: Scope, holder: Holder, nbytes: int) -> Iterator[Callable[[], 
             place.allocator.drop_room(block)  # Its append has failed, and has left pages there.
 
 
+def is_tight(place: Place, tables: int) -> bool:
+    """Whether the pages that so many claimed tables leave partly empty may be all that is free."""
+    pages = 2 * tables + MIGRATION_PAGES
+    return tables > 1 and place.free_bytes < pages * place.allocator.page_bytes
+
+
+def reserve(scope: Scope, holder: Holder, more: int) -> None:
+    """Makes its block just so much longer than a holder is. Compact can then pack the two."""
+    place, nbytes = _place_of(scope.pool, holder), holder.nbytes + more
+    if more:
+        scope.give_back(scope.take(place, more), more)  # A quota refuses before anything moves.
+        make_way(scope, holder, nbytes)
+        place.commit_room(holder.block, nbytes)
+    scope.pool.ledger.resize_block(holder, nbytes)
+
+
 def make_way(scope: Scope, holder: Holder, nbytes: int, movable: Collection[Holder] = ()) -> None:
     """Finds the addresses. It may move the holder, and others that the scope has alone."""
     place, block = _place_of(scope.pool, holder), holder.block

@@ -300,13 +300,21 @@ class Ledger:
 
     def grow(self, holder: Holder, nbytes: int) -> None:
         """Lengthens a holder that the caller has alone, over its block's committed room."""
+        self.resize_block(holder, max(holder.block.size, nbytes))
+        holder.nbytes = nbytes
+
+    def resize_block(self, holder: Holder, nbytes: int) -> None:
+        """For a holder that the caller has alone. The block may be longer than the holder is.
+
+        A pinned one never shrinks, since a memory folder lists each pin with its block's size.
+        """
         block = holder.block
-        size = max(block.size, block.allocator.aligned(nbytes))
+        size = block.allocator.aligned(nbytes)
         with self._lock:
             if block.pins:
+                size = max(size, block.size)
                 block.allocator.pinned_bytes += size - block.size
-            block.allocator.grow(block, size)
-            holder.nbytes = nbytes
+            block.allocator.resize(block, size)
 
     def pin(self, holder: Holder, owner: Owner, label: str, *, mutable: bool = False) -> Pin:
         """Pins the block of a holder that the caller has claimed."""

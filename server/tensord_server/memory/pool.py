@@ -1,5 +1,6 @@
 """All of a server's places, and the scope through which a request uses them."""
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -196,6 +197,14 @@ class Scope:
     @property
     def account(self) -> Account | None:
         return None if self.name is None else self.pool.accounts.of(self.name)
+
+    @property
+    def headroom(self) -> float:
+        """The bytes that it can take before a space refuses, or evicts."""
+        spaces = account.chain() if (account := self.account) else ()
+        quotas = ((space.policy.quota_bytes, space.charged_bytes) for space in spaces)
+        free = min((quota - used for quota, used in quotas if quota is not None), default=math.inf)
+        return max(free, self.uncharged_bytes)
 
     def take(self, home: Place, nbytes: int) -> Account | None:
         """Charges bytes to its space, if it has one."""

@@ -92,11 +92,13 @@ class GrowingAllocator(Allocator):
         room.committed += lack
         return True
 
-    def grow(self, block: Block, size: int) -> None:
+    def resize(self, block: Block, size: int) -> None:
         """Over what is committed. If the block is pinned, the ledger's lock must be held."""
         with self._lock:
-            assert block.size <= size <= self.reach(block)
+            assert size <= self.reach(block)
             assert not self.room_lack(block, size)
+            if block not in self._rooms:
+                self._warm.add(block.offset + size, block.offset + block.size)
             self.allocated_bytes += size - block.size
             self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
             block.size = size

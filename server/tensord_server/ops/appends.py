@@ -12,7 +12,7 @@ import numpy as np
 
 from tensord._common import dtypes
 from tensord._common.dtypes import Array, check_fits
-from tensord.errors import InvalidArgument
+from tensord.errors import Conflict, InvalidArgument
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.growth import growing
 from tensord_server.memory.transfer import copy_range, fill, zero
@@ -104,6 +104,8 @@ def _dense(work: Workspace, stack: ExitStack, x: Tensor, rows: Tensor, may_grow:
     finish = None
     if may_grow and _ends_its_holder(x):
         finish = stack.enter_context(growing(work.scope, x.holder, x.holder.nbytes + rows.nbytes))
+    elif x.holder.mappings:
+        raise Conflict("a table that mutable_data() maps cannot move to grow; drop that array")
     else:
         holder = work.scope.allocate(x.place, x.nbytes + rows.nbytes)
         fill(holder.block, 0, x.nbytes, x.payload(x.holder.block, x.nbytes))

@@ -23,6 +23,7 @@ from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tens
 
 BLOCK_BYTES, _GPU_FACTOR = 4 << 20, 64
 _CAPACITY_SHARE = 32
+_QUOTA_SHARE = 2  # Of what a space has left. The steps have scratch of their own.
 
 # Each with the position of its axis among its arguments.
 REDUCTIONS = dict.fromkeys(["sum", "mean", "min", "max", "any", "all", "argmax"], 1)
@@ -184,7 +185,7 @@ def _defer(work: Workspace, step: Operation, marked: list[Any], bound: Shape) ->
 def _scope_for(work: Workspace) -> Scope:
     outer = work.scope
     scope = Scope(outer.pool, outer.is_wanted, overflow=True, name=outer.name)
-    scope.may_evict = outer.may_evict
+    scope.may_evict, scope.uncharged_bytes = outer.may_evict, outer.uncharged_bytes
     return scope
 
 
@@ -194,8 +195,9 @@ def _rows(x: Tensor, start: int, end: int) -> Tensor:
 
 def block_rows(work: Workspace, x: Deferred) -> int:
     """A reduction may widen the elements, so none counts as narrow."""
-    widest = max(math.prod(one.shape[1:]) * max(one.dtype.itemsize, 4) for one in x.steps())
-    return max(1, block_bytes(work) // max(1, widest))
+    widths = [max(1, math.prod(one.shape[1:])) * max(one.dtype.itemsize, 4) for one in x.steps()]
+    within_quota = work.scope.headroom / (_QUOTA_SHARE * sum(widths))
+    return max(1, int(min(block_bytes(work) / max(widths), within_quota)))
 
 
 def each_block(work: Workspace, x: Deferred, use: Callable[[Workspace, int, Any], None]) -> None:

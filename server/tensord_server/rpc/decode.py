@@ -102,7 +102,8 @@ def appended(request: tensor_service_pb2.AppendRequest) -> list[Feed]:
     parts = []
     for part in request.parts:
         given = value(part.rows)
-        parts.append(Feed(part.name, given, check_lod(levels(part.lod), given.dtype, given.shape)))
+        lod = check_lod(levels(part.lod), given.dtype, given.shape, is_part=True)
+        parts.append(Feed(part.name, given, lod))
     return parts
 
 

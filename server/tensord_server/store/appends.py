@@ -1,11 +1,12 @@
 """The call that adds rows to several tensors at one revision."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensord.errors import InvalidArgument, NotFound
+from tensord.errors import InvalidArgument, NotFound, TensordError
 from tensord_server.catalog import Binding, Entry, Status
 from tensord_server.catalog.versions import check_declared
 from tensord_server.crash_points import reach
@@ -19,7 +20,7 @@ from tensord_server.store.feeds import Feed
 from tensord_server.store.resolver import Wanted
 from tensord_server.store.store import Store
 from tensord_server.tensors import lod
-from tensord_server.tensors.incoming import Receiver, receive
+from tensord_server.tensors.incoming import Incoming, Receiver, receive
 from tensord_server.tensors.tensor import Blank, Tensor, on_holder, zeros
 
 
@@ -37,8 +38,11 @@ def append(
     present = [_target(store, part) for part in parts]
     with Scope(store.pool, overflow=True) as upload:
         store.evictor.spare(upload, names)
-        if any(_need(x, part) for x, part in zip(present, parts, strict=True)):
-            _make_way(store, parts, is_wanted)  # First, or the rows would land right in the way.
+        # The way is made first, or the rows would land right in it.
+        if _is_tight(store, present):
+            upload.enter(_reserving(store, parts, is_wanted))
+        elif any(map(_need, present, parts)):
+            _make_way(store, parts, is_wanted)
         # The rows arrive before anything is claimed, so that a slow client holds up nobody.
         upload.uncharged_bytes = UNCHARGED_SCRATCH_BYTES
         values, places = [part.value for part in parts], [x.place for x in present]
@@ -48,6 +52,32 @@ def append(
         while (done := _try_append(store, rows, is_wanted)) is None:
             continue
         return done
+
+
+def _is_tight(store: Store, tables: Sequence[Tensor | Blank]) -> bool:
+    counts = Counter(x.place for x in tables)
+    return any(growth.is_tight(store.pool.place(place), n) for place, n in counts.items())
+
+
+@contextmanager
+def _reserving(store: Store, parts: Sequence[Feed], is_wanted: Wanted) -> Iterator[None]:
+    """Gets each table its memory by itself, since Compact cannot move what a call has claimed."""
+    try:
+        for part in parts:
+            _reserve(store, part.name, part.value, is_wanted)
+        yield
+    finally:
+        for part in parts:
+            with suppress(TensordError):
+                _reserve(store, part.name, None, lambda: True)
+
+
+@packs_if_need_be
+def _reserve(store: Store, name: str, rows: Incoming | None, is_wanted: Wanted) -> None:
+    """With no rows, it gives back what has been reserved and not used."""
+    with Scope(store.pool, is_wanted, name=name) as scope:
+        if isinstance(x := store.claim_names(scope, [name], alone=[name])[name].tensor, Tensor):
+            growth.reserve(scope, x.holder, added_bytes(x, rows) if rows else 0)
 
 
 def _target(store: Store, part: Feed) -> Tensor | Blank:
@@ -94,6 +124,8 @@ def _try_append(store: Store, rows: dict[str, Tensor], is_wanted: Wanted) -> lis
         for name, added in rows.items():
             scope.name, entry = name, entries[name]
             check_rows(name, entry.tensor, added)
+            if added.shape == (0,) and added.lod:
+                added = _no_rows(name, entry.tensor, added)
             if added.shape[0] or added.lod:  # It may add only empty sequences.
                 x = _allocated(scope, entry.tensor, added)
                 levels = _joined_lod(scope, name, x, added)
@@ -114,6 +146,15 @@ def _try_append(store: Store, rows: dict[str, Tensor], is_wanted: Wanted) -> lis
             return [Appended(firsts[name], catalog.status(name)) for name in rows]
 
 
+def _no_rows(name: str, x: Tensor | Blank, rows: Tensor) -> Tensor:
+    """An empty list has no dtype or width of its own."""
+    if x.dtype.is_string:
+        raise InvalidArgument(f"{name!r} holds {x.dtype}, and only a dense tensor can have a LoD")
+    if -1 in x.shape[1:]:
+        raise InvalidArgument(f"{name!r} has no width yet, so give an empty array that has one")
+    return on_holder(x.dtype, (0, *x.shape[1:]), rows.holder, lod=rows.lod)
+
+
 def _allocated(scope: Scope, x: Tensor | Blank, rows: Tensor) -> Tensor:
     """A tensor with no memory has no rows yet."""
     return (
@@ -123,7 +164,7 @@ def _allocated(scope: Scope, x: Tensor | Blank, rows: Tensor) -> Tensor:
 
 def _joined_lod(scope: Scope, name: str, x: Tensor, rows: Tensor) -> lod.Lod:
     if not (x.lod or x.shape[0]):
-        return lod.charged(scope.pool, rows.lod, name)
+        return lod.charged(scope.pool, lod.check_lod(rows.lod, rows.dtype, rows.shape), name)
     if len(x.lod) != len(rows.lod):
         raise InvalidArgument(
             f"{name!r} has a LoD of {len(x.lod)} levels, and the rows one of {len(rows.lod)}; "

@@ -14,7 +14,10 @@ Lod: TypeAlias = tuple[Array, ...]  # Never written to once made.
 _LEVEL_BYTES = 128  # An array's own.
 
 
-def check_lod(levels: Sequence[Sequence[int]], dtype: DType, shape: Shape) -> Lod:
+def check_lod(
+    levels: Sequence[Sequence[int] | Array], dtype: DType, shape: Shape, *, is_part: bool = False
+) -> Lod:
+    """A part, which is to be joined to another LoD, may have levels with no sequence."""
     if not levels:
         return ()
     if dtype.is_string:
@@ -25,7 +28,7 @@ def check_lod(levels: Sequence[Sequence[int]], dtype: DType, shape: Shape) -> Lo
     lod = tuple(np.fromiter(level, np.int64, len(level)) for level in levels)
     ends = [*(len(level) - 1 for level in lod[1:]), shape[0]]
     for number, (level, end) in enumerate(zip(lod, ends, strict=True)):
-        if len(level) < 2:
+        if len(level) < 2 - is_part:
             problem = "has fewer than two offsets"
         elif level[0] != 0:
             problem = f"starts at {level[0]}, not at 0"

@@ -158,11 +158,19 @@ class StringTensor(Tensor):
         return int.from_bytes(block.backing.read(block.offset + slot * width, width), "little")
 
     def used_slots(self) -> int:
-        """Those whose strings lie in the holder, which a killed append's do not."""
+        """Those whose strings lie in the holder."""
         length = self.holder.nbytes - self.text_start
         if self.offset_at(self.slots) <= length:
             return self.slots
         return bisect.bisect(range(self.slots), length, key=self.offset_at) - 1
+
+    def erase_strays(self) -> None:
+        """Marks as unused the slots that a killed append has written. Nobody may be reading."""
+        length = self.holder.nbytes - self.text_start
+        if self.offset_at(self.slots) > length:
+            offsets = self.holder.view()[: self.text_start].view("<i8")
+            spare = offsets[np.argmax(offsets > length) :]
+            spare[spare != UNUSED] = UNUSED
 
     def table(self) -> pa.Array:
         """All the strings of the holder, on its own memory."""

@@ -1,4 +1,7 @@
-"""Makes holders, pins and a catalog's contents of a survey. It reads no tensor's bytes."""
+"""Makes holders, pins and a catalog's contents of a survey.
+
+It reads no tensor's bytes, but for the offsets of strings that have been appended to.
+"""
 
 import bisect
 from collections import Counter
@@ -36,6 +39,7 @@ class Adoption:
         self._entries: dict[Form, Entry] = {}
         self._lods: dict[tuple[bytes, ...], Lod] = {}  # Aliases share theirs again.
         self._cpu_blocks: list[Block] = []
+        self._tidied: set[Holder] = set()
         for place, name in enumerate(LASTING):
             if name in pool.places:
                 self._adopt_place(found, place)
@@ -112,9 +116,16 @@ class Adoption:
                     own = binding or Binding(self._monotonic(form.expires), form.revision)
                     entry = Entry(self._tensor(form, holder), form.declared, own).untracked()
                     self._entries[form] = entry
+                if type(x := entry.tensor) is StringTensor and x.size < x.slots:
+                    self._tidy(x, self._holders[slot])
                 yield name, entry, holder
 
         return Names.of(placed(), self._aliased)
+
+    def _tidy(self, x: StringTensor, holder: Holder) -> None:
+        if holder not in self._tidied:
+            self._tidied.add(holder)
+            x.on(holder).erase_strays()
 
     def _tensor(self, form: Form, holder: Holder | None) -> Tensor | Blank:
         meta = form.meta
