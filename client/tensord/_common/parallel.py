@@ -16,7 +16,6 @@ from tensord._common.threads import ElasticThreads
 _MAX_THREADS = 4
 _MAX_CODING_THREADS = 8  # Past so many, they mostly wait for the GIL.
 _THREAD_BYTES = 4 << 20  # A thread must have this much to do to be worth waking.
-_STREAMED_BYTES = 256 << 20  # libc streams a copy past the cache from a size that may be near this.
 
 _threads = ElasticThreads("tensord-copy")
 os.register_at_fork(after_in_child=_threads.forget)
@@ -39,7 +38,7 @@ def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
     count = threads_for(sum(target.nbytes for target, _ in pairs))
     jobs = []
     for target, source in pairs:
-        parts = min(_parts_for(target.nbytes), len(target)) if target.ndim and count > 1 else 1
+        parts = min(threads_for(target.nbytes), len(target)) if target.ndim and count > 1 else 1
         if parts < 2:
             jobs.append(partial(np.copyto, target, source))
         else:
@@ -70,13 +69,6 @@ def faulting_in(buffers: Sequence[Array]) -> Iterator[None]:
         yield
     finally:
         is_over = True
-
-
-def _parts_for(nbytes: int) -> int:
-    """One thread that streams is as fast as two that do not, so no split may end the streaming."""
-    if nbytes < _STREAMED_BYTES // 2:
-        return threads_for(nbytes)
-    return min(threads_for(nbytes), nbytes // _STREAMED_BYTES)
 
 
 def run_all(jobs: Sequence[Callable[[], object]], threads: int) -> None:
