@@ -76,6 +76,15 @@ def test_a_first_fetch_makes_no_call(store, remote, value):
             store.fetch("é/x", framework="other")
 
 
+def test_a_member_of_a_set_is_listed_once_it_has_been_fetched(store, remote):
+    remote.publish("set", {"x": [1]})
+    assert not (index := store._link.transport().index).has("set/x")
+    assert store.fetch("set/x") == 1
+    until(lambda: index.has("set/x"))
+    with no_calls(store):
+        assert store.fetch("set/x", copy=True) == 1
+
+
 def test_what_a_cell_cannot_hold_comes_from_the_server(store, remote):
     remote.feed("ragged", [1, 2, 3], lod=[[0, 1, 3]])
     remote.feed("mortal", [1], ttl=100)

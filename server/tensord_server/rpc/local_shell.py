@@ -49,15 +49,15 @@ _WRITABLE = ("MutableData", "MapDraft")
 _REFUSAL_TIMEOUT_S = 1.0  # For a connection past the limit, which is only told so.
 
 
-def _fetched(request: FetchRequest) -> str:
-    """The name that the shared index would have served, or none."""
+def _indexed(request: FetchRequest) -> str:
+    """The name of which the shared index would have served a part, or none."""
     steps = request.expression.operations
     is_part = len(steps) == 1 and steps[0].name == "index" and steps[0].arguments
-    return str(steps[0].arguments[0].tensor if is_part else request.name)
+    return str(steps[0].arguments[0].tensor) if is_part else ""
 
 
 _LOOKUPS: dict[str, Callable[[Any], str]] = {
-    "FetchStream": _fetched,
+    "FetchStream": _indexed,
     "Stat": lambda request: request.names[0] if len(request.names) == 1 else "",
 }
 
@@ -248,18 +248,26 @@ class _Conversation:
             self.client.received_bytes += len(data := request.body)
             message = parse(service.method(name).request, data)
             result = service.call(name, message, self)
-            if name in _LOOKUPS and self._regions and (index := self._shell.index):  # noqa: SIM102
-                if index.has_readers:
-                    index.offer(_LOOKUPS[name](message))
+            if name in _LOOKUPS:
+                self._offer(_LOOKUPS[name](message))
             if isinstance(result, Readings):
-                return self._download(result, request.call, name in _WRITABLE)
-            body = _bounded(result.SerializeToString())
-            self.client.sent_bytes += len(body)
+                self._download(result, request.call, name in _WRITABLE)
+            else:
+                body = _bounded(result.SerializeToString())
+                self.client.sent_bytes += len(body)
         except _Broken:
             raise
         except Exception as error:
             return _send_error(self._connection, name, error)
-        return self._connection.send(pb.LocalReply(body=body).SerializeToString())
+        if not isinstance(result, Readings):
+            self._connection.send(pb.LocalReply(body=body).SerializeToString())
+        elif name == "FetchStream":  # Whole values are listed while the client reads the reply.
+            self._offer(message.name)
+        return None
+
+    def _offer(self, name: str) -> None:
+        if name and self._regions and (index := self._shell.index) and index.has_readers:
+            index.offer(name)
 
     def _take_up(self, grant: Grant) -> None:
         """Tokens may have changed since the session got its descriptors, or got none."""
