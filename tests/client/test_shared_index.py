@@ -78,7 +78,8 @@ def test_a_first_fetch_makes_no_call(store, remote, value):
 
 def test_a_member_of_a_set_is_listed_once_it_has_been_fetched(store, remote):
     remote.publish("set", {"x": [1]})
-    assert not (index := store._link.transport().index).has("set/x")
+    index = store._link.transport().index
+    assert not index.has("set/x")
     assert store.fetch("set/x") == 1
     until(lambda: index.has("set/x"))
     with no_calls(store):
