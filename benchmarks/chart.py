@@ -23,8 +23,10 @@ def main() -> None:
         axes.barh(y, float(ratio) - 1, left=1, color=colour)
         axes.plot(float(target), y, "k|", markersize=14)
         axes.text(max(float(ratio), float(target), 1) * 1.08, y, ratio, va="center")
-    axes.set_yticks(range(len(rows)), [f"{work} ({peer})" for work, peer, *_ in rows])
-    axes.set(xscale="log", xlim=(0.2, 130))
+    axes.set_yticks(
+        range(len(rows)), [f"{work} ({peer})".replace("`", "") for work, peer, *_ in rows]
+    )
+    axes.set(xscale="log", xlim=(0.12, 80))
     axes.set_xticks([0.3, 1, 3, 10, 30], ["0.3", "1", "3", "10", "30"])
     axes.set_xlabel("peer's cost over tensord's; | is the target, red a miss")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tensord"}):
