@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from numbers import Integral
 
 from tensord._common.places import DEFAULT_PLACE, parse_place
 from tensord._common.sizes import parse_size
 from tensord._requests import build
 from tensord._transport.link import Link
+from tensord.errors import InvalidArgument
 from tensord.results import (
     ClusterInfo,
     ClusterSet,
@@ -88,6 +90,9 @@ class AdminCalls:
         sets are deleted instead, and so they are when the place is full.
         """
         nbytes = None if quota is None else parse_size(quota)
+        lacks_unit = not isinstance(quota, Integral) and str(quota).strip()[-1].isdigit()
+        if lacks_unit and nbytes and nbytes < 1 << 20:  # It would empty a cache at once.
+            raise InvalidArgument(f"the quota {quota} has no unit; write it like {quota}GiB")
         request = build(admin.SetSpaceRequest, prefix=prefix, quota=nbytes, evict=evict)
         return _space(self._link.call("SetSpace", request))
 

@@ -1,5 +1,6 @@
 """What a client proves itself with, and what it trusts. No message here ever shows a secret."""
 
+import logging
 import os
 import re
 import shlex
@@ -9,6 +10,9 @@ from pathlib import Path
 from tensord.errors import InvalidArgument
 
 _TOKEN = re.compile(r"[!-~]{1,4096}")
+_UNLIKELY_STARTS = ("#", "read=", "write=")  # A comment, or limits that have lost their token.
+
+log = logging.getLogger("tensord")
 
 
 @dataclass(frozen=True)
@@ -77,15 +81,24 @@ def read_tokens(path: str | os.PathLike[str]) -> list[str]:
 def read_token_lines(path: str | os.PathLike[str]) -> list[str]:
     """The same, each with its limits."""
     try:
-        lines = read_file(path).decode("utf-8-sig").splitlines()
-        tokens = [line.strip() for line in lines if line.strip() and parse_token_line(line)]
+        text = read_file(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidArgument(f"the token file {path} is not UTF-8 text") from None
-    except InvalidArgument as error:
-        raise InvalidArgument(f"bad token file {path}: {error}") from None
-    if not tokens:
+    lines = {n: line.strip() for n, line in enumerate(text.splitlines(), 1) if line.strip()}
+    if not lines:
         raise InvalidArgument(f"the token file {path} is empty")
-    return tokens
+    has_spaces = any(len(line.split()) > 1 for line in lines.values())
+    for number, line in lines.items():
+        try:
+            if line.startswith(_UNLIKELY_STARTS):
+                advice = "there are no comments, and a token's limits go on its own line"
+                if has_spaces:  # Without, the first release took the file, and so must this one.
+                    raise InvalidArgument(advice)
+                log.warning("line %d of %s counts as a token: %s", number, path, advice)
+            parse_token_line(line)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"bad token file {path}, line {number}: {error}") from None
+    return list(lines.values())
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:

@@ -69,7 +69,8 @@ class _Cursor:
                 if self.store._link.is_closed:
                     raise
                 if time.monotonic() >= deadline:
-                    raise Timeout(f"no new {self.prefix!r} in {timeout_s} s: {error}") from None
+                    cause = f": {error}" if isinstance(error, Unavailable) else ""
+                    raise Timeout(f"no new {self.prefix!r} in {timeout_s} s{cause}") from None
                 if pause_s == _FIRST_PAUSE_S:
                     log.warning("cannot follow %r just now, and will retry: %s", self.prefix, error)
                 with interruptible((woken := threading.Event()).set):

@@ -1,7 +1,9 @@
 """`du`, `ls`, `touch`, and the commands that set policies and capacities."""
 
 import numpy as np
+import pytest
 
+import tensord
 from harness import MIB
 
 
@@ -30,6 +32,11 @@ def test_spaces_and_capacities(cli, store):
         assert cli.json("spaces") == cli.json("top")["spaces"] != []
         assert "[red]c" in cli("top")
         assert "not a size" in cli.fails("set-space", "c", "--quota", "much")
+        assert "has no unit" in cli.fails("set-space", "[red]c", "--quota", "8", "--evict")
+        with pytest.raises(tensord.InvalidArgument, match="has no unit"):
+            store.set_space("[red]c", quota=6.5)
+        assert "no longer evicts" in cli("set-space", "[red]c", "--quota", 1 << 30)
+        assert "quota of 1.0 GiB is gone" in cli("set-space", "[red]c", "--evict")
         assert "of 64.0 MiB" in cli("set-capacity", "cpu", "64MiB")
     finally:
         cli("set-capacity", "cpu", "512MiB")

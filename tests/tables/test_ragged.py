@@ -52,6 +52,11 @@ def test_mistakes(given, options, cause):
         tensord.ragged(given, **options)
 
 
+def test_a_bare_ragged_list_is_told_of_the_wrapper(store):
+    with pytest.raises(tensord.InvalidArgument, match=r"See tensord\.ragged"):
+        store.feed("x", [[1], [2, 3]])
+
+
 def test_a_list_that_holds_itself():
     (loop := []).append(loop)
     with pytest.raises(tensord.InvalidArgument, match="limit"):

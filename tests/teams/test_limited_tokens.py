@@ -14,6 +14,7 @@ import tensord
 from clusters import Etcd
 from harness import MIB, ServerProcess, assert_same, random_bytes, until
 from tensord._common.rpcs import RPCS, Role
+from tensord.credentials import read_tokens
 from tensord.v1 import tensor_pb2, tensor_service_pb2
 from tensord_server import Server
 from tensord_server.rpc.guard import ROWS
@@ -210,6 +211,40 @@ def test_bad_limits_are_refused(tokens, cause):
     assert "secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("line", ["#secret", "#secret write=a", "  write=secret", "secret wirte=a"])
+def test_a_comment_or_a_wrapped_line_is_refused_by_its_number(tmp_path, line):
+    (file := tmp_path / "tokens").write_text(f"one write=a\n\n{line}\n")
+    with pytest.raises(tensord.InvalidArgument, match="line 3: ") as refusal:
+        read_tokens(file)
+    assert "secret" not in str(refusal.value).replace(str(file), "")
+
+
+def test_a_released_file_keeps_its_meaning_with_a_warning(tmp_path, caplog):
+    (file := tmp_path / "tokens").write_text("#secret\nwrite=secret\nplain\n")
+    assert read_tokens(file) == ["#secret", "write=secret", "plain"]
+    assert [record.args[0] for record in caplog.records] == [1, 2]
+    assert "secret" not in caplog.text
+
+
+def test_with_no_token_files_sighup_is_a_clean_stop_unless_it_is_ignored(tmp_path):
+    def nohup():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    def terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    with ServerProcess("--data-dir", tmp_path, preexec_fn=terminal) as server:
+        with tensord.connect(server.address) as store:
+            store.feed("x", 1)
+        assert server.stop(signal.SIGHUP) == 0
+    with ServerProcess("--data-dir", tmp_path, preexec_fn=nohup, stderr=subprocess.PIPE) as server:
+        server.process.send_signal(signal.SIGHUP)
+        with tensord.connect(server.address) as store:
+            assert store.fetch("x") == 1
+    with server.process.stderr as log:
+        assert "stopping on SIGTERM" in log.read()
+
+
 def test_sighup_reads_the_files_again(tmp_path):
     def reload(text, outcome="read the token files again"):
         file.write_bytes(text.encode())
@@ -217,11 +252,11 @@ def test_sighup_reads_the_files_again(tmp_path):
         while outcome not in server.process.stderr.readline():
             continue
 
-    (file := tmp_path / "tokens").write_text("kept\n#revoked\nnarrowed\nwidened write=a\n")
+    (file := tmp_path / "tokens").write_text("kept\nrevoked\nnarrowed\nwidened write=a\n")
     with ServerProcess("--token-file", file, stderr=subprocess.PIPE) as server:
         kept, revoked, narrowed, widened = stores = [
             tensord.connect(server.address, token=token)
-            for token in ("kept", "#revoked", "narrowed", "widened")
+            for token in ("kept", "revoked", "narrowed", "widened")
         ]
         kept.feed_many({"a/small": [1], "b/small": [2], "b/large": LARGE})
         held = [store.fetch(name) for store in stores[:3] for name in ("b/small", "b/large") * 2]

@@ -167,7 +167,7 @@ def test_eviction_takes_whole_entries_that_free_something(store):
 
     with pytest.raises(tensord.OutOfMemory, match="the rest is in use"):
         store.create("c/hopeless", 5 * SIZE, "uint8")
-    with pytest.raises(tensord.OutOfMemory, match="whole quota"):
+    with pytest.raises(tensord.OutOfMemory, match=r"whole quota is [^;]*; have an admin"):
         store.publish("c/hopeless", {str(n): SAMPLE.copy() for n in range(8)})
     assert store.wait("c") == revision
 

@@ -114,8 +114,9 @@ def _to_array(value: Any) -> Array:
             raise ValueError("it has masked elements; use filled()")
         array = np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        hint = " See tensord.ragged." if "inhomogeneous" in str(error) else ""
         raise InvalidArgument(
-            f"cannot make a tensor of this {type(value).__name__}: {error}"
+            f"cannot make a tensor of this {type(value).__name__}: {error}{hint}"
         ) from error
     if array.dtype.kind in "US" and isinstance(leaf, int | float | complex | np.number):
         return np.array(value, dtype=object)  # NumPy would spell the numbers out.

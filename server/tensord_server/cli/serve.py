@@ -130,14 +130,14 @@ def serve(
         LogFormat, _option("log-format", "How the log is written.", case_sensitive=False)
     ] = LogFormat.text,
 ) -> None:
-    """Run a server until SIGINT or SIGTERM. On SIGHUP it reads its token files again."""
+    """Run a server until SIGINT or SIGTERM. SIGHUP reads the token files again, or stops it too."""
     start_logging(log_level, log_format)
     token_files = {"read": read_token_file, "write": token_file, "admin": admin_token_file}
 
     def tokens() -> dict[str, list[str]]:
         return {role: read_token_lines(path) for role, path in token_files.items() if path}
 
-    signals = _catch_signals(reloads=any(token_files.values()))
+    signals = _catch_signals(reloads=(reloads := any(token_files.values())))
     tuning.before_boot()
     with tensord_server.Server(
         _parse_places(place or []),
@@ -171,7 +171,7 @@ def serve(
         if server.http_address:
             where += f" with its page at http{'s' * bool(tls_cert)}://{server.http_address}"
         print(f"tensord {version('tensord')} serving {sizes} on {where}", flush=True)
-        while (received := signal.Signals(os.read(signals, 1)[0])) is signal.SIGHUP:
+        while (received := signal.Signals(os.read(signals, 1)[0])) is signal.SIGHUP and reloads:
             try:
                 server.set_tokens(tokens())
                 log.info("read the token files again")
@@ -214,6 +214,7 @@ def _catch_signals(*, reloads: bool) -> int:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * reloads):
+    hears_hangup = reloads or signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN  # As by nohup.
+    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hears_hangup):
         signal.signal(number, lambda *_: None)
     return reader

@@ -75,8 +75,15 @@ def set_space(
 ) -> None:
     """Give a prefix a policy, in place of any that it has."""
     with client.connect() as store:
+        before = store.spaces()
         space = store.set_space(prefix, quota=quota, evict=evict)
-    client.report(asdict(space), space_lines([space]))
+    lines = list(space_lines([space]))
+    for old in (one for one in before if one.prefix == space.prefix):
+        if old.quota is not None and quota is None:
+            lines.append(f"its quota of {format_size(old.quota)} is gone, as --quota was not given")
+        if old.evict and not evict:
+            lines.append("it no longer evicts, as --evict was not given")
+    client.report(asdict(space), lines)
 
 
 def remove_space(client: Client, prefix: Prefix) -> None:

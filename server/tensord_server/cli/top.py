@@ -101,12 +101,14 @@ def _watch(store: Store, console: "Console", frame: _Frame, interval_s: float) -
             screen.update(view.append(body))
             time.sleep(interval_s)
             try:
-                frame, trouble = _look(store, with_maps=True), ""
+                # A server that stands alone counts each question about its cluster as an error.
+                is_alone = not (frame.cluster or frame.cluster_trouble or trouble)
+                frame, trouble = _look(store, with_maps=True, is_alone=is_alone), ""
             except TensordError as error:
                 trouble = f"retrying: {printable(str(error))}"
 
 
-def _look(store: Store, *, with_maps: bool) -> _Frame:
+def _look(store: Store, *, with_maps: bool, is_alone: bool = False) -> _Frame:
     places = [store.stats(name) for name in store.places()]
     maps = {
         stats.place: store.page_map(stats.place)
@@ -121,7 +123,7 @@ def _look(store: Store, *, with_maps: bool) -> _Frame:
         tables = [], [], []
     frame = partial(_Frame, places, maps, readers, *tables)
     try:
-        return frame(store.cluster(), "")
+        return frame(None if is_alone else store.cluster(), "")
     except Unavailable as error:
         return frame(None, "" if NO_CLUSTER in str(error) else str(error))
 

@@ -103,7 +103,8 @@ class Accounts:
         for above in account.chain():
             if (quota := above.policy.quota_bytes) is not None and nbytes > quota:
                 needed, whole = format_sizes(nbytes, quota)
-                raise self._refusal(above, f"needs {needed} but its whole quota is {whole}")
+                problem = f"needs {needed} but its whole quota is {whole}"
+                raise self._refusal(above, problem, would_deleting_help=False)
 
     def take(self, account: Account, nbytes: int, *, may_evict: bool = True) -> None:
         """Charges bytes that the caller will `assign` to blocks, or else `give_back`."""
@@ -215,11 +216,13 @@ class Accounts:
             account.charged_bytes += nbytes
             account = account.parent
 
-    def _refusal(self, account: Account, problem: str) -> OverQuota:
+    def _refusal(
+        self, account: Account, problem: str, *, would_deleting_help: bool = True
+    ) -> OverQuota:
         account.refusals += 1
-        charged = format_size(account.charged_bytes)
+        delete = f"delete some of its {format_size(account.charged_bytes)}, or "
         return OverQuota(
-            f"the space {account.prefix!r} {problem}; delete some of its {charged}, or have an "
+            f"the space {account.prefix!r} {problem}; {delete * would_deleting_help}have an "
             "admin raise the quota with `tensord set-space`",
             account.prefix,
         )

@@ -170,7 +170,7 @@ class Place:
             needed, capacity = format_sizes(nbytes, self.allocator.capacity_bytes)
             raise OutOfMemory(
                 f"{self.name} needs {needed} but its whole capacity is {capacity}; "
-                f"raise --place {self.name}=..."
+                f"raise it with `tensord set-capacity` or --place {self.name}=..."
             )
 
     def set_capacity(self, capacity_bytes: int) -> None:
@@ -211,9 +211,10 @@ class Place:
                     self.spill(self, wanted, needed)
         size, held = format_sizes(capacity_bytes, allocator.capacity_bytes - self.free_bytes)
         pinned = f", and pins keep {format_size(pinned_bytes)} of pages" * bool(pinned_bytes)
+        remedy = "drop those arrays" if pinned_bytes > capacity_bytes else "delete tensors"
         raise OutOfMemory(
             f"{self.name} cannot shrink to {size}: it holds {held}{pinned}. Its capacity stays "
-            f"{format_size(allocator.capacity_bytes)}; delete tensors first"
+            f"{format_size(allocator.capacity_bytes)}; {remedy} first"
         )
 
     def release(self) -> int:
@@ -418,7 +419,7 @@ class Place:
                 remedy = "drop those arrays"
         if spill_failure:
             message += f". {spill_failure}"
-        message += f"; {remedy} or raise --place {self.name}=..."
+        message += f"; {remedy} or raise --place {self.name}=... (live: `tensord set-capacity`)"
         return Fragmented(message, self) if nbytes <= free else OutOfMemory(message)
 
 
