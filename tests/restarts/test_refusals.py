@@ -1,5 +1,6 @@
 """A folder that cannot be adopted is refused by name, and is left as it is."""
 
+import gc
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import weakref
 import zlib
 from contextlib import contextmanager
 
@@ -14,7 +16,7 @@ import numpy as np
 import pytest
 
 import tensord
-from harness import MIB, assert_same, finish, python, random_bytes, run_command
+from harness import MIB, assert_same, finish, python, random_bytes, run_command, until
 from restarts.support import files
 from restarts.test_state import with_history
 from snapshots.support import PLACES, check_populated, populate
@@ -225,6 +227,13 @@ def test_fuzzed_journals_are_refused_or_can_be_read(filled, pytestconfig):
             store.retained()
         opened += 1
     assert 0 < opened < count / 2
+
+
+def test_a_stopped_server_leaves_nothing_in_its_process(filled):
+    with Server(PLACES, memory_dir=filled) as server:
+        catalog = weakref.ref(server._store.catalog)
+    del server
+    until(lambda: gc.collect() >= 0 and catalog() is None, 5)
 
 
 def test_free(filled, tmp_path):

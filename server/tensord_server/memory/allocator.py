@@ -274,6 +274,7 @@ class Allocator:
             self.free(*(block for block in blocks if not block.pins))
         for block in blocks:  # No collector sees these cycles.
             block.holder = None
+        self.witness = NO_WITNESS  # It leads to the catalog, and so back to the blocks that last.
         self._blocks.close()
         self.release()
         self.backing.close()
