@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,7 @@ from tensord_server.memory.janitor import Compactor, release_when_idle
 from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
+from tensord_server.rpc.ports import reserved
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store import spaces
@@ -151,6 +152,10 @@ class Server:
                 service.before_hello = local.mend_socket
             elif socket is not None:
                 raise InvalidArgument("the local lane needs Linux; leave out the socket")
+            http_port = cleanup.enter_context(ExitStack())
+            if http is not None:
+                with suppress(OSError):  # The monitor says why it cannot listen.
+                    http_port.enter_context(reserved(*split_address(http)))
             remote = GrpcShell(service, listen, tls, direct_port)
             remote.start()
             cleanup.callback(remote.stop)
@@ -163,6 +168,7 @@ class Server:
             if http is not None:  # Last to start and first to stop, since it reports health.
                 from tensord_server.monitor import Monitor
 
+                http_port.close()
                 monitor = Monitor(service, http, tls, node)
                 cleanup.callback(monitor.stop)
                 self.http_address = monitor.address

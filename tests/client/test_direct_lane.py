@@ -10,6 +10,7 @@ import pytest
 from tensord.transports import direct_lane as client_lane
 
 import tensord
+from clusters import free_port
 from harness import MIB, assert_same, random_bytes, until
 from tensord._common import direct
 from tensord._transport import base
@@ -217,3 +218,21 @@ def test_a_taken_direct_port_is_refused():
         port = taken.getsockname()[1]
         with pytest.raises(tensord.Unavailable, match=f"direct port {port}"):
             Server({"cpu": "8MiB"}, direct_port=port)
+
+
+@pytest.mark.parametrize("option", ["listen", "http"])
+def test_the_lane_cannot_be_given_a_port_that_the_server_needs(monkeypatch, option):
+    wanted, listen = free_port(), server_lane._listen
+
+    def unlucky(host, port):
+        """The system's choice of a free port falls on the wanted one, if it is free."""
+        try:
+            with socket.socket() as trial:
+                trial.bind((host, wanted))
+        except OSError:
+            return listen(host, port)
+        return listen(host, wanted)
+
+    monkeypatch.setattr(server_lane, "_listen", unlucky)
+    with Server({"cpu": "8MiB"}, **{option: f"127.0.0.1:{wanted}"}) as server:
+        assert f"127.0.0.1:{wanted}" in (server.address, server.http_address)

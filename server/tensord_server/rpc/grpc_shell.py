@@ -1,7 +1,5 @@
 """Carries gRPC calls to the handlers, with standard health checks and reflection."""
 
-import errno
-import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +22,7 @@ from tensord_server.rpc.auth_interceptor import AuthInterceptor
 from tensord_server.rpc.direct_lane import DirectLane
 from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
 from tensord_server.rpc.parsing import parse
+from tensord_server.rpc.ports import reserved
 from tensord_server.rpc.reflection import enable_reflection
 from tensord_server.rpc.service import Service
 from tensord_server.store.leases import MAX_PARKED
@@ -72,9 +71,10 @@ class GrpcShell:
         credentials = None if tls is None else _credentials(tls)
         self._direct: DirectLane | None = None
         try:
-            _probe(host, port)
-            if tls is None:  # The lane's bytes are not encrypted.
-                self._direct = DirectLane(host, direct_port)
+            # This tries every address too. gRPC would settle for one, and would not say why not.
+            with reserved(host, port):
+                if tls is None:  # The lane's bytes are not encrypted.
+                    self._direct = DirectLane(host, direct_port)
             if credentials is None:
                 port = self._server.add_insecure_port(listen.strip())
             else:
@@ -150,20 +150,3 @@ def _credentials(tls: ServerTls) -> grpc.ServerCredentials:
     tls.context()  # It names what is wrong with the files, where gRPC would only fail to bind.
     pair: Any = read_pem(tls.key), read_pem(tls.cert)
     return grpc.ssl_server_credentials([pair], read_pem(tls.client_ca), tls.client_ca is not None)
-
-
-def _probe(host: str, port: int) -> None:
-    """Binds each of the host's addresses. gRPC would settle for one, and would not say why not."""
-    addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    lacking = 0
-    for family, kind, _, _, address in addresses:
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
-        except OSError as error:
-            # `localhost` names ::1 even where there is no IPv6.
-            lacking += 1
-            is_absent = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
-            if not is_absent or lacking == len(addresses):
-                raise
