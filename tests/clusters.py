@@ -1,6 +1,7 @@
 """A real etcd on loopback, and servers that share it."""
 
 import base64
+import itertools
 import json
 import re
 import secrets
@@ -24,9 +25,30 @@ LEASE_S = 3
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def _bindable(ports):
+    for port in ports:
+        try:
+            listener = socket.create_server(("127.0.0.1", port))
+        except OSError:
+            continue
+        yield port, listener
+
+
+def _own_ports(block=200):
+    """A process claims a block of ports by listening on the first of them."""
+    first, claim = next(_bindable(range(20_000, 32_000, block)))
+    with claim:
+        for port, trial in _bindable(itertools.cycle(range(first + 1, first + block))):
+            trial.close()
+            yield port
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It stays free while its server is down: the system hands out only ports from 32768 up."""
+    return next(_ports)
 
 
 class Etcd:
