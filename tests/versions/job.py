@@ -165,6 +165,17 @@ def meet_trouble(store):
     torch.testing.assert_close(gathered(trainer.state()["model"]), gathered(state["model"]))
 
 
+def cache_plans(store):
+    """In the last save only one rank's plan has changed, and the other uses its cached one."""
+    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    for step in range(3):
+        state = {f"w{dist.get_rank()}": torch.tensor(step)}
+        if step == 2 and dist.get_rank() == 1:
+            state["more"] = torch.tensor(step)
+        dcp.save(state, storage_writer=TensordWriter(store, "cached", timeout=30), planner=planner)
+    assert store.fetch_all("cached") == {"w0": 2, "w1": 2, "more": 2}
+
+
 def main():
     address, transport, meeting, rank, ranks, *names = sys.argv[1:]
     torch.set_num_threads(1)

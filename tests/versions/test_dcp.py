@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import threading
 
 import pytest
 
@@ -49,7 +50,9 @@ def test_a_killed_job_resumes_on_any_number_of_ranks(store, launch):
         process.kill()
     for process in launch(["local", "remote", "grpc"], "resume"):
         finish(process)
-    for process in launch(["local", "remote"], "resume", "hand_over", "meet_trouble"):
+    for process in launch(
+        ["local", "remote"], "resume", "hand_over", "meet_trouble", "cache_plans"
+    ):
         finish(process)
     until(lambda: not store.drafts())
 
@@ -109,3 +112,42 @@ def test_torch_targets_are_filled_in_place_and_autograd_knows(store):
     torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("prefixes", [("a", "b"), ("a", "a")])
+def test_saves_that_overlap_on_one_writer_each_commit_their_own_state(store, prefixes):
+    import torch.distributed.checkpoint as dcp
+
+    from tensord.integrations.dcp import TensordReader, TensordWriter
+
+    written, begun, checked = (threading.Event() for _ in range(3))
+
+    class Writer(TensordWriter):
+        def finish(self, metadata, results):
+            written.set()
+            assert begun.wait(30)
+            super().finish(metadata, results)
+
+    class Slow(dcp.DefaultSavePlanner):
+        def resolve_data(self, item):
+            begun.set()
+            assert checked.wait(30)
+            return super().resolve_data(item)
+
+    def save(step, planner):
+        state = {"w": torch.full((2,), step), "step": step}
+        options = {"checkpoint_id": prefixes[step - 1], "planner": planner}
+        return dcp.async_save(state, storage_writer=writer, **options)
+
+    writer = Writer(store, "unused")
+    first = save(1, None)
+    assert written.wait(30)
+    for step, saving in enumerate([first, save(2, Slow())], 1):
+        saving.result(30)
+        state = {"w": torch.full((2,), 0), "step": 0}
+        dcp.load(state, storage_reader=TensordReader(store, prefixes[step - 1]))
+        checked.set()
+        assert (state["w"].tolist(), state["step"]) == ([step, step], step)
+    with pytest.raises(tensord.InvalidArgument, match="replaces its set"):
+        TensordWriter(store, "a", replace=False)

@@ -13,6 +13,7 @@ import dataclasses
 import io
 import json
 import secrets
+import threading
 import zlib
 from typing import Any
 
@@ -30,6 +31,37 @@ DCP_ATTR = "tensord.dcp"
 _MAX_DESCRIPTION_BYTES = 256 << 20
 
 
+class _Call(threading.local):
+    """The state of one save or load, whose steps PyTorch runs on one thread.
+
+    Calls of `async_save` overlap, and one must never commit or abort another's draft.
+    """
+
+    checkpoint_id: str | None = None  # From `reset` until the call has taken it as its prefix.
+    draft: Draft | None = None
+    version: Version | None = None
+    prefix: str
+    rank: int
+    is_alone: bool  # No rank hears of the others.
+    finishes: bool
+    metadata: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Call, ()
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        if self.draft is not None:
+            self.draft.abort("its save has failed")
+        if self.version is not None:
+            self.version.close()
+        self.draft = self.version = None
+        self.checkpoint_id = str(checkpoint_id) if checkpoint_id else None
+
+    def begin(self, prefix: str) -> None:
+        self.prefix = self.checkpoint_id or prefix
+        self.reset()
+
+
 class TensordWriter(StorageWriter):  # type: ignore[misc]
     """Saves a checkpoint as one new version of `prefix`. The options are those of `Store.draft`.
 
@@ -40,14 +72,15 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
         super().__init__()
         if taken := draft_options.keys() & {"rank", "wait"}:
             raise InvalidArgument(f"TensordWriter sets {min(taken)} itself; leave it out")
+        if not draft_options.get("replace", True):
+            raise InvalidArgument(
+                "a checkpoint replaces its set; save each part under its own prefix"
+            )
         store.draft(prefix, **draft_options)  # It refuses wrong options now, and not on each rank.
         self.store, self.prefix = store, prefix
         self.revision: int | None = None
         self._options = draft_options
-        self._draft: Draft | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_draft": None}
+        self._call = _Call()
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
@@ -55,25 +88,24 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
 
     def reset(self, checkpoint_id: Any = None) -> None:
         """A `checkpoint_id` is a prefix."""
-        if self._draft is not None:
-            self._draft.abort("its save has failed")
-        self._draft, self.prefix = None, str(checkpoint_id or self.prefix)
+        self._call.reset(checkpoint_id)
+        self.prefix = self._call.checkpoint_id or self.prefix
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self.reset()
+        (call := self._call).begin(self.prefix)
         self.revision = None
-        self._rank = kwargs.get("rank", 0)
-        self._is_alone = not kwargs.get("use_collectives", True)  # No rank hears of the others.
-        self._finishes = is_coordinator or self._is_alone
+        call.rank = kwargs.get("rank", 0)
+        call.is_alone = not kwargs.get("use_collectives", True)
+        call.finishes = is_coordinator or call.is_alone
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         """Each save has a tag of its own, so it never meets what is left of a failed one."""
-        if self._is_alone:
+        if self._call.is_alone:
             writers = dist.get_world_size() if dist.is_initialized() else 1
-            terms = [{"tag": "dcp", "writers": writers, "rank": self._rank} | self._options]
+            terms = [{"tag": "dcp", "writers": writers, "rank": self._call.rank} | self._options]
         else:
             tag = f"{self._options.get('tag') or 'dcp'}-{secrets.token_hex(8)}"
             shared = self._options | {"tag": tag, "writers": len(plans)}
@@ -82,8 +114,11 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
         return [dataclasses.replace(p, storage_data=t) for p, t in zip(plans, own, strict=True)]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        options = self._options | plan.storage_data
-        self._draft = draft = self.store.draft(self.prefix, wait=self._finishes, **options).begin()
+        call, options = self._call, self._options | plan.storage_data
+        if getattr(planner, "_enable_plan_caching", False):
+            # A rank whose plan has not changed gets an earlier save's, with that save's tag.
+            options["tag"] = self._options.get("tag") or "dcp"
+        call.draft = draft = self.store.draft(call.prefix, wait=call.finishes, **options).begin()
         try:
             pairs = [
                 (item.index.fqn, _value(item, planner.resolve_data(item))) for item in plan.items
@@ -92,12 +127,12 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
         except BaseException as error:
             draft.abort(f"its save raised {error!r:.200}")
             raise
-        if not self._finishes:  # The coordinator stays, to add what only it knows.
+        if not call.finishes:  # The coordinator stays, to add what only it knows.
             draft.finish()
         return _done([])  # Results would be pickled and gathered only to reach `finish`.
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        draft, self._draft = self._draft, None
+        draft, self._call.draft = self._call.draft, None
         assert draft is not None
         with draft:
             draft.attrs[DCP_ATTR] = _describe(metadata)
@@ -115,10 +150,7 @@ class TensordReader(StorageReader):  # type: ignore[misc]
         super().__init__()
         self.store, self.prefix, self.revision = store, prefix, revision
         self._wanted = revision
-        self._version: Version | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_version": None}
+        self._call = _Call()
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
@@ -126,24 +158,23 @@ class TensordReader(StorageReader):  # type: ignore[misc]
 
     def reset(self, checkpoint_id: Any = None) -> None:
         """A `checkpoint_id` is a prefix."""
-        if self._version is not None:
-            self._version.close()
-        self._version, self.prefix = None, str(checkpoint_id or self.prefix)
+        self._call.reset(checkpoint_id)
+        self.prefix = self._call.checkpoint_id or self.prefix
 
     def read_metadata(self) -> Any:
         """It takes no rank, or after a failure a rank would go on without the others."""
-        self.reset()
-        self._version = self.store.open(self.prefix, revision=self._wanted)
-        return _metadata(self._version)
+        (call := self._call).begin(self.prefix)
+        call.version = self.store.open(call.prefix, revision=self._wanted)
+        return _metadata(call.version)
 
     def set_up_storage_reader(
         self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        self._metadata = metadata
+        self._call.metadata = metadata
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        assert self._version is not None
-        return dataclasses.replace(plan, storage_data=self._version.revision)
+        assert self._call.version is not None
+        return dataclasses.replace(plan, storage_data=self._call.version.revision)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         revisions = {plan.storage_data for plan in plans}
@@ -151,12 +182,12 @@ class TensordReader(StorageReader):  # type: ignore[misc]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         """If a publish fell between the ranks, all read the newest version that one has open."""
-        self.revision = max(plan.storage_data)
+        self.revision = revision = max(plan.storage_data)
         try:
-            version = self._catch_up()
+            version = self._catch_up(revision)
             items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
             others = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
-            saved = self._metadata.state_dict_metadata
+            saved = self._call.metadata.state_dict_metadata
             tensors = [planner.resolve_tensor(item) for item in items]
             keys = [item.storage_index.fqn for item in items]
             targets = [
@@ -171,21 +202,22 @@ class TensordReader(StorageReader):  # type: ignore[misc]
                 planner.load_bytes(item, io.BytesIO(blob.tobytes()))
         finally:
             if len(plan.storage_data) == 1:  # Otherwise a slower rank may have yet to open it.
-                self.reset()
+                self._call.reset()
         return _done(None)
 
-    def _catch_up(self) -> Version:
-        assert self._version is not None
-        if self._version.revision != self.revision:
-            problem = f"{self.prefix!r} was published while the ranks began to load it"
-            self.reset()
+    def _catch_up(self, revision: int) -> Version:
+        call = self._call
+        assert call.version is not None
+        if call.version.revision != revision:
+            problem = f"{call.prefix!r} was published while the ranks began to load it"
+            call.reset()
             try:
-                self._version = self.store.open(self.prefix, revision=self.revision)
+                call.version = self.store.open(call.prefix, revision=revision)
             except NotFound as error:
                 raise Conflict(f"{problem}, and {error}") from None
-            if _metadata(self._version) != self._metadata:
+            if _metadata(call.version) != call.metadata:
                 raise Conflict(f"{problem}, with other keys, shapes or dtypes; load it again")
-        return self._version
+        return call.version
 
 
 def _value(item: Any, data: Any) -> Any:
