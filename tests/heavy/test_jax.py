@@ -105,6 +105,37 @@ def test_any_pytree_comes_back_sharded_as_the_reader_asks(store):
         publish_pytree(store, "m", {"a/b": 1, "a": {"b": 2}})
 
 
+def test_a_restored_state_goes_back_into_its_step(store):
+    def state(seed):
+        weak = {"rate": jnp.asarray(seed / 3), "rates": spread(jnp.full(4, seed / 7), "x")}
+        loose = {"count": jnp.int32(seed), "key": jax.random.key(seed)}
+        return {"w": spread(jnp.full(4, seed, "bfloat16"), "x"), **weak, **loose}
+
+    @jax.jit
+    def step(s):
+        return s["w"] * s["rate"] * s["rates"] + s["count"], jax.random.bits(s["key"])
+
+    publish_pytree(store, "m", saved := state(5))
+    found = fetch_pytree(store, "m", state(0))
+    for ours, theirs in zip(step(found), step(saved), strict=True):
+        assert_same(np.asarray(ours), theirs)
+    assert_same(np.asarray(found["rates"]), saved["rates"])
+    for like, cause in (({"w": 0}, "a single int"), ({"w": jax.random.key(0)}, "'w': the set has")):
+        with pytest.raises(tensord.InvalidArgument, match=cause):
+            fetch_pytree(store, "m", like)
+
+
+def test_the_shapes_of_an_explicit_mesh(store):
+    def make():
+        return jnp.ones((4, 4), out_sharding=P("x"))
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        publish_pytree(store, "m", saved := make())
+        found = fetch_pytree(store, "m", jax.eval_shape(make))
+    assert found.sharding == saved.sharding
+    assert_same(np.asarray(found), saved)
+
+
 @pytest.mark.parametrize("transport", ["local"])
 def test_two_processes_publish_an_array_that_neither_has_whole(store):
     script = """

@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
 
 from tensord import InvalidArgument, Store, Version
 
@@ -51,18 +53,38 @@ def _is_key(leaf: Any) -> bool:
 
 
 def _fetch(version: Version, key: str, like: Any) -> Any:
-    if _is_key(like):
-        keys = jax.random.wrap_key_data(version.fetch(key, framework="jax"), dtype=like.dtype)
-        _check(key, keys, like)
-        return keys if like.sharding is None else jax.device_put(keys, like.sharding)
+    found = version.info(key)
     if not hasattr(like, "dtype"):
+        if found.shape:
+            raise InvalidArgument(
+                f"{key!r:.200}: the set has {found.dtype} {found.shape}, and the tree a single "
+                f"{type(like).__name__}"
+            )
         return version.fetch(key).tolist()
-    _check(key, version.info(key), like)
+    _check(key, found, jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like)
     if isinstance(like, np.ndarray | np.generic):
         return version.fetch(key, copy=True)[()] if np.isscalar(like) else version.fetch(key)
-    if like.sharding is None or jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
+    sharding = _sharding(like)
+    if _is_key(like):
+        whole = jax.random.wrap_key_data(version.fetch(key, framework="jax"), dtype=like.dtype)
+    elif like.weak_type:  # Or it would widen what it meets. Only an update keeps a weak type.
+        zeros = jnp.full(like.shape, np.zeros((), like.dtype).item())
+        whole = zeros.at[...].set(version.fetch(key, framework="jax"))
+    elif sharding is None or jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
         return version.fetch(key, framework="jax")
-    return jax.make_array_from_callback(like.shape, like.sharding, partial(version.fetch, key))
+    else:
+        return jax.make_array_from_callback(like.shape, sharding, partial(version.fetch, key))
+    return whole if sharding is None else jax.device_put(whole, sharding)
+
+
+def _sharding(like: Any) -> Any:
+    """None for an array that is not committed to its device, which `jit` is free to move."""
+    if isinstance(like, jax.Array) and not like.committed:
+        return None
+    if isinstance(like.sharding, NamedSharding) and isinstance(like.sharding.mesh, AbstractMesh):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` under `set_mesh` leaves the devices out.
+        return None if like.sharding.mesh.empty else like.sharding.update(mesh=mesh)
+    return like.sharding
 
 
 def _check(key: str, found: Any, like: Any) -> None:
