@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import threading
 import time
 import weakref
@@ -42,6 +43,8 @@ def follow(
     values.access_for(framework, copy)
     if timeout is not None and not timeout >= 0:
         raise InvalidArgument(f"timeout must be 0 or more seconds, or None, not {timeout}")
+    if timeout is not None and timeout > threading.TIMEOUT_MAX:
+        timeout = None
     return Follower(_Cursor(store, prefix, after, framework, copy), timeout)
 
 
@@ -50,14 +53,40 @@ class _Cursor:
 
     def __init__(self, store: Store, prefix: str, after: int, framework: str, copy: bool) -> None:
         self.store, self.prefix = store, prefix
+        self.given = after  # The newest revision that the caller has had.
+        self.is_closed = False
+        self._framework, self._copy = framework, copy
+        self._begin()
+
+    def _begin(self) -> None:
         self.changed = threading.Condition()
         self.ready: TensorSet | Exception | None = None  # What the thread has for the caller.
-        self.is_closed = False
-        self._after, self._framework, self._copy = after, framework, copy
+        self.is_polled = False
+        self._after = self.given
         self._last: TensorSet | None = None
         self._cancellation = Cancellation()
+        self._pid = os.getpid()
 
-    def advance(self, timeout_s: float | None) -> TensorSet:
+    def here(self) -> Self:
+        """A forked child begins anew, since the thread, its locks and its call are the parent's."""
+        if self._pid != os.getpid():
+            self._begin()
+        return self
+
+    def advance(self, timeout_s: float | None) -> TensorSet | None:
+        """The next version, or None as soon as another thread has closed the cursor."""
+        outer = cancellation.set(self._cancellation)
+        try:
+            with suppress(Cancelled):
+                found = self._retry(timeout_s)
+                self._cancellation.check()
+                return found
+            self._last = None
+            return None
+        finally:
+            cancellation.reset(outer)
+
+    def _retry(self, timeout_s: float | None) -> TensorSet:
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         pause_s = _FIRST_PAUSE_S
         while True:
@@ -92,27 +121,25 @@ class _Cursor:
         return None
 
     def run(self) -> None:
-        cancellation.set(self._cancellation)
-        with suppress(Cancelled):
-            while not self.is_closed:
-                try:
-                    self._offer(self.advance(None))
-                except Exception as error:
-                    if self.is_closed:
-                        break
-                    self._offer(error)
-                    with self.changed:
-                        self.changed.wait_for(lambda: self.ready is None or self.is_closed)
+        while not self.is_closed:
+            try:
+                self._offer(self.advance(None))
+            except Exception as error:
+                if self.is_closed:
+                    break
+                self._offer(error)
+                with self.changed:
+                    self.changed.wait_for(lambda: self.ready is None or self.is_closed)
         self._last = self.ready = None
 
-    def _offer(self, news: TensorSet | Exception) -> None:
+    def _offer(self, news: TensorSet | Exception | None) -> None:
         with self.changed:
             skipped, self.ready = self.ready, news
             self.changed.notify_all()
         del skipped  # With no lock held, since it may unmap a whole model.
 
     def close(self) -> None:
-        with self.changed:
+        with self.here().changed:
             self.is_closed, self._last, self.ready = True, None, None
             self.changed.notify_all()
         self._cancellation.cancel()
@@ -129,7 +156,6 @@ class Follower:
     def __init__(self, cursor: _Cursor, timeout_s: float | None) -> None:
         self._cursor = cursor
         self._timeout_s = timeout_s
-        self._is_polled = False
         self._close = weakref.finalize(self, cursor.close)
         self._close.atexit = False
 
@@ -137,10 +163,9 @@ class Follower:
         return self
 
     def __next__(self) -> TensorSet:
-        cursor = self._cursor
-        if not (self._is_polled or cursor.is_closed):
-            return cursor.advance(self._timeout_s)
-        if (found := self._take(self._timeout_s)) is not None:
+        cursor = self._cursor.here()
+        get = self._take if cursor.is_polled or cursor.is_closed else cursor.advance
+        if (found := self._give(get(self._timeout_s))) is not None:
             return found
         if cursor.is_closed:
             raise StopIteration
@@ -151,10 +176,15 @@ class Follower:
 
         From its first call on, a thread fetches each version as soon as there is one.
         """
-        if not self._is_polled:
-            self._is_polled, run = True, self._cursor.run
+        if not (cursor := self._cursor.here()).is_polled:
+            cursor.is_polled, run = True, cursor.run
             threading.Thread(None, Context().run, "tensord-follow", [run], daemon=True).start()
-        return self._take(0)
+        return self._give(self._take(0))
+
+    def _give(self, found: TensorSet | None) -> TensorSet | None:
+        if found is not None:
+            self._cursor.given = found.revision
+        return found
 
     def _take(self, timeout_s: float | None) -> TensorSet | None:
         cursor = self._cursor

@@ -11,7 +11,7 @@ import pytest
 
 import tensord
 from clusters import Cluster, Etcd, assert_set, free_port, succeeds, weights
-from harness import ServerProcess, until
+from harness import ServerProcess, finish, python, until
 
 
 def threads():
@@ -58,6 +58,46 @@ def test_poll_never_waits_and_its_thread_ends_with_the_follower(store):
     del versions
     gc.collect()
     until(lambda: not (threads() or store.stats().allocated_bytes))
+
+
+@pytest.mark.parametrize("poll", [False, True])
+def test_closing_it_from_another_thread_ends_a_loop_that_waits(store, monkeypatch, poll):
+    versions = tensord.follow(store, "m", timeout=float("inf"))
+    is_waiting, wait = threading.Event(), tensord.Store.wait
+    monkeypatch.setattr(tensord.Store, "wait", lambda *a, **k: is_waiting.set() or wait(*a, **k))
+    assert not poll or versions.poll() is None
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: is_waiting.wait(30) and versions.close())
+        assert list(versions) == []
+
+
+def test_with_copy_no_version_has_what_the_caller_wrote_to_the_last(store):
+    store.publish("m", {"a": 1, "b": 1})
+    with tensord.follow(store, "m", copy=True, timeout=30) as versions:
+        next(versions)["a"][...] = 9
+        store.publish("m", {"b": 2}, replace=False)
+        assert next(versions) == {"a": 1, "b": 2}
+
+
+def test_a_forked_child_follows_on_by_itself(store, transport):
+    script = """
+        import multiprocessing
+        store = tensord.connect(sys.argv[1], transport=sys.argv[2])
+        versions = tensord.follow(store, "m", timeout=20)
+        assert versions.poll() is None
+        store.publish("m", {"step": 1})
+        assert next(versions)["step"] == 1
+
+        def work():
+            store.publish("m", {"step": 2})
+            assert next(versions)["step"] == 2
+            versions.close()
+
+        (child := multiprocessing.get_context("fork").Process(target=work)).start()
+        child.join()
+        assert (child.exitcode, next(versions)["step"]) == (0, 2)
+    """
+    finish(python(script, store.address, transport))
 
 
 def test_what_no_retry_would_mend_is_raised(store, server, transport):

@@ -14,7 +14,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
-from tensord._transport.cancel import Cancellation, cancellation
+from tensord._transport.cancel import Cancellation, cancellation, interruptible
 
 T = TypeVar("T")
 
@@ -99,7 +99,8 @@ def shielded(function: Callable[[], T]) -> T:
             (worker := _Worker()).inbox.put(call)
             if not _start(worker.start):
                 Context().run(call.run, lambda: None)
-        call.done.acquire()
+        with interruptible(call.token.cancel):
+            call.done.acquire()
     except BaseException:
         call.function = None
         if os.getpid() == pid:
