@@ -116,6 +116,7 @@ def test_what_would_give_other_logits_is_refused(store):
         ({k: v for k, v in state.items() if k != norm}, attrs, f"lacks 1 of .*'{norm}'"),
         (state | {norm: torch.ones(3)}, attrs, f"another shape for 1 of .*'{norm}'"),
         (state | {"lm_head.weight": -state["lm_head.weight"]}, attrs, "no longer ties"),
+        (build(num_hidden_layers=2).state_dict(), {}, "no place for 9 of .*layers.1"),
         (state, {"tensord.config": other}, "another 'rms_norm_eps'"),
     ):
         store.publish("m", tensors, attrs=given)
@@ -130,8 +131,76 @@ def test_what_would_give_other_logits_is_refused(store):
         (lambda: from_store(store, "bare"), "has no config"),
         (lambda: from_store(store, "m", transformers.AutoModelForCTC), "has no llama"),
         (lambda: swap_weights(model, store.fetch_all("m")), "not torch tensors"),
+        (lambda: swap_weights(model, None), "no result of fetch_all"),
         (lambda: swap_weights(source, store.fetch_all("m")), "did not come from"),
         (lambda: publish_model(store, "m", torch.nn.Linear(1, 1)), "no model of transformers"),
     ):
         with pytest.raises(tensord.InvalidArgument, match=cause):
             call()
+    source.generation_config.num_return_sequences = 4
+    with pytest.raises(ValueError, match="num_return_sequences"):
+        publish_model(store, "m", source)
+
+
+class OwnConfig(transformers.PretrainedConfig):
+    model_type = "own"
+
+
+class Own(transformers.PreTrainedModel):
+    """One that transformers has never heard of, with buffers."""
+
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        self.post_init()
+
+
+def trained(seed):
+    torch.manual_seed(seed)
+    (model := Own(OwnConfig())).layers(torch.rand(8, 4))
+    return model.eval()
+
+
+CHANGES = {
+    "cast and back": lambda model: model.double().float(),
+    "assigned": lambda model: model.load_state_dict(trained(9).state_dict(), assign=True),
+    "new layer": lambda model: model.layers.__setitem__(0, torch.nn.Linear(4, 4)),
+    "wrapped": lambda model: setattr(model, "layers", torch.nn.Sequential(model.layers)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_swap_reaches_the_tensors_that_the_model_has_now(store, change):
+    publish_model(store, "m", trained(0))
+    with torch.inference_mode():
+        model = from_store(store, "m", Own)
+    CHANGES[change](model)
+    for seed in (1, 2):
+        publish_model(store, "m", newer := trained(seed))
+        swap_weights(model, store.fetch_all("m", framework="torch"))
+        assert torch.equal(model.layers(x := torch.ones(2, 4)), newer.layers(x))
+
+
+def test_a_swap_refuses_a_model_that_no_longer_fits_its_names(store):
+    publish_model(store, "m", trained(0))
+    model = from_store(store, "m", Own)
+    model.layers[0] = torch.nn.Linear(4, 5)
+    with pytest.raises(tensord.InvalidArgument, match=r"'layers\.0\.weight' was added or reshaped"):
+        swap_weights(model, store.fetch_all("m", framework="torch"))
+
+
+def test_a_widened_model_gets_values_that_were_never_rounded(store):
+    publish_model(store, "m", build("mixtral"), dtype="bfloat16", original_format=True)
+    model = from_store(store, "m").float()
+    publish_model(store, "m", newer := build("mixtral", 1), original_format=True)
+    swap_weights(model, store.fetch_all("m", framework="torch"))
+    torch.testing.assert_close(model.state_dict(), newer.state_dict(), rtol=0, atol=0)
+
+
+def test_layers_that_were_compiled_keep_their_names(store):
+    source = build()
+    source.model.layers[0] = torch.compile(source.model.layers[0], backend="eager")
+    publish_model(store, "m", source)
+    assert_alike(from_store(store, "m"), build())

@@ -12,7 +12,8 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,12 @@ class _Origin:
     """How a model came from its set."""
 
     options: dict[str, Any]
-    config: str | None
-    keys: frozenset[str]
-    # Each tensor of the model with its keys, or None if any was converted and so has none.
-    sources: list[tuple[Any, list[str]]] | None
+    config_class: Any
+    unused: set[str]  # The set's keys that the model has no place for.
+    config: str | None = None
+    keys: frozenset[str] = frozenset()
+    # Each tensor of the model by name, with its keys. One that was converted has none.
+    sources: dict[str, tuple[Any, list[str]]] = field(default_factory=dict)
 
 
 _origins = weakref.WeakKeyDictionary[Any, _Origin]()
@@ -56,12 +59,13 @@ def publish_model(
         if inner is None:
             raise InvalidArgument(f"a {type(model).__name__} is no model of transformers")
         model = inner
-    config, state = copy.deepcopy(model.config), model.state_dict()
+    config, state = copy.deepcopy(model.config), _state(model)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     dtype = options.get("dtype") or model.dtype
     config.dtype = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     attrs = {_CONFIG: config.to_json_string()}
     if model.can_generate():
+        model.generation_config.validate()  # Or no reader could load the set.
         attrs[_GENERATION_CONFIG] = model.generation_config.to_json_string()
     if original_format:
         from transformers.core_model_loading import revert_weight_conversion
@@ -72,6 +76,7 @@ def publish_model(
     return draft.revision
 
 
+@torch.inference_mode(False)  # type: ignore[untyped-decorator]  # Or no swap could follow.
 def from_store(
     store: Store,
     prefix: str,
@@ -86,11 +91,13 @@ def from_store(
     `tensord_revision` says which version it has.
     """
     weights = store.fetch_all(prefix, revision=revision, framework="torch")
-    options = _configs(weights, options) | options
+    config_class = getattr(cls, "config_class", None) or AutoConfig
+    options = _configs(weights, config_class, options) | options
     if sizes := _float_bytes(weights):
         options.setdefault("dtype", sizes.most_common(1)[0][0])
-    model = _load(cls, weights, options)
-    _remember(model, weights, options)
+    model, unused = _load(cls, weights, options)
+    _origins[model] = origin = _Origin(options, config_class, unused)
+    _remember(model, weights, origin)
     return model
 
 
@@ -101,19 +108,21 @@ def swap_weights(model: Any, weights: TensorSet) -> None:
     """
     if (origin := _origins.get(model)) is None:
         raise InvalidArgument("this model did not come from from_store; see tensord.attach")
+    if not isinstance(weights, TensorSet):
+        raise InvalidArgument(f"a {type(weights).__name__} is no result of fetch_all or follow")
     if weights.form[0] != "torch":
         raise InvalidArgument('the weights are not torch tensors; fetch with framework="torch"')
     if (config := weights.attrs.get(_CONFIG)) not in (None, origin.config):
-        _check_config(model, weights, origin)
-    if (pairs := _direct_pairs(origin, weights)) is None:
+        _check_config(weights, origin)
+    if (pairs := _direct_pairs(model, weights, origin)) is None:
         _exchange(_converted_pairs(model, weights, origin))
-        _remember(model, weights, origin.options)
+        _remember(model, weights, origin)
     else:
         _exchange(pairs)
         origin.config, model.tensord_revision = config or origin.config, weights.revision
 
 
-def _configs(weights: TensorSet, options: Mapping[str, Any]) -> dict[str, Any]:
+def _configs(weights: TensorSet, config_class: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """transformers reads them from files, which is where it mends those of its older releases."""
     found = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -122,8 +131,9 @@ def _configs(weights: TensorSet, options: Mapping[str, Any]) -> dict[str, Any]:
         if _GENERATION_CONFIG in weights.attrs:
             found["generation_config"] = GenerationConfig.from_pretrained(folder)
         if _CONFIG in weights.attrs and "config" not in options:
-            trust = options.get("trust_remote_code", False)
-            found["config"] = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+            trust = {"trust_remote_code": options.get("trust_remote_code", False)}
+            more = trust if config_class is AutoConfig else {}
+            found["config"] = config_class.from_pretrained(folder, **more)
     if "config" not in {*found, *options}:
         raise InvalidArgument(
             f"{weights.prefix!r} has no config; pass config=, or store it with publish_model or "
@@ -140,7 +150,8 @@ def _float_bytes(weights: TensorSet) -> Counter[Any]:
     return sizes
 
 
-def _load(cls: Any, weights: TensorSet, options: Mapping[str, Any]) -> Any:
+def _load(cls: Any, weights: TensorSet, options: Mapping[str, Any]) -> tuple[Any, set[str]]:
+    """The model, and the keys that it has no place for."""
     if not issubclass(cls, PreTrainedModel):
         cls, config = _resolve(cls, options["config"])
         options = {**options, "config": config}
@@ -160,7 +171,7 @@ def _load(cls: Any, weights: TensorSet, options: Mapping[str, Any]) -> Any:
                 f"{weights.prefix!r} {problem} {len(keys)} of {cls.__name__}'s weights, such as "
                 f"{min(keys)!r}"
             )
-    return model
+    return model, set(report["unexpected_keys"])
 
 
 def _resolve(auto: Any, config: Any) -> tuple[Any, Any]:
@@ -176,24 +187,30 @@ def _view(tensor: Any) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _remember(model: Any, weights: TensorSet, options: dict[str, Any]) -> None:
+def _state(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
+    """Its state dict, under the names that it had before any part was compiled."""
+    state = model.state_dict(keep_vars=keep_vars)
+    return {name.replace("._orig_mod.", "."): tensor for name, tensor in state.items()}
+
+
+def _remember(model: Any, weights: TensorSet, origin: _Origin) -> None:
     keys: dict[Hashable, list[str]] = {}
     for key, tensor in weights.items():
         keys.setdefault(_view(tensor), []).append(key)
-    own = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
-    sources = [(tensor, keys.get(_view(tensor), [])) for tensor in own.values()]
-    is_direct = all(found for _, found in sources)
-    config = weights.attrs.get(_CONFIG)
-    _origins[model] = _Origin(options, config, frozenset(weights), sources if is_direct else None)
+    own = _state(model, keep_vars=True)
+    origin.sources = {name: (old, keys.get(_view(old), [])) for name, old in own.items()}
+    origin.config, origin.keys = weights.attrs.get(_CONFIG, origin.config), frozenset(weights)
     model.tensord_revision = weights.revision
 
 
-def _check_config(model: Any, weights: TensorSet, origin: _Origin) -> None:
+def _check_config(weights: TensorSet, origin: _Origin) -> None:
     if origin.config is None:
         return
     before = copy.copy(weights)
     before.attrs = {_CONFIG: origin.config}
-    old, new = (_configs(one, {})["config"].to_dict() for one in (before, weights))
+    old, new = (
+        _configs(one, origin.config_class, {})["config"].to_dict() for one in (before, weights)
+    )
     idle = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
     if changed := sorted(key for key in {*old, *new} - idle if old.get(key) != new.get(key)):
         raise InvalidArgument(
@@ -202,16 +219,20 @@ def _check_config(model: Any, weights: TensorSet, origin: _Origin) -> None:
         )
 
 
-def _direct_pairs(origin: _Origin, weights: TensorSet) -> list[tuple[Any, Any]] | None:
-    """Each of the model's tensors with its new value, if the set is laid out as it was."""
-    if origin.sources is None or weights.keys() != origin.keys:
+def _direct_pairs(model: Any, weights: TensorSet, origin: _Origin) -> list[tuple[Any, Any]] | None:
+    """Each of the model's tensors with its new value, if both it and the set are as they were."""
+    if weights.keys() != origin.keys:
         return None
-    pairs = []
-    for old, (key, *tied) in origin.sources:
-        new = weights[key]
+    # A cast or a move replaces buffers. A wrapper, such as an adapter's, only renames tensors.
+    own = _state(model, keep_vars=True)
+    present, pairs = set(map(id, own.values())), []
+    for name, (old, keys) in origin.sources.items():
+        if not keys or id(old) not in present or own.get(name, old) is not old:
+            return None
+        new = weights[keys[0]]
         if new.shape != old.shape or new.dtype != old.dtype or new.device != old.device:
             return None
-        if any(weights[other] is not new for other in tied):
+        if any(weights[other] is not new for other in keys):
             return None
         pairs.append((old, new))
     return pairs
@@ -219,9 +240,27 @@ def _direct_pairs(origin: _Origin, weights: TensorSet) -> list[tuple[Any, Any]] 
 
 def _converted_pairs(model: Any, weights: TensorSet, origin: _Origin) -> list[tuple[Any, Any]]:
     """The same through a whole load, which renames, fuses and casts as it did at first."""
-    state = _load(type(model), weights, origin.options | {"config": model.config}).state_dict()
+    own, options = _state(model, keep_vars=True), origin.options | {"config": model.config}
+    loaded, unused = _load(type(model), weights, options)
+    state = loaded.state_dict()
+    if changed := [n for n, old in own.items() if n not in state or state[n].shape != old.shape]:
+        raise InvalidArgument(
+            f"the model's {changed[0]!r} was added or reshaped; make a new model with from_store"
+        )
+    # Only the configs could show that these are not the model's, as those of a further layer are.
+    if (more := unused - origin.unused) and not (origin.config and _CONFIG in weights.attrs):
+        raise InvalidArgument(
+            f"the model has no place for {len(more)} of the weights of {weights.prefix!r}, such as "
+            f"{min(more)!r}"
+        )
+    casts = {(state[n].dtype, old.dtype) for n, old in own.items() if old.dtype in _COMPUTED_IN}
+    if any(torch.promote_types(given, wanted) != given for given, wanted in casts):
+        # The model has been widened, and the dtype of its first load would round the values.
+        widest = reduce(torch.promote_types, (wanted for _, wanted in casts))
+        del loaded, state
+        state = _load(type(model), weights, options | {"dtype": widest})[0].state_dict()
     chosen: dict[int, tuple[Any, Any]] = {}
-    for name, old in model.state_dict(keep_vars=True).items():
+    for name, old in own.items():
         if _view(chosen.setdefault(id(old), (old, state[name]))[1]) != _view(state[name]):
             raise InvalidArgument(f"{weights.prefix!r} no longer ties {name!r}, as the model does")
     return [(old, new.to(old.device, old.dtype)) for old, new in chosen.values()]
