@@ -80,6 +80,7 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
         self.store, self.prefix = store, prefix
         self.revision: int | None = None
         self._options = draft_options
+        self._tag = draft_options.get("tag") or "dcp"
         self._call = _Call()
 
     @classmethod
@@ -107,7 +108,7 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
             writers = dist.get_world_size() if dist.is_initialized() else 1
             terms = [{"tag": "dcp", "writers": writers, "rank": self._call.rank} | self._options]
         else:
-            tag = f"{self._options.get('tag') or 'dcp'}-{secrets.token_hex(8)}"
+            tag = f"{self._tag}-{secrets.token_hex(8)}"
             shared = self._options | {"tag": tag, "writers": len(plans)}
             terms = [shared | {"rank": rank} for rank in range(len(plans))]
         own = ({name: given[name] for name in ("tag", "writers", "rank")} for given in terms)
@@ -117,7 +118,7 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
         call, options = self._call, self._options | plan.storage_data
         if getattr(planner, "_enable_plan_caching", False):
             # A rank whose plan has not changed gets an earlier save's, with that save's tag.
-            options["tag"] = self._options.get("tag") or "dcp"
+            options["tag"] = self._tag
         call.draft = draft = self.store.draft(call.prefix, wait=call.finishes, **options).begin()
         try:
             pairs = [
