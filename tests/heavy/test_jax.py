@@ -125,6 +125,25 @@ def test_a_restored_state_goes_back_into_its_step(store):
             fetch_pytree(store, "m", like)
 
 
+def test_a_weakly_typed_leaf_is_read_by_shards_too(store, monkeypatch):
+    publish_pytree(store, "m", saved := np.arange(4, dtype="float32"))
+    sizes, fetch = [], tensord.Version.fetch
+
+    def counted(*arguments, **options):
+        sizes.append((found := fetch(*arguments, **options)).size)
+        return found
+
+    monkeypatch.setattr(tensord.Version, "fetch", counted)
+    array = spread(jnp.full(4, 0.0), "x")
+    for like in (
+        array,
+        jax.ShapeDtypeStruct((4,), "float32", sharding=array.sharding, weak_type=True),
+    ):
+        found = fetch_pytree(store, "m", like)
+        assert (found.weak_type, found.sharding, set(sizes)) == (True, array.sharding, {2})
+        assert_same(np.asarray(found), saved)
+
+
 def test_the_shapes_of_an_explicit_mesh(store):
     def make():
         return jnp.ones((4, 4), out_sharding=P("x"))

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
@@ -66,15 +65,20 @@ def _fetch(version: Version, key: str, like: Any) -> Any:
         return version.fetch(key, copy=True)[()] if np.isscalar(like) else version.fetch(key)
     sharding = _sharding(like)
     if _is_key(like):
-        whole = jax.random.wrap_key_data(version.fetch(key, framework="jax"), dtype=like.dtype)
-    elif like.weak_type:  # Or it would widen what it meets. Only an update keeps a weak type.
-        zeros = jnp.full(like.shape, np.zeros((), like.dtype).item())
-        whole = zeros.at[...].set(version.fetch(key, framework="jax"))
-    elif sharding is None or jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
-        return version.fetch(key, framework="jax")
+        keys = jax.random.wrap_key_data(version.fetch(key, framework="jax"), dtype=like.dtype)
+        return keys if sharding is None else jax.device_put(keys, sharding)
+    if sharding is None or jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
+        array = version.fetch(key, framework="jax")
     else:
-        return jax.make_array_from_callback(like.shape, sharding, partial(version.fetch, key))
-    return whole if sharding is None else jax.device_put(whole, sharding)
+        array = jax.make_array_from_callback(like.shape, sharding, partial(version.fetch, key))
+    return jax.jit(_weaken, out_shardings=sharding)(array) if like.weak_type else array
+
+
+def _weaken(array: Any) -> Any:
+    """Gives it a weak type, or it would widen what it meets. Only an update keeps one."""
+    zero = jax.numpy.asarray(np.zeros((), array.dtype).item())
+    zeros = jax.lax.broadcast(zero, array.shape, out_sharding=jax.typeof(array).sharding)
+    return zeros.at[...].set(array)
 
 
 def _sharding(like: Any) -> Any:
