@@ -115,6 +115,7 @@ def test_mutable_data_stays_live(host):
         revision = store["w"].revision
         del live
         revision = store.wait("w", after=revision)
+        until(lambda: not store.pins())  # Or the next server ends the mapping once more.
         host.restart()
         assert store["w"].revision == revision
 
