@@ -10,6 +10,7 @@ import pytest
 import tensord
 from harness import MIB, ServerProcess, assert_same, random_bytes, until
 from tensord import Conflict, InvalidArgument, limits
+from tensord._common import chunks
 from tensord_server import Server
 from tensord_server.store.open_drafts import Writer
 
@@ -212,6 +213,17 @@ def test_a_writer_that_is_killed_within_a_put(store, spawn, transport, victim):
     until(lambda: store.drafts()[0].nbytes)
     process.kill()
     with pytest.raises(Conflict, match=f"rank {victim} is gone"):
+        other.finish()
+
+
+@pytest.mark.parametrize("transport", ["grpc"])
+def test_a_stream_that_ends_early_names_its_writer_to_the_others(store, monkeypatch):
+    """The server's gRPC may report a killed writer's stream as one that has simply ended."""
+    other = store.draft("set", tag="t", writers=2).begin()
+    monkeypatch.setattr(chunks, "pieces", lambda array, real=chunks.pieces: [next(real(array))])
+    with pytest.raises(InvalidArgument, match="the stream ended after"):
+        store.draft("set", tag="t", writers=2, rank=1).put("w", np.ones(16 * MIB, "uint8"))
+    with pytest.raises(Conflict, match="rank 1 is gone, because its upload broke off"):
         other.finish()
 
 

@@ -22,6 +22,10 @@ _VARINT = rb"([\x80-\xff]{0,4}[\x00-\x7f])"
 _HEAD = re.compile(_CHUNK + _VARINT + _DATA + _VARINT)
 
 
+class Truncated(InvalidArgument):
+    """A stream has ended early. On a server, grpcio may report a sender's death as just that."""
+
+
 def pieces(array: Array) -> Iterator[Array]:
     """The array's little-endian, row-major bytes, as flat uint8 arrays of at most a chunk."""
     if array.flags.c_contiguous and array.dtype.isnative:
@@ -97,7 +101,7 @@ def pour(messages: Iterable[bytes], parse: Parser, buffers: Iterable[Array], exp
                 raise InvalidArgument(f"the chunks hold more than the {expected} bytes announced")
             yield data
         if received < expected:
-            raise InvalidArgument(f"the stream ended after {received} of {expected} bytes")
+            raise Truncated(f"the stream ended after {received} of {expected} bytes")
 
     spread(checked(), buffers)
 

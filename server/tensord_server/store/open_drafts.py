@@ -15,7 +15,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from tensord._common.chunks import spread
+from tensord._common.chunks import Truncated, spread
 from tensord._common.dtypes import DType
 from tensord._common.sizes import format_size
 from tensord.errors import (
@@ -243,7 +243,8 @@ class OpenDraft:
         try:
             yield
         except Exception as error:
-            if writer and (not isinstance(error, TensordError) or isinstance(error, Unavailable)):
+            is_cut = isinstance(error, Unavailable | Truncated)
+            if writer and (is_cut or not isinstance(error, TensordError)):
                 self.abandon(writer, f"its upload broke off ({error or 'connection lost'})")
                 raise
             self.fail(self.explained(error))
