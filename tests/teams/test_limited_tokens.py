@@ -162,8 +162,9 @@ def test_inside_its_prefixes_it_does_all_but_map(shared, lane):
             draft.empty("zeros", MIB, "uint8")[:] = 7
             draft.put("k", LARGE)
         assert_same(store.fetch_all("mine/w/set")["zeros"], np.full(MIB, 7, np.uint8))
-        assert_same(store.fetch(OPEN), LARGE)
-        assert not admin.pins() or all(pin.name != OPEN for pin in admin.pins())
+        held = store.fetch(OPEN)  # A mapping would keep its pin. A copy's ends after the reply.
+        until(lambda: all(pin.name != OPEN for pin in admin.pins()))
+        assert_same(held, LARGE)
         assert {name.partition("/")[0] for name in store} == {"mine", "open to all"}
         assert list(store.usage().children) == ["mine", "open to all"]
         assert [space.prefix for space in store.spaces()] == ["mine"]
