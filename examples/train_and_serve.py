@@ -145,6 +145,10 @@ def main() -> None:
             if step == steps // 2 - 1:
                 workers.pop(1)[0].kill()
                 print("worker 1 is killed")
+        for process, _ in (*ranks, *workers.values()):
+            process.kill()
+            process.join()
+        near.delete_all("policy")
 
 
 if __name__ == "__main__":

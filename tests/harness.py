@@ -31,7 +31,7 @@ def command(*arguments, **popen):
     """Starts `tensord`. With options other than pipes, that is the installed program itself."""
     if popen.keys() - {"stdin", "stdout", "stderr", "text"}:
         return subprocess.Popen([TENSORD, *map(str, arguments)], **popen)
-    source = "from tensord_server.cli import main; main()"
+    source = "import gc; gc.disable(); from tensord_server.cli import main; main()"
     return Forked(SERVER_MODULES, source, arguments, **popen)
 
 

@@ -64,13 +64,12 @@ class SetCalls:
         then returns once so many servers hold it.
         """
         options: dict[str, Any] = {"replace": replace, "attrs": attrs, "ttl": ttl}
-        options.update(if_revision=if_revision, replicas=replicas)
-        # A server of the first release would pass over `keep`, and refuses a draft.
-        if isinstance(mapping, Mapping) and keep is None and dtype is None:
+        options.update(if_revision=if_revision, replicas=replicas, keep=keep)
+        if isinstance(mapping, Mapping) and dtype is None:
             request = publish_request(prefix, place, **options)
             streamed = add_members(request, mapping, by_key(lod, "lod"))
             return int(self._link.call("Publish", request, streamed).revision)
-        options.update(lod=lod, keep=keep, dtype=dtype)
+        options.update(lod=lod, dtype=dtype)
         with self.draft(prefix, place, timeout=None, **options) as draft:
             draft.put_all(mapping)
         assert draft.revision is not None
@@ -99,7 +98,9 @@ class SetCalls:
 
         The writers that give one prefix and `tag` build one version, which is committed when all
         have left their blocks, within `timeout` seconds. Leaving waits for that, unless `wait` is
-        false. The other options are those of `publish`, and must agree; `attrs` are merged.
+        false, in which case `close` does. Several writers need a tag that names their step.
+
+        The other options are those of `publish`, and must agree; `attrs` are merged.
         """
         options = {"if_revision": if_revision, "replicas": replicas, "keep": keep}
         request = build(

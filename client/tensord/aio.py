@@ -297,8 +297,8 @@ class Opening(Generic[C]):
         self._opened: C = await self
         return self._opened
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._opened.close()
+    async def __aexit__(self, *details: object) -> None:
+        await self._opened.__aexit__(*details)
 
 
 Connecting = Opening  # As the first release named it.
@@ -325,8 +325,8 @@ class Store(_Twin[store.Store]):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, *details: object) -> None:
+        await _run(lambda: self._blocking.__exit__(*details))
 
     def __repr__(self) -> str:
         return f"<tensord.aio.Store at {self.address}>"

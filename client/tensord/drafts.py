@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import mmap
+import os
+import time
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -19,6 +25,7 @@ from tensord._parts import Batch, Batcher
 from tensord._requests import Lod, Pairs, build, by_key, pairs_of
 from tensord._shared.regions import stop_filling
 from tensord._transport.leases import Lease, cause_of
+from tensord._transport.lingering import linger
 from tensord._transport.link import Link
 from tensord.errors import Conflict, InvalidArgument, TensordError
 from tensord.expressions import integers
@@ -27,6 +34,8 @@ from tensord.v1 import local_pb2
 from tensord.v1 import version_service_pb2 as pb
 
 __all__ = ["Draft", "Shard"]
+
+log = logging.getLogger("tensord")
 
 
 class Draft:
@@ -83,6 +92,9 @@ class Draft:
 
     def _join(self, lease: pb.LeaseRequest) -> pb.Lease:
         self._request.lease.CopyFrom(lease)
+        if self._request.writers > 1:
+            self._request.process_age_seconds = _process_age_s()
+        self._request.client_age_seconds = time.monotonic() - self._link.since
         grant: pb.Lease = self._link.call("BeginDraft", self._request)
         return grant
 
@@ -174,6 +186,10 @@ class Draft:
             attrs = by_key(self.attrs, "attrs")
             request = build(pb.FinishDraftRequest, lease=lease, no_wait=not self.wait, attrs=attrs)
             self.revision = self._link.call("FinishDraft", request).revision or None
+        if self.revision is None:
+            self._is_over, held, self._lease = True, self._lease, None
+            assert held is not None
+            linger(self._link, partial(_await_commit, self._link, held))
         self.abort("it has finished")
         return self.revision
 
@@ -220,3 +236,21 @@ def _detached(error: BaseException) -> BaseException:
     if isinstance(error, TensordError):
         return type(error)(str(error))
     return Conflict(f"the draft has ended, because {cause_of(error)}")
+
+
+def _await_commit(link: Link, lease: Lease) -> None:
+    try:
+        link.call("FinishDraft", pb.FinishDraftRequest(lease=lease.id))
+    except TensordError as error:
+        log.warning("a draft that was left with wait=False has failed: %s", error)
+    finally:
+        lease.end("it has finished")
+
+
+def _process_age_s() -> float:
+    """Returns how long ago this process started, or infinity where the system does not say."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except OSError:
+        return math.inf
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")

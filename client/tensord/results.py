@@ -56,6 +56,7 @@ class PlaceStats:
     heap_bytes: int = 0
     history_bytes: int = 0
     draft_bytes: int = 0
+    index_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,14 +73,17 @@ class Store(SetCalls, AdminCalls):
         return self._link.transport().name
 
     def close(self) -> None:
-        """Ends the client and its handles. Arrays that it fetched stay valid."""
+        """Ends the client and its handles. Arrays that it fetched stay valid.
+
+        It first waits for the commit of each draft that it has left with `wait=False`.
+        """
         self._link.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._link.close(waits=kind is None)
 
     def __repr__(self) -> str:
         return f"<tensord.Store at {self.address}>"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensord
-from harness import MIB
+from harness import MIB, run_command
 
 
 def test_du_and_ls_count_what_is_held(cli, store):
@@ -42,3 +42,8 @@ def test_spaces_and_capacities(cli, store):
         cli("set-capacity", "cpu", "512MiB")
         cli("remove-space", "[red]c")
     assert "no space" in cli.fails("remove-space", "[red]c")
+
+
+def test_du_of_a_mistyped_prefix_is_an_error(server):
+    found = run_command("du", "mistyped", "--address", server.address)
+    assert (found.returncode, "nothing is named 'mistyped'" in found.stderr) == (1, True)

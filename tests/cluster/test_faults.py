@@ -47,6 +47,7 @@ def test_killing_the_publisher_loses_nothing_and_the_set_is_repaired(cluster):
 
 
 def test_one_server_repairs_and_a_full_one_passes_it_on(cluster, caplog):
+    caplog.set_level("INFO")
     first, second = cluster.embed(), cluster.embed()
     first.store.publish("m", given := weights(1, 16), replicas=2)
     small = [cluster.embed("8MiB") for _ in range(2)]
@@ -106,10 +107,10 @@ def test_a_replica_lets_go_of_a_draft_whose_publisher_died(cluster, halfway):
     until(lambda: publisher.allocated() == 4 * MIB)
 
 
-def test_a_server_with_no_room_says_so_and_keeps_nothing(cluster):
+def test_a_server_with_no_room_says_so_and_keeps_what_it_had(cluster):
     publisher, small = cluster.embed(), cluster.embed("16MiB")
     small.store.feed("own", random_bytes(8 * MIB))
-    publisher.store.publish("m", old := weights(1), replicas=2)
+    revision = publisher.store.publish("m", old := weights(1), replicas=2)
     with pytest.raises(tensord.OutOfMemory, match=r"only 1 of the 2 replicas .* 10.0 MiB must fit"):
         publisher.store.publish("m", weights(2, 10), replicas=2)
     assert_set(small.store.fetch_all("m"), old)
@@ -118,7 +119,8 @@ def test_a_server_with_no_room_says_so_and_keeps_nothing(cluster):
     publisher.store.publish("m", given := weights(3, 10), replicas=1)
     with pytest.raises(tensord.OutOfMemory, match="cannot pull 'm'"):
         small.store.fetch_all("m")
-    assert (list(small.store), small.allocated()) == (["own"], 8 * MIB)
+    assert_set(small.store.fetch_all("m", revision=revision, copy=True), old)
+    assert small.allocated() == 12 * MIB
     small.store.delete("own")
     assert_set(small.store.fetch_all("m"), given)
 
@@ -305,7 +307,7 @@ def test_servers_keep_their_copies_when_etcd_loses_its_data(own_cluster, caplog)
     assert_set(second.store.fetch_all("n"), weights(1))
 
 
-def test_a_version_newer_than_etcd_s_backup_can_be_rescued(own_cluster, tmp_path):
+def test_a_version_newer_than_etcd_s_backup_is_reinstated(own_cluster, tmp_path):
     etcd, member = own_cluster.etcd, own_cluster.embed()
     member.store.publish("m", weights(1), replicas=1)
     etcd.stop()
@@ -317,11 +319,11 @@ def test_a_version_newer_than_etcd_s_backup_can_be_rescued(own_cluster, tmp_path
     shutil.rmtree(etcd.data)
     (tmp_path / "backup").rename(etcd.data)
     etcd.start()
-    until(lambda: succeeds(member.store.cluster).sets[0].state == "lost")
-    with pytest.raises(tensord.Unavailable, match="no server holds it"):
-        member.store.fetch_all("m")
+    assert_set(succeeds(lambda: member.store.fetch_all("m")), weights(2))
+    until(lambda: succeeds(member.store.cluster).sets[0].state == "ok")
+    assert_set(own_cluster.embed().store.fetch_all("m"), weights(2))
     member.store.delete_all("m")
-    assert_set(member.store.fetch_all("m"), weights(2))
+    assert not list(member.store)
     assert member.metric("pull_failures_total") < 5
 
 

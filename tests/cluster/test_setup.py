@@ -192,8 +192,10 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
         "keep": 1,
         "base": "",
         "expires": 0,
+        "since": revision,
     }
     assert json.loads(stored.pop(f"servers/{member.address}")).keys() == {"instance", "lease"}
     assert version.startswith(stored.pop("origin"))
+    assert json.loads(stored.pop("gaps")) == [[0, revision]]
     assert stored == {"clock": str(revision), f"marks/{version}/{member.address}": "held"}
     assert f'["versions",[["a/m","{version}"]]]' in (tmp_path / "manifest").read_text().splitlines()

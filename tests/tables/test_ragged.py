@@ -1,10 +1,14 @@
 """`tensord.ragged`, from lists, arrays and torch."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import tensord
 from harness import assert_same
+from tensord_server import Server
 
 EYE = np.eye(3, dtype=np.float32)
 
@@ -74,3 +78,31 @@ def test_jagged_torch_tensors(store):
         handle = store.feed("x", tensord.ragged(given))
         assert handle.lod == [[0, 1, count]]
         assert torch.equal(handle.fetch(framework="torch"), values[:count])
+
+
+def test_a_ragged_append_records_only_what_it_adds():
+    count, expected = 100_000, [np.arange(100_001)]
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        journal = Path(folder, "journal")
+        for _ in range(2):
+            with (
+                Server({"cpu": "64MiB"}, memory_dir=folder) as server,
+                tensord.connect(server.address) as store,
+            ):
+                if "r" not in store:
+                    store.feed("r", np.zeros(count, "int32"), lod=expected)
+                before = len(journal.read_bytes().rstrip(b"\0"))
+                for length in range(20):
+                    store.append({"r": tensord.ragged([[1] * length, [2]], "int32")})
+                    expected.append(expected[-1][-1] + np.array([length, length + 1]))
+                assert len(journal.read_bytes().rstrip(b"\0")) - before < 20 * 400
+                assert store["r"].lod == [np.concatenate(expected).tolist()]
+
+
+def test_tensors_that_share_a_lod_are_appended_to_apart(store):
+    first = store.feed("a", tensord.ragged([[1]], "int32"))
+    first.append(tensord.ragged([[1, 1]], "int32"))
+    second = first.copy().save("b")
+    first.append(tensord.ragged([[1] * 3], "int32"))
+    second.append(tensord.ragged([[1] * 4], "int32"))
+    assert (store["a"].lod, store["b"].lod) == ([[0, 1, 3, 6]], [[0, 1, 3, 7]])

@@ -36,6 +36,10 @@ def covers(prefix, name):
     return not prefix or f"{name}/".startswith(f"{prefix}/")
 
 
+def space_of(name):
+    return max((prefix for prefix in QUOTAS if covers(prefix, name)), key=len, default="")
+
+
 @dataclass(eq=False)
 class Holder:
     nbytes: int
@@ -71,9 +75,16 @@ class Teams(RuleBasedStateMachine):
         alive = {h for group in groups for h in group.values()} | {h for _, h, _ in self.pins}
         return sum(holder.nbytes for holder in alive if covers(prefix, holder.maker))
 
-    def attempt(self, name, nbytes, call):
+    def move_charges(self):
+        """A holder whose payer has no name for it is charged by its first name in a space."""
+        for holder in set(self.names.values()):
+            names = sorted(name for name, one in self.names.items() if one is holder)
+            if space_of(holder.maker) not in map(space_of, names):
+                holder.maker = next(filter(space_of, names), names[0])
+
+    def attempt(self, name, nbytes, call, payer=""):
         """Says whether the call went through, which outside the cache the model knows already."""
-        spaces = [p for p in QUOTAS if covers(p, name)]
+        spaces = [p for p in QUOTAS if covers(p, name) and not covers(p, payer)]
         fits = all(self.charged(p) + nbytes <= QUOTAS[p] for p in spaces) or not nbytes
         try:
             call()
@@ -147,14 +158,16 @@ class Teams(RuleBasedStateMachine):
     @rule(data=st.data(), name=st.sampled_from(LOOSE))
     def alias_a_slice(self, data, name):
         if source := self.choose(data):
-            self.store[source][:3].save(name)
-            self.names[name] = self.names[source]
+            view, holder = self.store[source][:3], self.names[source]
+            if self.attempt(name, view.fetch().nbytes, lambda: view.save(name), holder.maker):
+                self.names[name] = holder
 
     @rule(data=st.data(), name=st.sampled_from(LOOSE))
     def rename(self, data, name):
         if source := self.choose(data, lambda name, _: name in LOOSE):
-            self.store[source].rename(name, replace=True)
-            self.names[name] = self.names.pop(source)
+            rename, holder = self.store[source].rename, self.names[source]
+            if self.attempt(name, holder.nbytes, lambda: rename(name, replace=True), holder.maker):
+                self.names[name] = self.names.pop(source)
 
     @rule(data=st.data())
     def delete(self, data):
@@ -210,6 +223,7 @@ class Teams(RuleBasedStateMachine):
 
     @invariant()
     def the_counts_agree(self):
+        self.move_charges()
         self.note_evictions()  # A full place evicts too.
         for prefix in ("", "a", "a/x", "a/in", "b", "cache"):
             found = self.store.usage(prefix)

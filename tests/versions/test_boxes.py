@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensord_server.tensors.boxes import Box, find_gap, find_overlap
+from tensord_server.tensors.boxes import Box, find_flaw
 from versions.boxes import check_boxes
 
 
@@ -29,10 +29,12 @@ def test_gaps_and_overlaps_are_found_as_painting_finds_them(given_sides):
             counts[tuple(slice(at, at + n) for at, n in zip(*box, strict=True))] += 1
         return counts
 
-    if overlap := find_overlap(boxes):
-        assert painted(overlap).max() == 2
-        assert overlap[0] != overlap[1]
-    elif gap := find_gap(boxes, shape):
-        assert painted([*boxes, gap]).max() == painted([gap]).max() == 1
+    flaw = find_flaw(boxes, shape)
+    if len(flaw) == 2:
+        assert painted(flaw).max() == 2
+        assert flaw[0] != flaw[1]
+    elif flaw:
+        assert painted(flaw).max() == 1
+        assert not (painted(boxes) * painted(flaw)).any()
     else:
         assert (painted(boxes) == 1).all()

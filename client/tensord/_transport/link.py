@@ -85,6 +85,8 @@ class Link:
         self._closed = False
         # Objects that need a last call, each with the function that makes it.
         self.before_close = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
+        self.lingering: set[threading.Thread] = set()  # They wait for drafts' commits.
+        self.since = time.monotonic()
         _links.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,7 +139,16 @@ class Link:
 
         self._attempt(method, run)
 
-    def close(self) -> None:
+    def close(self, *, waits: bool = True) -> None:
+        """Closes the connection. If it `waits`, its writers' commits come first."""
+        try:
+            for thread in list(self.lingering) if waits else ():
+                with suppress(RuntimeError):  # It has yet to start.
+                    thread.join()
+        finally:
+            self._close()
+
+    def _close(self) -> None:
         for owner in [ref() for ref in self.before_close.keyrefs()]:
             if owner is not None:
                 self.before_close[owner](owner)
@@ -306,6 +317,7 @@ class Link:
         if isinstance(self._transport, GrpcTransport):
             _inherited.append(self._transport)
         self._lock, self._transport = threading.Lock(), None
+        self.lingering, self.since = set(), time.monotonic()
 
 
 def _mark(error: Unavailable, *, sent: bool) -> Unavailable:

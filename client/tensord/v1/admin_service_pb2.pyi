@@ -22,7 +22,7 @@ class PlaceRequest(_message.Message):
     def __init__(self, place: _Optional[str] = ...) -> None: ...
 
 class PlaceStats(_message.Message):
-    __slots__ = ("place", "capacity_bytes", "allocated_bytes", "reserved_bytes", "pinned_bytes", "releasable_bytes", "fragmented_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "page_bytes", "blocks", "moved_bytes", "copied_bytes", "spilled_bytes", "heap_bytes", "history_bytes", "draft_bytes")
+    __slots__ = ("place", "capacity_bytes", "allocated_bytes", "reserved_bytes", "pinned_bytes", "releasable_bytes", "fragmented_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "page_bytes", "blocks", "moved_bytes", "copied_bytes", "spilled_bytes", "heap_bytes", "history_bytes", "draft_bytes", "index_bytes")
     PLACE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class PlaceStats(_message.Message):
     HEAP_BYTES_FIELD_NUMBER: _ClassVar[int]
     HISTORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     DRAFT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    INDEX_BYTES_FIELD_NUMBER: _ClassVar[int]
     place: str
     capacity_bytes: int
     allocated_bytes: int
@@ -57,7 +58,8 @@ class PlaceStats(_message.Message):
     heap_bytes: int
     history_bytes: int
     draft_bytes: int
-    def __init__(self, place: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., releasable_bytes: _Optional[int] = ..., fragmented_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., peak_reserved_bytes: _Optional[int] = ..., page_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., moved_bytes: _Optional[int] = ..., copied_bytes: _Optional[int] = ..., spilled_bytes: _Optional[int] = ..., heap_bytes: _Optional[int] = ..., history_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ...) -> None: ...
+    index_bytes: int
+    def __init__(self, place: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., releasable_bytes: _Optional[int] = ..., fragmented_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., peak_reserved_bytes: _Optional[int] = ..., page_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., moved_bytes: _Optional[int] = ..., copied_bytes: _Optional[int] = ..., spilled_bytes: _Optional[int] = ..., heap_bytes: _Optional[int] = ..., history_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ...) -> None: ...
 
 class PinsRequest(_message.Message):
     __slots__ = ("place", "page_token")

@@ -49,7 +49,7 @@ class LeaseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class BeginDraftRequest(_message.Message):
-    __slots__ = ("set", "tag", "writers", "rank", "timeout_seconds", "dtype", "lease")
+    __slots__ = ("set", "tag", "writers", "rank", "timeout_seconds", "dtype", "lease", "process_age_seconds", "client_age_seconds")
     SET_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,8 @@ class BeginDraftRequest(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     set: _tensor_service_pb2.PublishRequest
     tag: str
     writers: int
@@ -64,7 +66,9 @@ class BeginDraftRequest(_message.Message):
     timeout_seconds: float
     dtype: _tensor_pb2.DType
     lease: LeaseRequest
-    def __init__(self, set: _Optional[_Union[_tensor_service_pb2.PublishRequest, _Mapping]] = ..., tag: _Optional[str] = ..., writers: _Optional[int] = ..., rank: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ...) -> None: ...
+    process_age_seconds: float
+    client_age_seconds: float
+    def __init__(self, set: _Optional[_Union[_tensor_service_pb2.PublishRequest, _Mapping]] = ..., tag: _Optional[str] = ..., writers: _Optional[int] = ..., rank: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ..., process_age_seconds: _Optional[float] = ..., client_age_seconds: _Optional[float] = ...) -> None: ...
 
 class PutDraftRequest(_message.Message):
     __slots__ = ("lease", "parts")

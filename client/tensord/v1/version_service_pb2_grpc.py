@@ -192,8 +192,7 @@ class VersionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def EndLease(self, request, context):
-        """Ends a lease, if it has not ended. A writer that has not finished, or still waits, thereby
-        ends its draft.
+        """Ends a lease, if it has not ended. A writer thereby ends its draft, unless that is committed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

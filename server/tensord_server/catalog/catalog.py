@@ -3,10 +3,10 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 
-from tensord.errors import NotFound
+from tensord.errors import Conflict, NotFound
 from tensord_server.catalog.changes import Change, Contents, Follower
 from tensord_server.catalog.frozen import Frozen
 from tensord_server.catalog.rewrites import Expiry
@@ -61,7 +61,7 @@ class Catalog(State):
                     f"{', '.join(map(str, known[:_REVISIONS_NAMED]))}{' and more' * more}. "
                     "Publish with keep=N to retain more"
                 )
-            return self._freezer.use(self._freezer.newest(prefix, *newest))
+            return self._freezer.use(self._freezer.newest(prefix, newest))
 
     def reuse(self, version: Frozen) -> Frozen:
         """Adds a user to a version that has one."""
@@ -115,7 +115,13 @@ class Catalog(State):
             return min(names, self._prefixes.soonest())
 
     def expire(self, now: float) -> None:
-        """Removes what is due by this time, at one revision."""
+        """Removes the sets that are due by this time, each whole, and then the names that are."""
+        with self._lock:
+            due = self._prefixes.due(now)
+        for prefix in due:
+            with self.transaction() as transaction, suppress(Conflict):  # It has a cluster set.
+                if (record := self.record(prefix)) and (record.expires or math.inf) <= now:
+                    transaction.drop_all(prefix, itself=False)
         (expiry := Expiry(now)).over(self.under("").leaves)
         with self.transaction() as transaction:
             transaction.expire(expiry)

@@ -14,6 +14,8 @@ from tensord.results import VersionInfo
 from tensord_server.catalog.leaves import Leaf, Names
 from tensord_server.memory.holders import Holder, Ledger
 
+Nested = Mapping[str, tuple[Mapping[str, str], int]]  # The attrs and `keep` of the sets inside one.
+
 
 class Retained(NamedTuple):
     """A version at one moment. It keeps no holder alive."""
@@ -21,6 +23,7 @@ class Retained(NamedTuple):
     revision: int
     names: Names
     attrs: Mapping[str, str]
+    nested: Nested = {}  # noqa: RUF012  It never changes.
 
     def info(self, prefix: str) -> VersionInfo:
         """It visits every member."""
@@ -36,6 +39,7 @@ class Frozen:
     revision: int
     names: Names  # A copy replaces holders in it, but every name keeps its leaf and its position.
     attrs: Mapping[str, str]
+    nested: Nested = field(default_factory=dict)
     users: int = 0  # A set's history is one, and so is each reader.
     is_retained: bool = False
     # Those that had a live mapping when it froze. Whoever froze it must give it copies.
@@ -48,7 +52,7 @@ class Frozen:
         return f"{self.prefix}@{self.revision}"
 
     def now(self) -> Retained:
-        return Retained(self.revision, self.names, self.attrs)
+        return Retained(self.revision, self.names, self.attrs, self.nested)
 
     def has(self, holder: Holder) -> bool:
         return any(holder in leaf.holders for leaf in self.names.leaves)
@@ -67,12 +71,12 @@ class Freezer:
     def of(self, prefix: str) -> list[Frozen]:
         return self._by_prefix.get(prefix, [])
 
-    def newest(self, prefix: str, revision: int, names: Names, attrs: Mapping[str, str]) -> Frozen:
+    def newest(self, prefix: str, present: Retained) -> Frozen:
         """The version that these present names make, for `use`."""
         for version in self.of(prefix):
-            if version.revision == revision and not version.mapped:
+            if version.revision == present.revision and not version.mapped:
                 return version
-        return Frozen(prefix, revision, names, attrs)
+        return Frozen(prefix, *present)
 
     def use(self, version: Frozen) -> Frozen:
         """For its first user this visits every holder, and they must all be alive."""

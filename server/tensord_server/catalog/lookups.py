@@ -1,5 +1,6 @@
 """The catalog's data with its lock, and the lookups. Each lookup is of one moment."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -97,6 +98,13 @@ class Lookups:
             found = above if above in sets else found
         return found
 
+    def timed_set_over(self, prefix: str) -> str | None:
+        """Returns the outermost set with a deadline that is this prefix, or covers it."""
+        if self._prefixes.soonest() == math.inf:
+            return None
+        records = ((above, self.record(above)) for above in reversed(list(prefixes(prefix))))
+        return next((above for above, record in records if record and record.expires), None)
+
     def sets_at(self, prefix: str) -> list[str]:
         """Those that the prefix covers."""
         with self._lock:
@@ -122,6 +130,12 @@ class Lookups:
             wanted = sorted(older) if prefix is None else [prefix]
             return [version for one in wanted for version in older.get(one, ())]
 
+    def revisions(self, prefix: str) -> list[int]:
+        """Returns those of a set's versions that no change can amend, newest first."""
+        with self._lock:
+            record, older = self.record(prefix), [one.revision for one in self.older(prefix)]
+            return [record.revision, *older] if record and record.version else older
+
     def history(self) -> list[tuple[str, Retained]]:
         """`older` for all sets, as they are now."""
         with self._lock:
@@ -134,7 +148,9 @@ class Lookups:
             if not (revision := self.set_revision(prefix, names)):
                 hint = "fetch() reads that tensor" if prefix in self else "check its spelling"
                 raise NotFound(f"nothing lies under the prefix {prefix!r}; {hint}")
-            return Retained(revision, names, record.attrs if record else {})
+            sets = self._prefixes.sets
+            nested = {p: (sets[p].attrs, sets[p].keep) for p in self._prefixes.sets_under(prefix)}
+            return Retained(revision, names, record.attrs if record else {}, nested)
 
     def name_revision(self, name: str) -> int:
         entry = self.find(name)

@@ -29,6 +29,7 @@ class Commit:
     sets: Mapping[str, tuple[SetRecord, list[int]] | None] = field(default_factory=dict)
     removals: Mapping[str, int] = field(default_factory=dict)  # 0: it has none any more.
     grown: Sequence[Holder] = ()
+    lods_kept: Sequence[str] = ()  # The names whose rows have only the offsets that are added.
     spaces: Mapping[str, Policy | None] | None = None  # None for a prefix: it is no space any more.
 
 

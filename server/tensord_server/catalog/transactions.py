@@ -5,8 +5,11 @@ leaves, taking references on its holders, and letting go of those that it replac
 is freezing a version, which takes its references at one moment: some 5 ms for 100,000 members.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
+from tensord.errors import InvalidArgument
 from tensord_server.catalog.changes import Change
 from tensord_server.catalog.entries import Entry, SetRecord, Status
 from tensord_server.catalog.frozen import Frozen
@@ -19,6 +22,7 @@ from tensord_server.catalog.table import Run
 from tensord_server.catalog.versions import Version
 from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
+from tensord_server.tensors.tensor import Tensor
 
 
 class Transaction:
@@ -68,8 +72,18 @@ class Transaction:
         added = [Leaf.single(name, entry) for name, entry in entries.items()]
         removed = [Leaf.single(name, catalog.get(name)) for name in entries]
         if (recorder := catalog.recorder) is not None:
-            self._commit = Commit(rows=recorder.encode(added), grown=list(growths))
-        revision = self._begin(0, 0)
+            self._commit = commit = Commit(grown=list(growths), lods_kept=(kept := list[str]()))
+            rows = []
+            for name, entry in entries.items():
+                if isinstance(old := catalog.get(name).tensor, Tensor) and old.lod:
+                    lod = tuple(
+                        x[len(had) :] for x, had in zip(entry.tensor.lod, old.lod, strict=True)
+                    )
+                    entry = replace(entry, tensor=replace(entry.tensor, lod=lod))
+                    kept.append(name)
+                rows.append(Leaf.single(name, entry))
+            commit.rows = recorder.encode(rows)
+        revision = self._begin(0, 0, texts=entries.keys())
         for name, entry in entries.items():
             assert entry.holder is not None
             if entry.holder in growths:
@@ -102,15 +116,17 @@ class Transaction:
                 leaf.alias((holder,))
         self._end(Change(revision, (name,), written=holder))
 
-    def renew(self, renewal: Renewal) -> int:
+    def renew(self, renewal: Renewal, *, itself: bool = True) -> int:
         """Gives all that the prefix covers the new deadline. Returns how many names those are."""
         catalog, prefix, prefixes = self._catalog, renewal.prefix, self._catalog._prefixes
         catalog.check_unshared(parent(prefix))
         self._check_unshared(prefix, Names(), replacing=True)
-        leaves, sets = renewal.over(catalog.covered(prefix)), catalog.sets_at(prefix)
-        if (commit := self._recording()) and catalog.recorder:
-            commit.rows = catalog.recorder.encode(leaves)
-        revision, own = self._begin(0, 0, texts=self._attrs_of(sets)), int(prefix in catalog)
+        names = catalog.covered(prefix) if itself else catalog.under(prefix)
+        leaves, sets = renewal.over(names), catalog.sets_at(prefix)
+        pending = self._commit  # That of a version which this transaction is about to bind.
+        self._commit = Commit(rows=catalog.recorder.encode(leaves)) if catalog.recorder else None
+        revision = self._begin(0, 0, texts=self._attrs_of(sets))
+        own = int(itself and prefix in catalog)
         if own:
             catalog._table.replace(prefix, prefix + "\0", leaves[:1])
         if leaves[own:]:
@@ -118,7 +134,27 @@ class Transaction:
         for one in sets:
             prefixes.renew(one, renewal.expires)
         self._end(Change(revision, (), [prefix], expires=renewal.expires, renewed=leaves))
+        self._commit = pending
         return len(Names(leaves))
+
+    def renew_sets_over(self, names: Iterable[str], expires: float | None) -> None:
+        """Gives a deadline that is meant for some names to their sets, which expire whole."""
+        catalog = self._catalog
+        if expires is None or not catalog._prefixes.sets:
+            return
+        timed = set()
+        for above, group in itertools.groupby(names, parent):
+            if (prefix := catalog.timed_set_over(above)) is not None:
+                timed.add(prefix)
+            elif (prefix := catalog.set_over(above)) is not None:
+                for name in group:
+                    if (entry := catalog.find(name)) is not None and entry.expires is None:
+                        raise InvalidArgument(
+                            f"{name!r} is a member of the set {prefix!r}, which has no ttl and "
+                            f"can only expire whole; give it one with touch({prefix!r}, ttl=...)"
+                        )
+        for prefix in timed:
+            self.renew(Renewal(prefix, expires), itself=False)
 
     def set_space(self, prefix: str, policy: Policy | None) -> None:
         """None removes it."""
@@ -186,15 +222,18 @@ class Transaction:
         outcome = merge.over(present := catalog.under(prefix))
         gone, is_new = Names(outcome.removed), as_set and catalog.record(prefix) is None
         growth = added.heap_bytes - gone.heap_bytes
-        keep, older, more = self._succession(version, present) if as_set else (1, [], 0)
+        keep, older, more = self._succession(version) if as_set else (1, [], 0)
         count = len(added) - len(gone) + is_new + more
         if commit := self._recording():
             commit.dropped += merge.dropped
         revision = self._begin(count, growth, prefix if is_new else "", _texts(version.attrs))
         self._take_up(version, outcome.gaining, revision)
         catalog._table.replace(outcome.low, outcome.high, outcome.leaves)
-        if as_set:  # Other members keep the record for as long as they last.
-            expires = version.binding.expires if len(present) == len(gone) else None
+        if as_set:
+            before = catalog.record(prefix)
+            is_all = len(present) == len(gone)  # Else the other names keep a new set alive.
+            expires = version.binding.expires if is_all else None
+            expires = expires or (before.expires if before else None)
             record = SetRecord(version.attrs, expires, revision, keep=keep)
             catalog._prefixes.put(prefix, record, revision, older)
         for holder in added.aliased() if source else ():
@@ -249,6 +288,8 @@ class Transaction:
         catalog, table = self._catalog, self._catalog._table
         if catalog.shared:
             catalog.check_unshared(parent(name))
+        if (timed := catalog.timed_set_over(parent(name))) is not None:
+            entry.binding.expires = catalog._prefixes.sets[timed].expires
         added, old = Leaf.single(name, entry), table.get(name)
         removed, growth = ([], heap_bytes(name)) if old is None else ([Leaf.single(name, old)], 0)
         if renamed is not None:
@@ -282,13 +323,16 @@ class Transaction:
         added, under = version.members if version else Names(), catalog.under(prefix)
         gone = Names([*under.leaves, *([Leaf.single(prefix, itself)] if itself else ())])
         is_new = version is not None and catalog.record(prefix) is None
-        keep, older, more = self._succession(version, under) if version else (1, [], 0)
+        keep, older, more = self._succession(version) if version else (1, [], 0)
         count = len(added) + is_new + more - len(gone) - len(prefixes.sets_under(prefix))
         growth = added.heap_bytes - under.heap_bytes - (heap_bytes(prefix) if itself else 0)
         if commit := self._recording():
             commit.cleared, commit.bound_at = prefix, shared_at or 0
             commit.dropped += [prefix] * (itself is not None)
-        texts = _texts(version.attrs) if version else ()
+        texts = _texts(version.attrs) if version else []
+        for nested, (attrs, _) in version.nested.items() if version else ():
+            texts += [nested, *_texts(attrs)]
+            count += 1
         revision = self._begin(count, growth, prefix if is_new else "", texts)
         if version is not None:
             self._take_up(version, added.leaves, shared_at or revision)
@@ -300,12 +344,14 @@ class Transaction:
         if version is not None:
             record = SetRecord(version.attrs, expires, shared_at or revision, version.id, keep)
             prefixes.put(prefix, record, revision, older)
+            for nested, (attrs, keep) in version.nested.items():
+                prefixes.put(nested, SetRecord(attrs, expires, revision, keep=keep), revision)
         if not added:
             prefixes.note_removal([parent(prefix)], revision, of_names=bool(gone))
         self._end(Change(revision, (), [prefix], added.leaves, gone.leaves, expires=expires))
         return revision
 
-    def _succession(self, version: Version, present: Names) -> tuple[int, list[Frozen], int]:
+    def _succession(self, version: Version) -> tuple[int, list[Frozen], int]:
         """The set's `keep` and older versions once this is its newest, and the names that adds.
 
         A set that becomes a cluster set starts its history anew.
@@ -314,8 +360,7 @@ class Transaction:
         record, before = catalog.record(prefix), catalog.older(prefix)
         keep, older = version.keep or (record.keep if record else 1), []
         if keep > 1 and record and bool(record.version) == bool(version.id):
-            revision = catalog.set_revision(prefix, present)
-            last = catalog._freezer.newest(prefix, revision, present, record.attrs)
+            last = catalog._freezer.newest(prefix, catalog.newest(prefix))
             older = [last, *before[: keep - 2]]
             if (commit := self._recording()) and catalog.recorder:
                 commit.retained = last, catalog.recorder.encode(last.names.leaves)

@@ -1,11 +1,15 @@
 """One publication of a set, local or shared. It is built with no lock held, and bound whole."""
 
+import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tensord.errors import InvalidArgument
 from tensord_server.catalog.entries import Binding, Entry
-from tensord_server.catalog.leaves import Names
+from tensord_server.catalog.frozen import Nested, Retained
+from tensord_server.catalog.leaves import Names, Row
+from tensord_server.catalog.names import check_name
+from tensord_server.memory.holders import Holder
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.tensor import Blank, Tensor
 
@@ -20,6 +24,7 @@ class Version:
     binding: Binding
     id: str = ""  # A cluster set's is random, and the same on every server.
     keep: int | None = None  # See `SetRecord.keep`. None: as before.
+    nested: Nested = field(default_factory=dict)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each with its key, in their order."""
@@ -39,6 +44,25 @@ class Version:
 
         rows = ((name, fitted(name, entry), holder) for name, entry, holder in self.members.rows())
         return replace(self, members=Names.of(rows, self.members.aliased()))
+
+
+def rebound(old: Retained, source: str, prefix: str, expires: float | None = None) -> Version:
+    """Returns a version on an older one's holders, to be bound at the same prefix or another."""
+    binding, entries = Binding(expires), dict[Entry, Entry]()
+
+    def row(name: str, entry: Entry, holder: Holder | None) -> Row:
+        if entry not in entries:
+            entries[entry] = Entry(entry.tensor, None, binding).untracked()
+        return (
+            name if source == prefix else check_name(prefix + name[len(source) :]),
+            entries[entry],
+            holder,
+        )
+
+    # A holder that a live name has may gain an alias at any moment, so it counts as aliased.
+    aliased = old.names.aliased() | {h for h in old.names.holders() if h.refs > h.frozen + 1}
+    members = Names.of(itertools.starmap(row, old.names.rows()), aliased)
+    return Version(prefix, members, old.attrs, binding, nested=old.nested)
 
 
 def check_declared(name: str, declared: Blank | None, value: Tensor | Blank | Incoming) -> None:

@@ -24,6 +24,8 @@ def du(
     """Show the memory that a prefix holds, and each of its children, largest first."""
     with client.connect() as store:
         found = store.usage(prefix, max_children=MAX_CHILDREN)
+        if prefix and not any(found[1:6]) and all(x.prefix != found.prefix for x in store.spaces()):
+            store.touch(prefix)  # It raises NotFound, unless that is a set with nothing here.
     children = sorted(found.children.values(), key=lambda child: -child.held_bytes)
     header = ("PREFIX", "TENSORS", "HELD", "HISTORY", "DRAFTS", "DELETED")
     rows = [(x.prefix, f"{x.tensors:,}", *map(format_size, x[2:6])) for x in (*children, found)]

@@ -5,13 +5,14 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from tensord.errors import InvalidArgument, TensordError, Unavailable
 from tensord.v1.tensor_service_pb2 import HelloRequest
 from tensord_server.cluster.etcd import TIMEOUT_S, Etcd, Put, Refused
 from tensord_server.cluster.mirror import RETRY_S, Mirror
 from tensord_server.cluster.peers import Peers
-from tensord_server.cluster.view import ORIGIN, Member, server_key, to_json
+from tensord_server.cluster.view import ORIGIN, ORIGIN_CHARS, Member, server_key, to_json
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,13 @@ class Membership:
             self._thread.join()
         with suppress(Unavailable), self._mirror.reaching():
             if self._lease:
+                key, leaving = server_key(self.address), Member(self._instance, self._lease, True)
+                if (view := self._mirror.view).servers.get(self.address) == replace(
+                    leaving, is_leaving=False
+                ):
+                    self._etcd.transact(
+                        view.as_it_is(key), [Put(key, to_json(leaving), self._lease)]
+                    )
                 self._etcd.revoke(self._lease)
 
     def _run(self) -> None:
@@ -94,7 +102,9 @@ class Membership:
             if earlier and earlier.lease != self._lease:
                 self._etcd.revoke(earlier.lease)
             if not view.origin:
-                self._etcd.transact(view.as_it_is(ORIGIN), [Put(ORIGIN, secrets.token_hex(8))])
+                self._etcd.transact(
+                    view.as_it_is(ORIGIN), [Put(ORIGIN, secrets.token_hex(ORIGIN_CHARS // 2))]
+                )
             member = to_json(Member(self._instance, self._lease))
             revision = self._etcd.transact((), [Put(key, member, self._lease)])
         self._has_joined = True

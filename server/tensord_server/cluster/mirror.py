@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from tensord.errors import Unavailable
-from tensord_server.cluster.etcd import Compacted, Etcd, Refused, Stored
+from tensord_server.cluster.etcd import Compacted, Etcd, Put, Refused, Stored
 from tensord_server.cluster.view import CLOCK, View
 
 RETRY_S = 0.25
@@ -25,6 +25,7 @@ class Mirror:
         """`on_change` gets the old view and the new, ahead of the calls that wait for it."""
         self.view = View()
         self.failure = _NOT_YET  # Empty while it can.
+        self.resumed_at = 0  # The clock when etcd was last found anew, perhaps after a restore.
         self._etcd = etcd
         self._on_change = on_change
         self._changed = threading.Condition()
@@ -67,6 +68,18 @@ class Mirror:
             self._expire()
         return self.view
 
+    def clock_puts(self, view: View, clock: int, issued: int) -> list[Put]:
+        """Returns the writes that raise the clock and issue a revision.
+
+        The first commit since etcd was found anew notes a gap, because a restore may have lost
+        versions in it. A server that holds one then knows that nobody has deleted it.
+        """
+        is_first = view.last_revision == self.resumed_at
+        puts = [Put(CLOCK, str(clock))]
+        if is_first or issued != clock:
+            puts.append(view.gaps_after(clock if is_first else None, issued))
+        return puts
+
     def catch_up(self, revision: int) -> View:
         """A view at this revision, of a change in the namespace, or later."""
         with self._changed:
@@ -101,12 +114,14 @@ class Mirror:
             self.failure = cause
             self._etcd.end_watch()
 
-    def _read(self) -> None:
+    def _read(self, *, is_anew: bool = False) -> None:
         """A revision below the one known beforehand means that etcd was wiped or restored."""
-        known = self.view.revision
+        known, clock = self.view.revision, self.view.last_revision
         revision, keys = self._etcd.read_all()
         view = View().after(keys, revision)
         with self._changed:
+            if is_anew or revision < known or view.last_revision < clock:
+                self.resumed_at = view.last_revision
             is_overtaken = known <= revision < self.view.revision  # By the watch, meanwhile.
             if not is_overtaken and view != self.view:
                 self._set(view)
@@ -133,7 +148,7 @@ class Mirror:
     def _reconnect(self) -> bool:
         try:
             with self._reading:
-                self._read()
+                self._read(is_anew=True)
         except Unavailable as error:
             if self.failure in ("", _NOT_YET):
                 log.warning("%s; until it is back, this server serves only its own tensors", error)

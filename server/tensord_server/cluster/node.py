@@ -53,7 +53,7 @@ class Node:
         self._peers = peers = Peers(peer_token, peer_tls)
         self.replicas = replicas = Replicas(store)
         self.mirror = mirror = Mirror(etcd, self._on_change)
-        self.pulls = pulls = Pulls(store.pool, replicas, mirror, peers, woken.set)
+        self.pulls = pulls = Pulls(store, replicas, mirror, peers, woken.set)
         self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)
         self._reconciler = reconciler = Reconciler(
             etcd, mirror, membership, replicas, pulls, lease_s, woken
@@ -90,7 +90,10 @@ class Node:
 
 def _log_news(before: View, view: View) -> None:
     for address in before.servers.keys() - view.servers.keys():
-        log.warning("%s has left the cluster", address)
+        if before.servers[address].is_leaving:
+            log.info("%s has left the cluster", address)
+        else:
+            log.warning("%s has left the cluster, since its lease has ended", address)
     for prefix, record in view.sets.items():
         was = before.state(before.sets[prefix]) if prefix in before.sets else "ok"
         if (state := view.state(record)) != was:

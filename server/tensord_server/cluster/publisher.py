@@ -28,7 +28,7 @@ from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.reconciler import Reconciler
-from tensord_server.cluster.replicas import Replica, Replicas
+from tensord_server.cluster.replicas import LOST_AND_FOUND, Replica, Replicas
 from tensord_server.cluster.view import CLOCK, Record, View, draft_key, set_key, state_key, to_json
 from tensord_server.memory.place import Place
 from tensord_server.store.drafts import Draft, check_attrs
@@ -66,6 +66,8 @@ class Publisher:
         replicas = request.replicas or 0
         if not 1 <= replicas <= MAX_REPLICAS:
             raise InvalidArgument(f"replicas must be 1 to {MAX_REPLICAS}, not {replicas}")
+        if prefix.partition("/")[0] == LOST_AND_FOUND:
+            raise InvalidArgument(f"{LOST_AND_FOUND!r} is reserved; choose another prefix")
         if request.merge:
             raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")
         check_attrs(request.attrs)
@@ -97,8 +99,9 @@ class Publisher:
         )
         base = last.version if last and len(view.servers) > 1 else ""
         with self._drafting(record), ExitStack() as encoder:
-            with Draft(pool, members, Attrs(request.attrs)) as draft:
+            with Draft(pool, members, Attrs(request.attrs)) as draft, ExitStack() as sealed:
                 draft.put([place.name] * len(members.values), receiver)
+                sealed.enter_context(self._replicas.sealing(draft.holders))
                 with draft.reading():
                     seal(tensors := members.on(draft.holders))
                 digests = {key: tensor.holder.digest for key, tensor in tensors.items()}
@@ -189,15 +192,18 @@ class Publisher:
                 lease = self._etcd.grant(ttl_s) if ttl_s else 0
             # Above the clock and the local revisions too, as a waiting reader's `after` may be one.
             floor = max(view.last_revision, self._store.catalog.revision)
+            issued = max(floor + 1, time.time_ns() // 1000)
             record = replace(
                 draft,
-                revision=max(floor + 1, time.time_ns() // 1000),
+                revision=issued,
+                since=view.sets[prefix].since if prefix in view.sets else issued,
                 lease=lease,
                 expires=time.time() + ttl_s if ttl_s else 0.0,
             )
             states = (state_key(version, replica) for replica in replicas[: draft.replicas])
             unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *states)
-            puts = [Put(set_key(prefix), to_json(record), lease), Put(CLOCK, str(record.revision))]
+            puts = [Put(set_key(prefix), to_json(record), lease)]
+            puts += self._mirror.clock_puts(view, issued, issued)
             with self._deciding():
                 revision = self._etcd.transact(unchanged, puts, [draft_key(version)])
             if revision is not None:

@@ -20,21 +20,24 @@ from tensord.errors import NotFound, TensordError, Unavailable
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.replicas import Replica, Replicas
+from tensord_server.cluster.room import shed
 from tensord_server.cluster.sources import Sources, Unwanted
 from tensord_server.cluster.transfers import Transfer
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.place import Place
-from tensord_server.memory.pool import Pool
+from tensord_server.memory.place import Fragmented, Place
+from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import Target
 from tensord_server.rpc import decode
 from tensord_server.store.deltas import Deltas
 from tensord_server.store.drafts import Draft, check_attrs
+from tensord_server.store.store import Store
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.tensor import on_holder
 
 CAUSES = ("read", "replica", "follow", "repair")
 _CALLER_CHECK_S = 0.25
+_REVISIONS_NAMED = 16
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ log = logging.getLogger(__name__)
 class Pulls:
     def __init__(
         self,
-        pool: Pool,
+        store: Store,
         replicas: Replicas,
         mirror: Mirror,
         peers: Peers,
@@ -53,7 +56,8 @@ class Pulls:
         self.pulled_bytes = self.pulled_for_bytes = self.reused_bytes = self.mismatches = 0
         self.seconds = 0.0
         self.failed_at: dict[str, float] = {}  # By version, on the monotonic clock.
-        self._pool = pool
+        self._store = store
+        self._pool = store.pool
         self._replicas = replicas
         self._mirror = mirror
         self._peers = peers
@@ -82,7 +86,12 @@ class Pulls:
                 raise Unavailable("the caller has gone")
         if (error := job.exception()) is not None:
             kind = type(error) if isinstance(error, TensordError) else TensordError
-            raise kind(f"cannot pull {record.prefix!r}: {error}")
+            left = self._store.catalog.revisions(record.prefix)[:_REVISIONS_NAMED]
+            rest = (
+                f". This server still has the revisions {', '.join(map(str, left))}; read one "
+                "with revision=, or roll back to it"
+            )
+            raise kind(f"cannot pull {record.prefix!r}: {error}" + (rest if left else ""))
 
     def stop(self) -> None:
         with self._changed:
@@ -105,10 +114,8 @@ class Pulls:
             log.warning("cannot pull %r: %s", record.prefix, error, exc_info=is_ours)
             with self._changed:
                 self.failed[cause] += 1
-                self.failed_at[record.version] = time.monotonic()
-            # A stop or an outage is no reason to give up what the next try can build on.
-            if record.revision and not self._stopped and not self._mirror.failure:
-                self._replicas.drop_replaced(record.prefix, orphan_too=False)
+                if not self._mirror.failure:  # An outage of etcd says nothing of the next try.
+                    self.failed_at[record.version] = time.monotonic()
             raise
         finally:
             with self._changed:
@@ -126,8 +133,10 @@ class Pulls:
         )
         place.check_fits(record.nbytes)
         sources = Sources(self._mirror, self._peers, record)
-        while (nbytes := self._try(record, place, sources, cause, started)) is None:
-            continue
+        with Scope(self._pool) as scope:
+            self._store.evictor.spare(scope, [prefix])
+            while (nbytes := self._try(record, place, sources, cause, started)) is None:
+                continue
         sizes = format_size(nbytes), format_size(record.nbytes)
         level = logging.INFO if cause == "repair" else logging.DEBUG
         log.log(level, "pulled %r (%s), transferring %s of %s", prefix, cause, *sizes)
@@ -135,7 +144,7 @@ class Pulls:
     def _try(
         self, record: Record, place: Place, sources: Sources, cause: str, started: float
     ) -> int | None:
-        """Returns the bytes transferred, or None if the manifest was not the publisher's."""
+        """Returns the bytes transferred, or None if it must start over."""
         prefix, (described_by, manifest) = record.prefix, sources.manifest()
         failed_before, deltas = sources.failures.copy(), Deltas(self._pool)
         members = decode.members(prefix, manifest.set)
@@ -146,15 +155,22 @@ class Pulls:
             reused = {number: kept[key] for number, key in enumerate(keys) if key in kept}
             lacking = {k: v for k, v in zip(keys, members.values, strict=True) if k not in kept}
             nbytes = sum(value.nbytes for value in lacking.values())
-            # History would go with the replaced version, so it is spilled instead, if it can be.
-            can_spill = record.keep > 1 and place.disk is not None
-            if place.allocator.allocated_bytes + nbytes > place.sure_bytes and not can_spill:
-                self._replicas.drop_replaced(prefix, orphan_too=True)
+            sizes = [place.allocator.aligned(value.nbytes) for value in lacking.values()]
+            make_room = partial(
+                shed, self._store, self._replicas, record, place, set(kept.values())
+            )
+            make_room(sum(sizes))
             place.warm_up(nbytes)
             transfer = Transfer(record, sources, digests, deltas, self._count_mismatch)
             with Draft(self._pool, members, attrs) as draft:
                 fill = partial(self._fill, record, transfer, lacking)
-                draft.put([place.name] * len(lacking), fill, reused)
+                try:
+                    draft.put([place.name] * len(lacking), fill, reused)
+                except Fragmented:  # Readers' pins keep Compact from filling the place.
+                    spare_bytes = int(place.allocator.capacity_bytes - place.sure_bytes)
+                    if make_room(place.free_bytes + spare_bytes):
+                        return None
+                    raise
                 version = Replica(draft.finish(id=record.version, keep=record.keep), deltas)
                 if record.digest not in ("", version.digest):
                     sources.failures = failed_before  # The others were held to wrong digests.

@@ -9,14 +9,25 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from tensord.errors import Conflict, NotFound, Unavailable
 from tensord_server.cluster.etcd import MAX_TRANSACTION_ITEMS, Etcd, Put
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.pulls import Pulls
-from tensord_server.cluster.replicas import Replicas
-from tensord_server.cluster.view import DECLINED, HELD, draft_key, server_key, set_key, state_key
+from tensord_server.cluster.replicas import Replica, Replicas
+from tensord_server.cluster.view import (
+    CLOCK,
+    DECLINED,
+    HELD,
+    View,
+    draft_key,
+    server_key,
+    set_key,
+    state_key,
+    to_json,
+)
 
 _DECLINED_LEASES = 2
 _REPORT_WAIT_S = 1.0  # A server that has just pulled a set may not have told etcd yet.
@@ -140,11 +151,40 @@ class Reconciler:
                 del failed_at[version]
         bound, held = self._replicas.bound(), self._replicas.ids()
         for prefix, record in view.sets.items():
-            if record.version in held:
+            if prefix in bound and bound[prefix].outdates(record):
+                self._reinstate(bound[prefix], view)
                 continue
-            if record.version in failed_at and (prefix not in bound or bound[prefix].is_orphan):
+            if record.version in held or record.version in failed_at:
+                continue
+            if not view.replicas(record.version):
                 continue
             if prefix in bound:
                 self._pulls.start(record, "follow")
             elif self._membership.address in view.repairers(record):
                 self._pulls.start(record, "repair")
+
+    def _reinstate(self, replica: Replica, view: View) -> None:
+        """Names a version the newest again, after a restore of etcd has brought back an older."""
+        version, older = replica.version, view.sets[replica.prefix]
+        record = replace(
+            older,
+            version=version.id,
+            publisher=self._membership.address,
+            tensors=len(version.members),
+            nbytes=sum(holder.nbytes for holder in set(replica.holders())),
+            revision=replica.revision,
+            keep=version.keep or older.keep,
+            digest=replica.digest,
+            base="",
+            lease=0,
+            expires=0.0,
+        )
+        clock = max(view.last_revision, record.revision, time.time_ns() // 1000) + 1
+        key = set_key(record.prefix)
+        puts = [Put(key, to_json(record)), *self._mirror.clock_puts(view, clock, record.revision)]
+        self.report()
+        with self._mirror.reaching():
+            revision = self._etcd.transact(view.as_it_is(CLOCK, key), puts)
+        if revision is not None:
+            log.warning("etcd had lost the newest %r, which is now reinstated", record.prefix)
+            self._mirror.catch_up(revision)

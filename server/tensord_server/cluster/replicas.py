@@ -3,8 +3,9 @@
 A version is staged first: other servers can pull it, but no name is bound to it. It is bound once
 etcd names it the newest, in one commit that drops the version before it.
 
-A bound version that etcd knows nothing of, as after a start on the wrong etcd, is an orphan. It may
-be the last copy, so it stays until a later one is named or it is deleted here.
+A bound version that etcd knows nothing of, as after a restore or a start in the wrong cluster, is
+an orphan. It may be the last copy, so only a user's publish or delete removes it. If it is in the
+way of another set, it moves under `lost+found/`, and back once it is in its own cluster.
 """
 
 import logging
@@ -12,12 +13,13 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensord.errors import Conflict, NotFound, TensordError
 from tensord.v1.cluster_service_pb2 import Manifest
 from tensord_server.catalog import Binding, Version, check_revision
 from tensord_server.catalog.names import overlap
+from tensord_server.catalog.versions import rebound
 from tensord_server.cluster.digests import (
     DIGEST_BYTES,
     digests_of,
@@ -26,13 +28,16 @@ from tensord_server.cluster.digests import (
     version_digest,
 )
 from tensord_server.cluster.manifests import distinct, manifest_of
-from tensord_server.cluster.view import View
+from tensord_server.cluster.view import Record, View, origin_of
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
 from tensord_server.store.deltas import Deltas
 from tensord_server.store.reads import Reading, Readings
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import Tensor
+
+LOST_AND_FOUND = "lost+found"
+_MOVING = "moving"  # The id of a set that is partway through a move.
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +49,7 @@ class Replica:
     version: Version
     deltas: Deltas | None = None  # From the base that its record names.
     is_own: bool = False  # It was published here, and so replaces this server's local names.
-    is_replaced: bool = False
+    successor: Record | None = None  # The last that etcd has named in its place.
     is_orphan: bool = False  # etcd knows nothing of it.
     is_leaving: bool = False  # It will be dropped once the calls on it have ended.
     id: str = field(init=False)
@@ -54,6 +59,15 @@ class Replica:
     def __post_init__(self) -> None:
         self.id, self.prefix = self.version.id, self.version.prefix
         self.digest = version_digest(self.version)
+
+    @property
+    def revision(self) -> int:
+        return self.version.binding.revision
+
+    def outdates(self, record: Record) -> bool:
+        """Says whether etcd has lost this version, and names an older one of the same set."""
+        is_later = self.is_orphan and self.revision > record.revision
+        return is_later and origin_of(self.id) == origin_of(record.version)
 
     def holders(self) -> list[Holder]:
         return list(self.version.members.holders())
@@ -69,15 +83,17 @@ class Replicas:
         self._versions: dict[str, Replica] = {}
         self._sealed: Counter[Holder] = Counter()  # How often the replicas have each.
         self._view = View()
+        self._origins: set[str] = set()  # Those that this server's etcd has had.
         self._readers: Counter[str] = Counter()  # By prefix.
         self._unread = threading.Condition(self._lock)
         self.damaged = 0  # The copies dropped for that.
         for prefix, record in catalog.contents().sets.items():
-            if record.version:
-                binding = Binding(None, record.revision)
-                version = Version(
-                    prefix, catalog.under(prefix), record.attrs, binding, record.version
-                )
+            if record.version == _MOVING or record.version in self._versions:
+                with catalog.transaction() as transaction:  # The last server died in a move.
+                    transaction.replace_shared(prefix, None)
+            elif record.version:
+                terms = record.attrs, Binding(None, record.revision), record.version, record.keep
+                version = Version(prefix, catalog.under(prefix), *terms)
                 with self._claimed(members := distinct(version)):
                     seal(members)
                 self._add(Replica(version))
@@ -144,11 +160,11 @@ class Replicas:
         with self._lock:
             self._unread.wait_for(lambda: not self._is_leaving(prefix))
             newest = self._view.sets.get(prefix)
-            if newest and newest.version in self._versions:
-                self._bind(self._versions[newest.version], newest.revision)
-            elif newest:
-                bound = self._versions.get(catalog.version_at(prefix))
-                if not bound or bound.is_orphan or bound.version.binding.revision < revision:
+            bound = self._versions.get(catalog.version_at(prefix))
+            if newest and not (bound and bound.outdates(newest)):
+                if newest.version in self._versions:
+                    self._bind(self._versions[newest.version], newest.revision)
+                elif not bound or bound.is_orphan or bound.revision < revision:
                     return False
             self._readers[prefix] += 1
             return True
@@ -185,9 +201,10 @@ class Replicas:
     def settle(self, view: View) -> None:
         with self._lock:
             self._view = view
+            self._origins.update(view.origin.values())
             self._settle()
 
-    def drop_replaced(self, prefix: str, *, orphan_too: bool) -> None:
+    def drop_replaced(self, prefix: str) -> None:
         """Unbinds a version ahead of its successor's arrival, once the calls on it have ended.
 
         No new ones begin: they wait for the successor.
@@ -196,7 +213,7 @@ class Replicas:
             while version := self._versions.get(self._catalog.version_at(prefix)):
                 if self._view.is_newest(prefix, version.id) or prefix not in self._view.sets:
                     return
-                if version.is_orphan and not orphan_too:
+                if version.is_orphan:
                     return
                 if self._readers[prefix]:
                     self._unread.wait()
@@ -268,6 +285,17 @@ class Replicas:
             readings.items.append(Reading(tensor, nbytes=tensor.nbytes, pin=pin))
 
     @contextmanager
+    def sealing(self, holders: Collection[Holder]) -> Iterator[None]:
+        """Keeps the holders' digests for the block, even if every version with them goes."""
+        with self._lock:
+            self._retain(holders)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._release(holders)
+
+    @contextmanager
     def _borrowed(self, version: str) -> Iterator[Replica]:
         with self._lock:
             found = self.find(version)
@@ -307,6 +335,9 @@ class Replicas:
         if not view.revision:
             return
         for version in list(self._versions.values()):
+            if self._is_bound(version) and (prefix := self._place_for(version)) != version.prefix:
+                self._move(version, prefix)
+        for version in list(self._versions.values()):
             is_newest = view.is_newest(version.prefix, version.id)
             if is_newest and view.sets[version.prefix].digest not in ("", version.digest):
                 self._report_damage(version, "what its snapshot had")
@@ -323,25 +354,70 @@ class Replicas:
         self._catalog.announce(shared | {p: record.revision for p, record in view.sets.items()})
 
     def _stays(self, version: Replica) -> bool:
-        """Whether to keep a bound version that etcd does not name."""
+        """Says whether to keep a bound version that etcd does not name."""
         view, prefix = self._view, version.prefix
-        revision = version.version.binding.revision
-        if prefix in view.sets and view.sets[prefix].revision > revision:
-            version.is_orphan, version.is_replaced = False, True
-        if not (version.is_orphan or version.is_replaced or view.has_issued(version.id, revision)):
-            version.is_orphan = True
+        record, was_orphan = view.sets.get(prefix), version.is_orphan
+        if record and record.revision > version.revision and self._is_kin(version, record):
+            version.successor = record
+        later = version.successor
+        version.is_orphan = not (later and view.has_issued(later.version, later.revision))
+        if view.has_issued(version.id, version.revision) and not _home_of(prefix):
+            version.is_orphan = False
+            if record and version.revision < record.since:
+                record = None
+        if record is None and not version.is_orphan:
+            log.info("dropping the set %r, which has been deleted", prefix)
+            return False
+        if version.is_orphan and not was_orphan:
             log.warning(
                 "etcd knows nothing of this server's copy of %r: it is another cluster's, or etcd "
                 "has lost data. The copy stays until the set is published again or deleted here",
                 prefix,
             )
-        if prefix in view.sets:
-            return True
-        if version.is_orphan and not any(overlap(prefix, other) for other in view.sets):
-            return True
-        level = logging.WARNING if version.is_orphan else logging.INFO
-        log.log(level, "dropping the set %r, which the cluster does not have", prefix)
-        return False
+        return True
+
+    def _is_kin(self, version: Replica, record: Record) -> bool:
+        """Says whether the two were published in one cluster."""
+        return origin_of(version.id) in {origin_of(record.version), *self._origins}
+
+    def _place_for(self, version: Replica) -> str:
+        """Returns the prefix at which a bound version belongs: its own, or one in lost+found."""
+        view, origin = self._view, origin_of(version.id)
+        home = _home_of(version.prefix)
+        if not home and view.has_issued(version.id, version.revision):
+            return version.prefix
+        wanted = home or version.prefix
+        rivals = (record for prefix, record in view.sets.items() if overlap(prefix, wanted))
+        if not all(one.prefix == wanted and self._is_kin(version, one) for one in rivals):
+            return f"{LOST_AND_FOUND}/{origin}/{wanted}"
+        is_free = not self._catalog.latest_revision(wanted)
+        return wanted if origin == view.origin.get("") and is_free else version.prefix
+
+    def _move(self, old: Replica, prefix: str) -> None:
+        """Gives a bound version and its history another prefix. If that fails, they stay."""
+        catalog = self._catalog
+        revisions = [one.revision for one in reversed(catalog.older(old.prefix))]
+        try:
+            for revision in (*revisions, old.revision):
+                frozen = catalog.freeze(old.prefix, revision)
+                try:
+                    id = old.id if revision == old.revision else _MOVING
+                    version = replace(rebound(frozen.now(), old.prefix, prefix), id=id)
+                    version = replace(version, keep=old.version.keep)
+                    with catalog.transaction(version) as transaction:
+                        transaction.replace_shared(prefix, version, revision)
+                finally:
+                    catalog.thaw(frozen)
+        except TensordError as error:
+            log.error("cannot move this server's copy of %r to %r: %s", old.prefix, prefix, error)
+            if catalog.version_at(prefix) == _MOVING:
+                with catalog.transaction() as transaction:
+                    transaction.replace_shared(prefix, None)
+            return
+        log.warning("this server's copy of %r now lies at %r", old.prefix, prefix)
+        self._retain((new := Replica(version)).holders())
+        self._drop(old)
+        self._versions[new.id] = new
 
     def _is_bound(self, version: Replica) -> bool:
         return self._catalog.version_at(version.prefix) == version.id
@@ -350,10 +426,18 @@ class Replicas:
         catalog, prefix = self._catalog, version.prefix
         before = catalog.version_at(prefix)
         is_newest = self._view.is_newest(prefix, version.id)
-        if before == version.id or (
-            before and not is_newest and self._versions[before].version.binding.revision > revision
-        ):
+        if (bound := self._versions.get(before)) is version:
             return
+        if bound and bound.revision > revision and not is_newest:
+            return
+        for other in self._versions.values():
+            if other.is_orphan and other is not version and overlap(other.prefix, prefix):
+                record = self._view.sets[prefix]
+                if other is not bound or other.outdates(record) or not self._is_kin(other, record):
+                    raise Conflict(
+                        f"this server has a copy of {other.prefix!r} that etcd knows nothing of, "
+                        f"in the way of {prefix!r}; see its log"
+                    )
         with catalog.transaction(version.version) as transaction:
             if not version.is_own:
                 self.check_free(prefix)
@@ -389,3 +473,9 @@ class Replicas:
                 del self._sealed[holder]
                 holder.digest = b""
         self._ledger.release(holders)
+
+
+def _home_of(prefix: str) -> str:
+    """Returns the prefix from which a set in lost+found came, or "" for any other."""
+    top, _, rest = prefix.partition("/")
+    return rest.partition("/")[2] if top == LOST_AND_FOUND else ""

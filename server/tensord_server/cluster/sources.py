@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from tensord._transport.link import Link
-from tensord.errors import Conflict, TensordError, Unavailable
+from tensord.errors import Conflict, TensordError
 from tensord.v1.cluster_service_pb2 import Manifest, PullRequest, VersionRequest
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.view import Record
+from tensord_server.store.resolver import NoReplica
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class Sources:
                 view, is_fresh = self._mirror.refresh(), True
             else:
                 causes = "; ".join(f"{source}: {error}" for source, error in failures.items())
-                raise Unavailable(
+                raise NoReplica(
                     f"no replica could send it. {causes}"
                     if causes
                     else "no server holds it; start one that did, or publish it again"

@@ -13,12 +13,16 @@ from typing import Any
 from typing_extensions import Self
 
 from tensord.results import ClusterInfo, ClusterSet
-from tensord_server.cluster.etcd import Stored
+from tensord_server.cluster.etcd import Put, Stored
 
 # Every publish and every delete rewrites this key, and so they happen one after another.
 CLOCK = "clock"
 # A random id, with which every version begins. It tells this cluster's sets from any other's.
 ORIGIN = "origin"
+ORIGIN_CHARS = 16
+# Open ranges of revisions that this etcd has not issued, but that it may have before a restore.
+GAPS = "gaps"
+_MAX_GAPS = 64
 HELD, DECLINED = "held", "declined"
 
 log = logging.getLogger(__name__)
@@ -30,6 +34,7 @@ class Member:
 
     instance: str
     lease: int
+    is_leaving: bool = False  # It is stopping, and has not died.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +50,15 @@ class Record:
     nbytes: int
     revision: int = 0
     lease: int = 0  # Of its time to live.
-    # The first release writes none of these.
     keep: int = 1
     digest: str = ""
     base: str = ""  # The version that its deltas start from, if it has any.
     expires: float = 0.0  # In Unix seconds, if it has a lease. A restart of etcd renews all leases.
+    since: int = 0  # The set's first revision. What is older has been deleted.
+
+
+def origin_of(version: str) -> str:
+    return version[:ORIGIN_CHARS]
 
 
 def server_key(address: str) -> str:
@@ -69,7 +78,8 @@ def state_key(version: str, address: str) -> str:
 
 
 def to_json(value: Member | Record) -> str:
-    return json.dumps(asdict(value), separators=(",", ":"))
+    given = {name: one for name, one in asdict(value).items() if one is not False}
+    return json.dumps(given, separators=(",", ":"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +90,7 @@ class View:
     changed: dict[str, int] = field(default_factory=dict)  # By key.
     clock: dict[str, int] = field(default_factory=dict)
     origin: dict[str, str] = field(default_factory=dict)
+    gaps: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     servers: dict[str, Member] = field(default_factory=dict)  # By address.
     sets: dict[str, Record] = field(default_factory=dict)  # By prefix.
     drafts: dict[str, Record] = field(default_factory=dict)  # By version.
@@ -111,8 +122,29 @@ class View:
         return self.origin.get("", "") + secrets.token_hex(12)
 
     def has_issued(self, version: str, revision: int) -> bool:
-        """False for another cluster's version, and for one that etcd has lost all memory of."""
-        return version.startswith(self.origin.get("", "?")) and revision <= self.last_revision
+        """Says whether this etcd has committed a version, and so would know of its deletion."""
+        is_ours = origin_of(version) == self.origin.get("") and revision <= self.last_revision
+        return is_ours and not any(low < revision < high for low, high in self.gaps.get("", ()))
+
+    def gaps_after(self, clock: int | None, issued: int) -> Put:
+        """Returns the key `gaps` with one more up to that clock, if any, and none at `issued`.
+
+        The oldest gaps are joined to keep the key small, but never across a present set's revision.
+        """
+        gaps: list[tuple[int, int]] = []
+        for low, high in [
+            *self.gaps.get("", ()),
+            *([(self.last_revision, clock)] if clock else []),
+        ]:
+            gaps += [(low, issued), (issued, high)] if low < issued < high else [(low, high)]
+        present = [issued, *(record.revision for record in self.sets.values())]
+        at = 0
+        while len(gaps) > _MAX_GAPS and at + 1 < len(gaps):
+            if any(gaps[at][1] <= revision <= gaps[at + 1][0] for revision in present):
+                at += 1
+            else:
+                gaps[at : at + 2] = [(gaps[at][0], gaps[at + 1][1])]
+        return Put(GAPS, json.dumps(gaps, separators=(",", ":")))
 
     def as_it_is(self, *keys: str) -> list[tuple[str, int]]:
         """The condition of a transaction that the keys have not changed since."""
@@ -178,6 +210,7 @@ def _from_json(kind: Any, value: bytes) -> Any:
 _READ: dict[str, Any] = {
     CLOCK: int,
     ORIGIN: bytes.decode,
+    GAPS: lambda value: [(int(low), int(high)) for low, high in json.loads(value)],
     "servers": lambda value: _from_json(Member, value),
     "sets": lambda value: _from_json(Record, value),
     "drafts": lambda value: _from_json(Record, value),

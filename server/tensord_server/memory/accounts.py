@@ -4,10 +4,11 @@ Spaces nest, and a charge counts against every space above its own. The lock her
 others, and nothing is evicted under it.
 """
 
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,6 +48,12 @@ class Account:
                 yield account
             account = account.parent
 
+    @property
+    def headroom(self) -> float:
+        """The bytes that it can be charged before a quota is passed."""
+        quotas = ((space.policy.quota_bytes, space.charged_bytes) for space in self.chain())
+        return min((quota - used for quota, used in quotas if quota is not None), default=math.inf)
+
 
 class OverQuota(OutOfMemory):
     def __init__(self, message: str, prefix: str) -> None:
@@ -55,7 +62,7 @@ class OverQuota(OutOfMemory):
 
 
 def reworded(error: OutOfMemory, message: str) -> OutOfMemory:
-    """It still says which space, if any, has refused."""
+    """Returns a refusal with another message, which still names the space, if any."""
     return (
         OverQuota(message, error.prefix) if isinstance(error, OverQuota) else OutOfMemory(message)
     )
@@ -67,6 +74,8 @@ class Accounts:
         self.is_used = False
         # Given a space and the bytes that it lacks, frees those and says whether it did.
         self.evict: Callable[[Account, int], bool] = lambda *_: False
+        self.can_evict: Callable[[Account, int], bool] = lambda *_: False
+        self.evicts = False  # Whether any space does.
         self._lock = threading.Lock()
         self._repaid: deque[tuple[Account, int]] = deque()
         self._charges: dict[int, dict[int, tuple[Account, int]]] = {}  # By the block's id.
@@ -88,6 +97,7 @@ class Accounts:
                 (removed := table.pop(prefix)).is_removed = True
                 if removed.parent is not None:
                     removed.parent.own_bytes += removed.own_bytes
+            self.evicts = any(account.policy.evicts for account in table.values())
             self.table, totals = table, dict.fromkeys(table.values(), 0)
             for account in totals:
                 outer = account.prefix.rpartition("/")[0]
@@ -106,20 +116,34 @@ class Accounts:
                 problem = f"needs {needed} but its whole quota is {whole}"
                 raise self._refusal(above, problem, would_deleting_help=False)
 
-    def take(self, account: Account, nbytes: int, *, may_evict: bool = True) -> None:
-        """Charges bytes that the caller will `assign` to blocks, or else `give_back`."""
+    def take(
+        self,
+        account: Account,
+        nbytes: int,
+        *,
+        may_evict: bool = True,
+        among: Collection[Account] | None = None,
+        is_trial: bool = False,
+    ) -> None:
+        """Charges bytes that the caller will `assign` to blocks, or else `give_back`.
+
+        They must fit the quotas `among` the spaces of its chain, by default all of them. A trial
+        only refuses what could not be taken, and neither charges nor evicts.
+        """
         deadline = None
         while True:
             self.catch_up()
             with self._lock:
-                for full in account.chain() if nbytes else ():
+                for full in (account.chain() if among is None else among) if nbytes else ():
                     quota = full.policy.quota_bytes
                     if quota is not None and (free := quota - full.charged_bytes) < nbytes:
                         break
                 else:
-                    return self._add(account, nbytes)
+                    return None if is_trial else self._add(account, nbytes)
             self.check_fits(account, nbytes)
-            if may_evict and self.evict(full, nbytes - free):
+            if is_trial and self.can_evict(full, nbytes - free):
+                return None
+            if may_evict and not is_trial and self.evict(full, nbytes - free):
                 continue
             deadline = deadline or time.monotonic() + _CACHE_WAIT_S
             if not (evicts := full.policy.evicts and may_evict) or time.monotonic() >= deadline:
@@ -169,6 +193,20 @@ class Accounts:
                         self._add(account, nbytes)
                         untrack(charge := (account, nbytes))
                         shard[id(block)] = charge
+
+    def payer_of(self, block: Block) -> Account | None:
+        charge = self._charges.get(id(block) >> _SHARD_BITS, _EMPTY).get(id(block))
+        return charge and next(charge[0].chain(), None)
+
+    def move(self, holder: Any, account: Account | None) -> None:
+        """Charges a live holder to that space in place of its present one, even past the quota."""
+        with self._lock:
+            if (block := holder.block).holder is holder:
+                if old := self._shard(block).pop(id(block), None):
+                    self._add(old[0], -old[1])
+                if account is not None:
+                    self._add(account, holder.nbytes)
+                    self._shard(block)[id(block)] = account, holder.nbytes
 
     def paid_by(self, account: Account | None, block: Block) -> int:
         """What that very space is charged for the block."""

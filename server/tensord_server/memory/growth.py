@@ -123,7 +123,8 @@ def _move(scope: Scope, place: Place, holder: Holder, size: int) -> None:
         scope.pool.ledger.grow(copy, holder.nbytes)
         place.copied_bytes += holder.nbytes * bool(block.pins)
     copy.nbytes = holder.nbytes
-    if block.pins and (account := scope.take(place, holder.nbytes)):  # The old block lives on.
+    is_read = not scope.pool.ledger.has_only_own_pins(block)  # The old block then stays charged.
+    if is_read and (account := scope.take(place, holder.nbytes)):
         scope.pool.accounts.assign(account, (copy,))
     return _exchange(scope, holder, copy)
 

@@ -12,6 +12,7 @@ A block is freed when it has neither a holder nor a pin.
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -121,6 +122,7 @@ class Owner:
 
     pid: int
     process: str
+    is_server: bool = False  # Its pins keep no block charged to a space.
 
     def __str__(self) -> str:
         return f"pid {self.pid}" if self.pid else self.process
@@ -188,6 +190,7 @@ class Ledger:
         self._numbers = itertools.count(1)
         self._queue: list[Claim] = []
         self._pins: dict[int, Pin] = {}
+        self._own_pins: Counter[Block] = Counter()  # Those of the server itself.
 
     def adopt(self, block: Block, nbytes: int) -> Holder:
         """A holder for a new block. The caller has it alone, until `unclaim`."""
@@ -347,10 +350,16 @@ class Ledger:
         with self._lock:
             return list(self._pins.values())
 
+    def has_only_own_pins(self, block: Block) -> bool:
+        """Says whether no client pins the block."""
+        return block.pins == self._own_pins[block]
+
     def _pin(self, block: Block, owner: Owner, label: str, mapped: Holder | None) -> Pin:
         if not block.pins:
             block.allocator.pinned_bytes += block.size
         block.pins += 1
+        if owner.is_server:
+            self._own_pins[block] += 1
         if mapped is not None:
             mapped.mappings += 1
             mapped.refs += 1
@@ -363,10 +372,14 @@ class Ledger:
         del self._pins[pin.id]
         block = pin.block
         block.pins -= 1
+        if pin.owner.is_server and (left := self._own_pins.pop(block) - 1):
+            self._own_pins[block] = left
         if not block.pins:
             block.allocator.pinned_bytes -= block.size
             if block.holder is None:
                 self._free([block])
+        elif block.holder is None and self.has_only_own_pins(block):
+            self.accounts.settle([block])
         if pin.mapped is not None:
             pin.mapped.mappings -= 1
             self._drop((pin.mapped,))
@@ -385,6 +398,8 @@ class Ledger:
                         self._free(unused)
                         unused = []
                     unused.append(block)
+                elif self.has_only_own_pins(block):
+                    self.accounts.settle([block])
         if unused:
             self._free(unused)
 

@@ -80,6 +80,7 @@ class Place:
         self.disk: Place | None = None  # Where it spills to.
         # Given the bytes wanted and the bytes needed, each frees some and says whether it did.
         self.evict: Callable[[Place, int, int, Callable[[Holder], int]], bool] = lambda *_: False
+        self.can_evict: Callable[[int, Callable[[Holder], int]], bool] = lambda *_: False
         self.spill: Callable[[Place, int, int], bool] = lambda *_: False
         self._resizing = threading.Lock()
         self._ledger = ledger
@@ -163,6 +164,22 @@ class Place:
         while nbytes > self.free_bytes:
             if not self.caches.drop_one():
                 raise self._out_of_memory(nbytes, "")
+
+    def shortfall(self, nbytes: int) -> int:
+        """Returns how many of these bytes would find no room, even after eviction and spill."""
+        while (lack := nbytes - self.free_bytes - self._spillable_bytes) > 0:
+            if not self.caches.drop_one():
+                return 0 if self.can_evict(lack, self._bytes_of) else lack
+        return 0
+
+    def check_reachable(self, nbytes: int) -> None:
+        """Refuses bytes for which no eviction or spill could make room. It evicts nothing."""
+        self.check_fits(nbytes)
+        deadline = time.monotonic() + self.room_wait_s
+        while self.shortfall(nbytes):
+            if time.monotonic() >= deadline:
+                raise self._out_of_memory(nbytes, "")
+            self.allocator.wait_for_free(_RETRY_S)
 
     def check_fits(self, nbytes: int) -> None:
         """Refuses at once what no amount of freeing could make room for."""

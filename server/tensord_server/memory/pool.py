@@ -3,6 +3,7 @@
 import math
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -29,7 +30,7 @@ T = TypeVar("T")
 # Heap use under this is not counted against a place, as a request's own message is not.
 _UNCOUNTED_HEAP_BYTES = 1 << 20
 # A LoD or attrs under this are part of a name's own cost, which `--max-tensors` bounds.
-_UNCOUNTED_META_BYTES = 512
+UNCOUNTED_META_BYTES = 512
 # So much of a request's scratch is charged to no space, so that a full one can still be used.
 UNCHARGED_SCRATCH_BYTES = 1 << 20
 _CALLER_CHECK_S = 0.05
@@ -91,7 +92,7 @@ class Pool:
 
         It counts against the space of `name` too.
         """
-        if nbytes > _UNCOUNTED_META_BYTES:
+        if nbytes > UNCOUNTED_META_BYTES:
             if name is not None and (account := self.accounts.of(name)):
                 self.accounts.take(account, nbytes)
                 weakref.finalize(owner, self.accounts.repay, account, nbytes).atexit = False
@@ -201,10 +202,38 @@ class Scope:
     @property
     def headroom(self) -> float:
         """The bytes that it can take before a space refuses, or evicts."""
-        spaces = account.chain() if (account := self.account) else ()
-        quotas = ((space.policy.quota_bytes, space.charged_bytes) for space in spaces)
-        free = min((quota - used for quota, used in quotas if quota is not None), default=math.inf)
-        return max(free, self.uncharged_bytes)
+        return (
+            max(account.headroom, self.uncharged_bytes) if (account := self.account) else math.inf
+        )
+
+    def shortfall(self, home: Place, nbytes: int) -> int:
+        """Returns how many of these bytes would find no room, even after eviction and spill."""
+        accounts, lack = self.pool.accounts, home.shortfall(nbytes)
+        accounts.catch_up()
+        for space in account.chain() if (account := self.account) else ():
+            quota = space.policy.quota_bytes
+            over = 0 if quota is None else space.charged_bytes + nbytes - quota
+            if over > lack and not accounts.can_evict(space, over):
+                lack = over
+        return lack
+
+    def expect(self, needs: Iterable[tuple[str, str, int]]) -> None:
+        """Refuses a request that takes memory in steps, if eviction cannot make room for them all.
+
+        So a refusal evicts nothing. Each need is a name that pays, a place and bytes.
+        """
+        accounts = self.pool.accounts
+        if not accounts.evicts:
+            return
+        spaces, places = Counter[Account](), Counter[Place]()
+        for name, place, nbytes in needs:
+            places[self.pool.place(place)] += nbytes
+            for space in account.chain() if (account := accounts.of(name)) else ():
+                spaces[space] += nbytes
+        for space, nbytes in spaces.items():
+            accounts.take(space, nbytes, among=(space,), is_trial=True)
+        for home, nbytes in places.items() if self._disk is None else ():
+            home.check_reachable(nbytes)
 
     def take(self, home: Place, nbytes: int) -> Account | None:
         """Charges bytes to its space, if it has one."""
@@ -215,6 +244,8 @@ class Scope:
             self.uncharged_bytes -= nbytes
             return None
         home.check_fits(nbytes)  # So that nothing is evicted in vain.
+        if nbytes > home.free_bytes and nbytes > self.headroom and self.may_evict:
+            self.expect([(self.name or "", home.name, nbytes)])
         accounts.take(account, nbytes, may_evict=self.may_evict)
         return account
 
@@ -279,6 +310,17 @@ class Scope:
         holder.place = copy.place
         self.pool.ledger.swap(holder, copy)
 
+    def _relocate_uncharged(self, holder: Holder) -> None:
+        """Moves the charge along, since no space pays for a block that only the server keeps."""
+        name, self.name = self.name, None
+        try:
+            copy = self.allocate(holder.place, holder.nbytes)
+        finally:
+            self.name = name
+        copy_block(copy.block, holder.block, holder.nbytes)
+        self.pool.ledger.swap(holder, copy)
+        self.pool.accounts.transfer(copy.block, holder.block)
+
     def copy_if_pinned(self, holder: Holder) -> None:
         """Makes a holder that this scope has alone safe to write to."""
         if holder.is_stranded:
@@ -287,7 +329,10 @@ class Scope:
         if not holder.block.pins or holder.mappings:
             return
         try:
-            self.relocate(holder, holder.place)
+            if self.pool.ledger.has_only_own_pins(holder.block):
+                self._relocate_uncharged(holder)
+            else:
+                self.relocate(holder, holder.place)
         except OutOfMemory as error:
             if not holder.block.pins:  # They ended during the wait for room.
                 return

@@ -42,6 +42,7 @@ _PLACE_GAUGES = {
     "heap_bytes": "Heap that counts against the capacity: LoDs, attrs, long names, scratch.",
     "history_bytes": "Bytes in blocks that only older versions of sets have.",
     "draft_bytes": "Bytes in blocks of open drafts.",
+    "index_bytes": "Shared memory of the index for local reads, outside the capacity.",
     "blocks": "Allocated blocks.",
 }
 _PLACE_COUNTERS = {

@@ -1,5 +1,7 @@
 """VersionService: drafts, open versions, history, and the leases that the first two rest on."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -13,11 +15,11 @@ from tensord.v1 import version_service_pb2 as pb
 from tensord.v1.tensor_service_pb2 import ListResponse, PublishResponse
 from tensord_server.catalog import Frozen
 from tensord_server.catalog.names import check_prefix
-from tensord_server.memory.pool import Scope
 from tensord_server.rpc import decode, draft_parts, encode
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
 from tensord_server.store import sets, versions
+from tensord_server.store.attempts import Arrival
 from tensord_server.store.leases import GONE, Lease
 from tensord_server.store.open_drafts import Terms, Writer
 from tensord_server.store.reads import Reading, Readings
@@ -38,7 +40,10 @@ def begin_draft(store: Store, request: pb.BeginDraftRequest, caller: Caller) -> 
         decode.publish_options(request.set),
     )
     with _granting(store, request.lease, caller) as (lease, reply):
-        writer = sets.begin_draft(store, terms, request.rank, optional(request, "timeout_seconds"))
+        now = time.monotonic()
+        process_age_s = optional(request, "process_age_seconds") or math.inf
+        arrival = Arrival(request.rank, now - process_age_s, now - request.client_age_seconds)
+        writer = sets.begin_draft(store, terms, arrival, optional(request, "timeout_seconds"))
         store.leases.attach(lease, writer, partial(writer.draft.abandon, writer))
     return reply
 
@@ -48,9 +53,7 @@ def put_draft(store: Store, request: pb.PutDraftRequest, caller: Caller) -> pb.P
         draft = writer.draft
         with draft.failing():
             parts = draft_parts.parts(draft.terms.prefix, writer.rank, request.parts)
-        with Scope(store.pool) as scope:
-            sets.spare_base(store, scope, draft.terms.prefix, draft.terms.options)
-            draft.put(writer, parts, caller.receive, caller.is_there)
+        draft.put(writer, parts, caller.receive, caller.is_there)
     return pb.PutDraftResponse()
 
 
@@ -61,19 +64,19 @@ def map_draft(store: Store, request: local_pb2.MapDraftRequest, caller: Caller) 
             return Readings(store, caller.owner)
         with draft.failing():
             part = draft_parts.mapped_part(draft.terms.prefix, writer.rank, request)
-        with Scope(store.pool) as scope:
-            sets.spare_base(store, scope, draft.terms.prefix, draft.terms.options)
-            if (mapped := draft.map(writer, part, caller.owner, caller.is_there)) is None:
-                return Readings(store, caller.owner)
+        if (mapped := draft.map(writer, part, caller.owner, caller.is_there)) is None:
+            return Readings(store, caller.owner)
     (holder, pin), value = mapped, part.form.whole
     reading = Reading(on_holder(value.dtype, value.shape, holder), nbytes=value.nbytes, pin=pin)
     return Readings(store, caller.owner, [reading], [pin])
 
 
 def finish_draft(store: Store, request: pb.FinishDraftRequest, caller: Caller) -> PublishResponse:
-    with store.leases.using(request.lease, Writer) as (lease, writer), store.leases.parked():
-        writer.draft.finish(writer, request.attrs, wait=not request.no_wait)
-        revision = writer.draft.outcome(None if request.no_wait else caller.is_there)
+    with store.leases.using(request.lease, Writer) as (lease, writer):
+        writer.draft.finish(writer, request.attrs)
+        if not request.no_wait:
+            store.leases.park(writer.draft.over, caller.is_there)
+        revision = writer.draft.outcome()
         # A client that holds its lease may end this call and make it again, as across a fork.
         if not (revision or request.no_wait or lease.is_watched):
             store.leases.revoke(lease, GONE)

@@ -16,6 +16,7 @@ from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
 from tensord_server.ops.appends import added_bytes, check_rows, lengthened
 from tensord_server.ops.workspace import Workspace
+from tensord_server.store.copies import copy_if_frozen
 from tensord_server.store.feeds import Feed
 from tensord_server.store.resolver import Wanted
 from tensord_server.store.store import Store
@@ -38,7 +39,11 @@ def append(
     present = [_target(store, part) for part in parts]
     with Scope(store.pool, overflow=True) as upload:
         store.evictor.spare(upload, names)
-        # The way is made first, or the rows would land right in it.
+        upload.expect(
+            (part.name, x.place, _peak_bytes(x, part.value))
+            for part, x in zip(parts, present, strict=True)
+        )
+        # Reserve room after the tables first, or the upload may be allocated there.
         if _is_tight(store, present):
             upload.enter(_reserving(store, parts, is_wanted))
         elif any(map(_need, present, parts)):
@@ -52,6 +57,16 @@ def append(
         while (done := _try_append(store, rows, is_wanted)) is None:
             continue
         return done
+
+
+def _peak_bytes(x: Tensor | Blank, rows: Incoming) -> int:
+    """Returns the least that an append takes: the upload, the longer table, and any copy of it."""
+    upload = rows.nbytes * (rows.nbytes > UNCHARGED_SCRATCH_BYTES)
+    if isinstance(x, Blank):
+        return upload + rows.nbytes
+    if in_place := added_bytes(x, rows):
+        return upload + in_place + x.holder.nbytes * bool(x.holder.frozen)
+    return upload + x.nbytes + rows.nbytes if rows.nbytes else 0
 
 
 def _is_tight(store: Store, tables: Sequence[Tensor | Blank]) -> bool:
@@ -114,11 +129,17 @@ def _make_way(store: Store, parts: Sequence[Feed], is_wanted: Wanted) -> None:
 
 @packs_if_need_be
 def _try_append(store: Store, rows: dict[str, Tensor], is_wanted: Wanted) -> list[Appended] | None:
-    """None if a name was bound anew meanwhile, in which case nothing has changed."""
+    """None if a name was bound anew or frozen meanwhile, in which case nothing has changed."""
     catalog = store.catalog
     with Scope(store.pool, is_wanted) as scope, ExitStack() as stack:
         entries = store.claim_names(scope, rows, alone=rows)
         firsts = {n: 0 if e.holder is None else e.tensor.shape[0] for n, e in entries.items()}
+        for name, entry in entries.items():
+            scope.name, x = name, entry.tensor
+            if isinstance(x, Tensor) and (rows[name].shape[0] or rows[name].lod):  # noqa: SIM102
+                if (copy := copy_if_frozen(scope, x.holder)) is not None:
+                    with catalog.transaction() as transaction:
+                        transaction.detach(x.holder, copy)
         new: dict[str, Entry] = {}
         growths: dict[Holder, Callable[[], None]] = {}
         for name, added in rows.items():
@@ -140,6 +161,8 @@ def _try_append(store: Store, rows: dict[str, Tensor], is_wanted: Wanted) -> lis
         reach("append.filled")
         with catalog.transaction() as transaction:
             if not all(catalog.still_has(name, entry) for name, entry in entries.items()):
+                return None
+            if any(holder.frozen for holder in growths):
                 return None
             if new:
                 transaction.bind_grown(new, growths)
@@ -170,7 +193,4 @@ def _joined_lod(scope: Scope, name: str, x: Tensor, rows: Tensor) -> lod.Lod:
             f"{name!r} has a LoD of {len(x.lod)} levels, and the rows one of {len(rows.lod)}; "
             + ("give lod= for the new rows" if x.lod else "give it one with set_lod() first")
         )
-    if not x.lod:
-        return ()
-    levels = lod.joined([x.lod, rows.lod], Workspace(scope, x.place).heap)
-    return lod.charged(scope.pool, levels, name)
+    return lod.appended(scope.pool, name, x.lod, rows.lod)

@@ -15,7 +15,7 @@ from tensord.limits import MAX_DRAFT_BOXES, MAX_SET_MEMBERS, MAX_TENSOR_BOXES
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.transfer import Section, are_equal
 from tensord_server.store.members import Members
-from tensord_server.tensors.boxes import Box, find_gap, find_overlap
+from tensord_server.tensors.boxes import Box, find_flaw
 from tensord_server.tensors.geometry import Geometry
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.lod import Lod
@@ -72,7 +72,7 @@ class Assembly:
     def __init__(self, dtype: DType | None) -> None:
         self.tensors: dict[str, Assembled] = {}
         self._dtype = dtype
-        self._boxes = 0
+        self.boxes = 0
 
     def holders(self) -> Iterator[Holder]:
         return (x.holder for x in list(self.tensors.values()) if x.holder is not None)
@@ -141,8 +141,8 @@ class Assembly:
         return tensor
 
     def _count_box(self, part: Part, tensor: Assembled) -> None:
-        self._boxes += 1
-        if len(tensor.parts) >= MAX_TENSOR_BOXES or self._boxes > MAX_DRAFT_BOXES:
+        self.boxes += 1
+        if len(tensor.parts) >= MAX_TENSOR_BOXES or self.boxes > MAX_DRAFT_BOXES:
             raise InvalidArgument(
                 f"{part.key!r} takes the draft over the limit of {MAX_TENSOR_BOXES} boxes of one "
                 f"tensor, or of {MAX_DRAFT_BOXES} in all; put larger ones"
@@ -246,6 +246,4 @@ class Assembly:
 
 def _flaw(boxes: Sequence[Box], shape: Shape) -> tuple[Box, ...]:
     """Two boxes that overlap, or a gap, or nothing."""
-    if not math.prod(shape):
-        return ()
-    return find_overlap(boxes) or tuple(filter(None, [find_gap(boxes, shape)]))
+    return find_flaw(boxes, shape) if math.prod(shape) else ()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from tensord.limits import INLINE_BYTES, MAX_RANK
 from tensord_server.catalog import Attrs, Entry, Merge, Names, Version
-from tensord_server.catalog.names import parent
 from tensord_server.catalog.versions import check_declared
 from tensord_server.memory.holders import Claim, Holder, Owner
 from tensord_server.memory.pool import Scope
@@ -39,7 +38,7 @@ def feed_many(
     else:
         places = [entry.tensor.place if (entry := catalog.find(name)) else "" for name in names]
     with Scope(store.pool) as scope, Draft(store.pool, members, Attrs()) as draft:
-        store.evictor.spare(scope, map(parent, names))
+        store.evictor.spare(scope, declarations, names)
         draft.put(places, receiver)
         version = draft.finish(deadline(ttl_s))
         while (revision := _commit(store, version)) is None:
@@ -55,6 +54,7 @@ def _commit(store: Store, version: Version) -> int | None:
         merge = Merge(version.under(declarations))
     merge.among(runs)
     with catalog.transaction(merge.version) as transaction:
+        transaction.renew_sets_over(merge.names, version.binding.expires)
         runs = catalog.runs(merge.names)
         if Names([run.leaf for run in runs]).declarations() != declarations:
             return None

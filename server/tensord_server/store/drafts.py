@@ -15,11 +15,10 @@ from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
 from tensord.limits import MAX_ATTRS_BYTES
 from tensord_server.catalog import Attrs, Binding, Version
-from tensord_server.memory.accounts import reworded
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.pool import Pool, Scope
+from tensord_server.memory.pool import UNCOUNTED_META_BYTES, Pool, Scope
 from tensord_server.store.members import Members
-from tensord_server.tensors.incoming import Receiver, receive
+from tensord_server.tensors.incoming import Incoming, Receiver, receive
 from tensord_server.tensors.lod import charged
 
 _ADOPTED_AT_ONCE = 512
@@ -68,20 +67,31 @@ class Draft:
             totals[place] += sum(itertools.islice(sizes, len(list(run))))
         for place, nbytes in totals.items():
             pool.place(place).check_fits(nbytes)
+        self._scope.expect(self._needs(names, places, values))
         self._attrs.charge(pool, self._members.prefix)
         for position, lod in self._members.lods.items():
             charged(pool, lod, self._members.names[position])
         try:
             self.holders = receive(self._scope, values, places, receiver, names)
         except OutOfMemory as error:
-            raise reworded(
-                error,
+            error.args = (
                 f"the set's {format_size(totals.total())} must fit beside what is stored, its old "
                 f"version included. Partway through it, {error}",
-            ) from None
+            )
+            raise
         if reused:
             new, numbers = iter(self.holders), range(len(self._members.values))
             self.holders = [reused.get(number) or next(new) for number in numbers]
+
+    def _needs(
+        self, names: Sequence[str], places: Sequence[str], values: Sequence[Incoming]
+    ) -> Iterator[tuple[str, str, int]]:
+        members, heap = self._members, self._pool.heap.name
+        yield from zip(names, places, (value.nbytes for value in values), strict=False)
+        for position, lod in members.lods.items():
+            yield members.names[position], heap, sum(level.nbytes for level in lod)
+        if (nbytes := sum(map(len, self._attrs.values()))) > UNCOUNTED_META_BYTES:
+            yield members.prefix, heap, nbytes
 
     @contextmanager
     def reading(self) -> Iterator[None]:

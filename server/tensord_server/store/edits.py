@@ -134,22 +134,39 @@ def clear(store: Store, name: str) -> Status:
 def share_data(store: Store, name: str, source: str, is_wanted: Wanted) -> Status:
     catalog = store.catalog
     catalog.check_changeable(name)
-    with store.resolver.holding([source], is_wanted), catalog.transaction() as transaction:
-        entry, shared = catalog.get(name), catalog.get(source).allocated(source)
-        lod = () if shared.dtype.is_string else carried(entry.tensor.lod, shared.shape)
-        return transaction.bind(name, _successor(entry, replace(shared, lod=lod)), sources=[source])
+    with Scope(store.pool) as scope, store.resolver.holding([source], is_wanted):
+        store.evictor.spare(scope, [name, source])
+        catalog.get(name)
+        shared = catalog.get(source).allocated(source)
+        store.charges.admit(name, shared.holder, shared.nbytes)
+        with catalog.transaction() as transaction:
+            entry, shared = catalog.get(name), catalog.get(source).allocated(source)
+            lod = () if shared.dtype.is_string else carried(entry.tensor.lod, shared.shape)
+            successor = _successor(entry, replace(shared, lod=lod))
+            return transaction.bind(name, successor, sources=[source])
 
 
 def rename(store: Store, name: str, new_name: str, *, overwrite: bool) -> Status:
     catalog = store.catalog
     catalog.check_changeable(name)
-    with catalog.transaction() as transaction:
+
+    def source() -> Entry:
         entry = catalog.get(name)
-        if check_name(new_name) == name:
-            return catalog.status(name)
         if new_name in catalog and not overwrite:
             raise AlreadyExists(f"{new_name!r} already exists; delete it, or pass replace=True")
-        return transaction.rename(name, new_name, replace(entry, binding=Binding(entry.expires)))
+        return entry
+
+    if check_name(new_name) == name:
+        return catalog.status(name)
+    with Scope(store.pool) as scope:
+        store.evictor.spare(scope, [name], [new_name])
+        holder = source().holder
+        store.charges.admit(new_name, holder, holder.nbytes if holder else 0)
+        with catalog.transaction() as transaction:
+            entry = source()
+            return transaction.rename(
+                name, new_name, replace(entry, binding=Binding(entry.expires))
+            )
 
 
 def split(
@@ -167,6 +184,8 @@ def split(
         with Scope(store.pool, is_wanted) as scope:
             entry = store.claim_names(scope, (name,), read=False)[name]
             tensor, present = entry.allocated(name), catalog.under(into)
+            store.evictor.spare(scope, [name, into])
+            store.charges.admit(into, tensor.holder, tensor.nbytes)
             along = geometry.check_axis(axis, len(tensor.shape))
             declarations, binding = present.declarations(), Binding()
             parts: dict[str, Entry] = {}
@@ -213,6 +232,8 @@ def save(
         if is_part or not all(map(may_alias, sources)):
             tensor = gpus.run(Workspace(scope, tensor.place), operation.find("copy"), [tensor])
             sources = []
+        if sources:
+            store.charges.admit(name, tensor.holder, tensor.nbytes)
         with catalog.transaction() as transaction:
             old = check_target(catalog, name, tensor, if_revision)
             return transaction.bind(

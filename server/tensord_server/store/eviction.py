@@ -44,58 +44,87 @@ class Evictor:
         self._catalog = catalog
         self._resolver = resolver
         self._lock = threading.Lock()
-        self._queues: dict[object, list[_Candidate]] = {}  # Each has its oldest last.
+        self._queues: dict[str, list[_Candidate]] = {}  # By prefix. Each has its oldest last.
         self._spaces: Mapping[str, Account] = {}  # As they were when the queues were filled.
         self._caches: list[Account] = []  # Those among them that evict.
-        self._spared: dict[object, set[str]] = {}  # By request.
+        self._spared: dict[object, tuple[set[str], set[str]]] = {}  # By request.
         pool.accounts.evict = self.for_space
+        pool.accounts.can_evict = lambda space, n: self._can_free(
+            space.prefix, self._gain(space), n
+        )
         for place in pool.places.values():
             place.evict = self._for_place
+            place.can_evict = lambda nbytes, gain: self._can_free("", gain, nbytes)
 
-    def spare(self, scope: Scope, names: Iterable[str]) -> None:
-        """While the scope lasts, no entry goes that has one of these names or lies above it."""
+    def spare(self, scope: Scope, names: Iterable[str] = (), replaced: Iterable[str] = ()) -> None:
+        """Keeps the entries at, above and under some names for as long as the scope lasts.
+
+        Of the names that the request replaces whole, only the sets above them are kept.
+        """
         if self._accounts.table:
-            scope.enter(self._sparing({above for name in set(names) for above in prefixes(name)}))
+            roots = set(names)
+            above = {p for name in {*roots, *map(parent, replaced)} for p in prefixes(name)}
+            scope.enter(self._sparing(roots, above))
 
     @contextmanager
-    def _sparing(self, entries: set[str]) -> Iterator[None]:
-        self._spared[key := object()] = entries
+    def _sparing(self, roots: set[str], above: set[str]) -> Iterator[None]:
+        self._spared[key := object()] = roots, above
         try:
             yield
         finally:
             del self._spared[key]
 
     def _is_spared(self, name: str) -> bool:
-        return any(name in entries for entries in list(self._spared.values()))
+        return any(
+            name in above or not roots.isdisjoint(prefixes(name))
+            for roots, above in list(self._spared.values())
+        )
 
     def for_space(self, account: Account, wanted: int, needed: int | None = None) -> bool:
-        def gain(holder: Holder) -> int:
-            return self._accounts.charge_of(holder.block, account)
+        return self._evict(account.prefix, self._gain(account), wanted, needed or wanted)
 
-        return self._evict(account, account.prefix, gain, wanted, needed or wanted)
+    def _gain(self, account: Account) -> _Gain:
+        return lambda holder: self._accounts.charge_of(holder.block, account)
 
     def _for_place(self, place: Place, wanted: int, needed: int, gain: _Gain) -> bool:
-        return bool(self._accounts.table) and self._evict(place, "", gain, wanted, max(1, needed))
+        return bool(self._accounts.table) and self._evict("", gain, wanted, max(1, needed))
 
-    def _evict(self, key: object, prefix: str, gain: _Gain, wanted: int, needed: int) -> bool:
+    def _can_free(self, prefix: str, gain: _Gain, nbytes: int) -> bool:
+        with self._lock:
+            return self._find(prefix, gain, nbytes, is_trial=True)[1] >= nbytes
+
+    def _find(
+        self, prefix: str, gain: _Gain, wanted: int, *, is_trial: bool = False
+    ) -> tuple[list[_Victim], int]:
+        """Chooses the oldest entries under a prefix that would free so many bytes."""
+        if self._spaces is not (spaces := self._accounts.table):
+            self._spaces, self._queues = spaces, {}
+            self._caches = [account for account in spaces.values() if account.policy.evicts]
+
+        def choose(queue: list[_Candidate]) -> tuple[list[_Victim], int]:
+            victims, freed, left = self._choose(queue, gain, wanted)
+            if not is_trial:
+                del queue[left:]
+            return victims, freed
+
+        victims, freed = choose(self._queues.get(prefix, []))
+        caches = [account for account in self._caches if covers(prefix, account.prefix)]
+        most = max(_MIN_QUEUE, len(self._catalog) // _QUEUE_SHARE)
+        for count in (most, self._catalog.count_all()) if caches and freed < wanted else ():
+            found = (one for cache in caches for one in self._candidates(cache))
+            self._queues[prefix] = queue = heapq.nsmallest(count, found)[::-1]
+            is_all = len(queue) < most
+            victims, freed = choose(queue)
+            if freed >= wanted or is_all:
+                break
+        return victims, freed
+
+    def _evict(self, prefix: str, gain: _Gain, wanted: int, needed: int) -> bool:
         """Frees about `wanted` bytes, or nothing if even `needed` are out of reach."""
         with self._lock:
-            if self._spaces is not (spaces := self._accounts.table):
-                self._spaces, self._queues = spaces, {}
-                self._caches = [account for account in spaces.values() if account.policy.evicts]
-            victims, freed = self._choose(self._queues.get(key, []), gain, wanted)
-            if freed < wanted:
-                caches = [account for account in self._caches if covers(prefix, account.prefix)]
-                most = max(_MIN_QUEUE, len(self._catalog) // _QUEUE_SHARE)
-                for count in (most, self._catalog.count_all()) if caches else ():
-                    found = (one for cache in caches for one in self._candidates(cache))
-                    self._queues[key] = queue = heapq.nsmallest(count, found)[::-1]
-                    is_all = len(queue) < most
-                    victims, freed = self._choose(queue, gain, wanted)
-                    if freed >= wanted or is_all:
-                        break
+            victims, freed = self._find(prefix, gain, wanted)
             if freed < needed:
-                self._queues.pop(key, None)
+                self._queues.pop(prefix, None)
                 return False
             deleted = list(map(self._delete, victims))
             if not all(deleted):  # What has just been used or replaced makes way for another.
@@ -120,13 +149,16 @@ class Evictor:
 
     def _choose(
         self, queue: list[_Candidate], gain: _Gain, wanted: int
-    ) -> tuple[list[_Victim], int]:
-        """The oldest whose end would free something, and those bytes. Aliases must all go."""
-        victims, freed = [], 0
+    ) -> tuple[list[_Victim], int, int]:
+        """Returns the oldest entries that free something, those bytes, and the count of the rest.
+
+        A holder is freed only if all of its aliases go.
+        """
+        victims, freed, left = [], 0, len(queue)
         references: dict[Holder, int] = {}
         ending: set[Holder] = set()
-        while queue and freed < wanted:
-            if (victim := self._look_at(queue.pop())) is not None:
+        while left and freed < wanted:
+            if (victim := self._look_at(queue[(left := left - 1)])) is not None:
                 victims.append(victim)
                 for holder in victim.holders:
                     references[holder] = references.get(holder, 0) + 1
@@ -134,7 +166,7 @@ class Evictor:
                     if is_last and holder.is_idle and holder not in ending and (n := gain(holder)):
                         ending.add(holder)
                         freed += n
-        return [victim for victim in victims if not ending.isdisjoint(victim.holders)], freed
+        return [victim for victim in victims if not ending.isdisjoint(victim.holders)], freed, left
 
     def _look_at(self, candidate: _Candidate) -> _Victim | None:
         """None if it has changed or has been used since, or must stay."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensord.errors import AlreadyExists
 from tensord_server.catalog import Binding, Catalog, Entry, Status, check_revision
-from tensord_server.catalog.names import check_name, parent
+from tensord_server.catalog.names import check_name
 from tensord_server.catalog.versions import check_declared
 from tensord_server.memory.pool import Scope
 from tensord_server.store.expiry import check_ttl, deadline
@@ -74,15 +74,21 @@ def feed(
     if (old := check_target(catalog, name, value, if_revision)) is None:
         catalog.check_room(1)
     with Scope(store.pool, name=name) as scope:
-        store.evictor.spare(scope, [parent(name) if if_revision is None else name])
-        charged(store.pool, item.lod, name)
-        (holder,) = receive(scope, [value], [place or (old.tensor.place if old else "")], receiver)
+        builds_on_it = if_revision is not None or (old is not None and old.declared is not None)
+        store.evictor.spare(scope, [name] * builds_on_it, [name])
+        place = place or (old.tensor.place if old else "")
+        if item.lod:
+            scope.expect([(name, place, value.nbytes + sum(level.nbytes for level in item.lod))])
+            charged(store.pool, item.lod, name)
+        (holder,) = receive(scope, [value], [place], receiver)
         with catalog.transaction() as transaction:
             old = check_target(catalog, name, value, if_revision)
             declared = old.declared if old else None
             layout = item.layout or (declared.layout if declared else DEFAULT_LAYOUT)
             tensor = on_holder(value.dtype, value.shape, holder, layout, item.lod)
-            return transaction.bind(name, Entry(tensor, declared, Binding(deadline(ttl_s))))
+            if (expires := deadline(ttl_s)) is not None:
+                transaction.renew_sets_over([name], expires)
+            return transaction.bind(name, Entry(tensor, declared, Binding(expires)))
 
 
 def delete(store: Store, name: str, if_revision: int | None) -> None:

@@ -23,6 +23,7 @@ CALLER_CHECK_S = 0.1  # How soon a parked call notices that its caller has gone.
 MAX_PARKED = 2 * MAX_LEASES  # A writer may hold its lease, and wait for the commit.
 GONE = "its process has died, or has lost its connection"
 _DEFAULT_S = 60.0
+_CHECKS_PER_S = 500  # Of all parked calls together.
 _ID_BYTES = 16
 _SWEEP_S = 0.25
 
@@ -45,7 +46,7 @@ class Leases:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._leases: dict[bytes, Lease] = {}
-        self._parked = threading.BoundedSemaphore(MAX_PARKED)
+        self._parked = 0
         self._closed = False
         self._sweeper = Periodic("check of leases", self._sweep, _SWEEP_S)
 
@@ -127,18 +128,23 @@ class Leases:
                     lease.seconds, lease.serial = seconds, serial
                 lease.is_watched |= hold_while is not None
             if hold_while is not None:
-                with self.parked():
-                    while hold_while() and not lease.ended.wait(CALLER_CHECK_S):
-                        continue
+                self.park(lease.ended, hold_while)
 
-    @contextmanager
-    def parked(self) -> Iterator[None]:
-        if not self._parked.acquire(blocking=False):
-            raise Unavailable(f"the server has its limit of {MAX_PARKED} calls that wait on leases")
+    def park(self, event: threading.Event, is_wanted: Callable[[], bool]) -> None:
+        """Waits for an event while the caller does. The more calls wait, the rarer each looks."""
+        with self._lock:
+            if self._parked >= MAX_PARKED:
+                raise Unavailable(
+                    f"the server has its limit of {MAX_PARKED} calls that wait on leases"
+                )
+            self._parked += 1
         try:
-            yield
+            while is_wanted():
+                if event.wait(max(CALLER_CHECK_S, self._parked / _CHECKS_PER_S)):
+                    return
         finally:
-            self._parked.release()
+            with self._lock:
+                self._parked -= 1
 
     def end(self, id: bytes, cause: str) -> None:
         if (lease := self._leases.get(id)) is not None:

@@ -26,6 +26,10 @@ class PublishOptions:
     keep: int | None = None
 
 
+class NoReplica(Unavailable):
+    """No server can send a cluster set's newest version."""
+
+
 def outside_cluster() -> Unavailable:
     return Unavailable(f"{NO_CLUSTER}; start it with --etcd URL")
 

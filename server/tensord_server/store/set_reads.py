@@ -95,7 +95,7 @@ class _SetReader:
 
     def _look(self) -> Names:
         readings = self.readings
-        readings.revision, names, readings.attrs = self.store.catalog.newest(self.prefix)
+        readings.revision, names, readings.attrs, _ = self.store.catalog.newest(self.prefix)
         self.aliased = names.aliased()
         return names
 

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from tensord.errors import InvalidArgument, NotFound, TensordError
 from tensord.limits import MAX_KEEP, MAX_TAG_BYTES, MAX_WRITERS
 from tensord_server.catalog import Attrs, Catalog, Merge, Version, check_revision
-from tensord_server.catalog.names import check_prefix, parent
+from tensord_server.catalog.names import check_prefix
 from tensord_server.catalog.versions import check_declared
 from tensord_server.memory.pool import Scope
 from tensord_server.store import copies
+from tensord_server.store.attempts import Arrival
 from tensord_server.store.drafts import Draft, check_attrs
 from tensord_server.store.expiry import check_ttl, deadline
 from tensord_server.store.members import Members
@@ -25,11 +27,13 @@ def publish(store: Store, members: Members, receiver: Receiver, options: Publish
     catalog, prefix = store.catalog, members.prefix
     _check_options(options)
     if options.replicas is not None:
-        return store.resolver.publish(members, receiver, options)
+        with Scope(store.pool) as scope:
+            _spare_base(store, prefix, options, scope)
+            return store.resolver.publish(members, receiver, options)
     attrs = _check(catalog, prefix, options)
     _check_members(catalog, members, merge=options.merge)
     with Scope(store.pool) as scope, Draft(store.pool, members, attrs) as draft:
-        spare_base(store, scope, prefix, options)
+        _spare_base(store, prefix, options, scope)
         is_here = members.holders is not None
         places = _placer(store, prefix, options.place)
         draft.put([] if is_here else list(map(places, members.first_names())), receiver)
@@ -40,21 +44,27 @@ def publish(store: Store, members: Members, receiver: Receiver, options: Publish
     return revision
 
 
-def spare_base(store: Store, scope: Scope, prefix: str, options: PublishOptions) -> None:
-    """Only a publish that needs nothing of the present set may evict that."""
-    builds_on_it = options.merge or options.if_revision is not None or store.catalog.older(prefix)
-    store.evictor.spare(scope, [prefix if builds_on_it else parent(prefix)])
-
-
-def begin_draft(store: Store, terms: Terms, rank: int, timeout_s: float | None) -> Writer:
+def begin_draft(store: Store, terms: Terms, arrival: Arrival, timeout_s: float | None) -> Writer:
     """Joins a draft. What would fail its commit fails now, if it can be known."""
     try:
-        publication = _publication(store, terms, rank, timeout_s)
+        publication = _publication(store, terms, arrival.rank, timeout_s)
     except TensordError as error:
-        store.drafts.refuse(terms, rank, error)
+        store.drafts.refuse(terms, arrival, error)
         raise
     attrs, terms = terms.options.attrs, replace(terms, options=replace(terms.options, attrs={}))
-    return store.drafts.join(terms, publication, rank, attrs, timeout_s or math.inf)
+    writer = store.drafts.join(terms, publication, arrival, timeout_s or math.inf)
+    writer.draft.add_attrs(arrival.rank, attrs)
+    return writer
+
+
+def _spare_base(store: Store, prefix: str, options: PublishOptions, scope: Scope) -> None:
+    """Keeps the present set from eviction, unless the publish needs nothing of it."""
+    record = store.catalog.record(prefix)
+    has_history = (options.keep or 1) > 1 or (record is not None and record.keep > 1)
+    if options.merge or options.if_revision is not None or options.replicas or has_history:
+        store.evictor.spare(scope, [prefix])
+    else:
+        store.evictor.spare(scope, replaced=[prefix])
 
 
 def _publication(store: Store, terms: Terms, rank: int, timeout_s: float | None) -> Publication:
@@ -63,6 +73,11 @@ def _publication(store: Store, terms: Terms, rank: int, timeout_s: float | None)
         raise InvalidArgument(
             f"writers must be 1 to {MAX_WRITERS} and rank below that, "
             f"not writers={terms.writers} and rank={rank}"
+        )
+    if terms.writers > 1 and not terms.tag:
+        raise InvalidArgument(
+            f"a draft with {terms.writers} writers needs a tag that names its step, such as "
+            'tag=f"step-{step}", or the ranks of two steps could build one version'
         )
     if len(terms.tag.encode()) > MAX_TAG_BYTES:
         raise InvalidArgument(
@@ -83,6 +98,7 @@ def _publication(store: Store, terms: Terms, rank: int, timeout_s: float | None)
     return Publication(
         _placer(store, prefix, place),
         lambda members, options: publish(store, members, lambda _: None, options),
+        partial(_spare_base, store, prefix, options),
     )
 
 
@@ -117,8 +133,10 @@ def _placer(store: Store, prefix: str, place: str) -> Callable[[str], str]:
     if place or list(store.pool.places) == ["cpu"]:
         chosen = store.pool.place(place).name
         return lambda _: chosen
-    present = store.catalog.under(prefix)
-    return lambda name: entry.tensor.place if (entry := present.get(name)) else ""
+    rows = store.catalog.under(prefix).rows()  # It keeps no entry, since those have the LoDs.
+    places = ((name, (holder or entry.tensor).place) for name, entry, holder in rows)
+    others = {name: place for name, place in places if place != "cpu"}
+    return lambda name: others.get(name, "")
 
 
 def _commit(store: Store, version: Version, options: PublishOptions) -> int | None:
@@ -134,6 +152,7 @@ def _commit(store: Store, version: Version, options: PublishOptions) -> int | No
         attrs = _check(catalog, prefix, options)
         if catalog.under(prefix).declarations() != declarations:
             return None
+        transaction.renew_sets_over(merge.names if merge else [prefix], version.binding.expires)
         if merge is None:
             return transaction.replace(version)
         if attrs != version.attrs:  # Another merge came between, and both have paid their parts.

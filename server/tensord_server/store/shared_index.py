@@ -29,6 +29,7 @@ from tensord_server.catalog import Change, Entry
 from tensord_server.catalog.leaves import LEAF_NAMES
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.holders import Holder
+from tensord_server.memory.host import punch_file
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import StringTensor, Tensor
 from tensord_server.untracked import untrack
@@ -60,8 +61,10 @@ class SharedIndex:
             self.fd = os.open(f"/proc/self/fd/{writable}", os.O_RDONLY)
             fcntl.fcntl(writable, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
             os.fchmod(writable, 0o400)
-        finally:
+        except BaseException:
             os.close(writable)
+            raise
+        self._writable = writable
         self.allocator = allocator
         self.has_readers = False  # Until then, feeds are spared the work.
         self._store = store
@@ -74,12 +77,27 @@ class SharedIndex:
         self._forms: dict[Hashable, bytes] = {}
         store.pool.ledger.watcher = self
         store.catalog.follow(self._on_change)
+        store.index = self
 
     def close(self) -> None:
+        self._store.index = None
         self._store.catalog.unfollow(self._on_change)
         with self._lock:
             self._clear()
         os.close(self.fd)
+        os.close(self._writable)
+
+    @property
+    def nbytes(self) -> int:
+        """Its memory, by the kernel's count."""
+        return os.fstat(self.fd).st_blocks * 512
+
+    def release(self) -> None:
+        """Empties the index and gives back its pages. A name is listed again when it is read."""
+        with self._lock:
+            self._clear()
+            punch_file(self._writable, 0, 8 * BUCKETS)
+            punch_file(self._writable, CELLS_AT, INDEX_BYTES - CELLS_AT)
 
     @property
     def epoch(self) -> int:

@@ -3,12 +3,14 @@
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Protocol
 
 from tensord.errors import Conflict
 from tensord_server.catalog import Catalog, Entry
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.holders import Claim, Holder, Pin
 from tensord_server.memory.pool import Pool, Scope
+from tensord_server.store.charges import Charges
 from tensord_server.store.durability import Durability
 from tensord_server.store.eviction import Evictor
 from tensord_server.store.expiry import Reaper
@@ -16,6 +18,15 @@ from tensord_server.store.leases import Leases
 from tensord_server.store.open_drafts import OpenDrafts
 from tensord_server.store.resolver import NOTHING, Resolver
 from tensord_server.store.waits import Waits
+
+
+class Index(Protocol):
+    """A cache of the names on `cpu`, whose memory lies outside that place."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def release(self) -> None: ...
 
 
 class Store:
@@ -32,10 +43,12 @@ class Store:
         self.catalog = Catalog(self.pool, max_tensors)
         self.resolver = Resolver()
         self.evictor = Evictor(self.pool, self.catalog, lambda: self.resolver)
+        self.charges = Charges(self.pool.accounts, self.catalog)
         self.waits = Waits(self.catalog)
+        self.index: Index | None = None
         self.direct_reads = 0  # Those that local clients have made with no round trip.
         self.leases = Leases()
-        self.drafts = OpenDrafts(self.pool)
+        self.drafts = OpenDrafts(self.pool, self.catalog)
         self._reaper = Reaper(self.catalog)
 
     def claim(

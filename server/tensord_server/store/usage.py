@@ -22,7 +22,10 @@ def place_stats(store: Store, place: Place) -> PlaceStats:
             history_bytes += _bytes_in(place, own)
             seen.update(holder for holder in own if holder.frozen > 1)
     draft_bytes = sum(_bytes_in(place, draft.holders()) for draft in store.drafts)
-    return replace(place.stats(), history_bytes=history_bytes, draft_bytes=draft_bytes)
+    index_bytes = store.index.nbytes if store.index and place.name == "cpu" else 0
+    return replace(
+        place.stats(), history_bytes=history_bytes, draft_bytes=draft_bytes, index_bytes=index_bytes
+    )
 
 
 def version_pins(store: Store, place: Place) -> list[PinInfo]:

@@ -2,29 +2,27 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from tensord.errors import NotFound
+from tensord.errors import Conflict, NotFound
 from tensord_server.catalog import (
-    Binding,
     Entry,
     Frozen,
     Names,
     Retained,
     Status,
-    Version,
     check_revision,
 )
-from tensord_server.catalog.leaves import Row
 from tensord_server.catalog.names import check_prefix, span
+from tensord_server.catalog.versions import rebound
 from tensord_server.memory.holders import Holder, Owner
 from tensord_server.memory.place import packs_if_need_be
 from tensord_server.memory.pool import Scope
 from tensord_server.store import copies
 from tensord_server.store.members import Members
 from tensord_server.store.reads import Reading, Readings
-from tensord_server.store.resolver import NOTHING, PublishOptions, Wanted
+from tensord_server.store.resolver import NOTHING, NoReplica, PublishOptions, Wanted
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
 from tensord_server.tensors.geometry import BasicIndex
@@ -36,7 +34,7 @@ _SLICE_PARTS = 512  # Claimed at once.
 def freeze(store: Store, prefix: str, revision: int | None, is_wanted: Wanted) -> Frozen:
     """The newest version, or the one at that revision. The caller must `thaw` it."""
     catalog, prefix = store.catalog, check_prefix(prefix)
-    is_here = any(version.revision == revision for version in catalog.older(prefix))
+    is_here = revision in catalog.revisions(prefix)
     with NOTHING if is_here else store.resolver.holding_under(prefix, is_wanted):
         version = catalog.freeze(prefix, revision)
     try:
@@ -101,16 +99,23 @@ def _read_some(
 
 
 def history(store: Store, prefix: str, is_wanted: Wanted) -> list[Retained]:
-    """Newest first."""
+    """Returns the versions that are here, newest first. Of a lost set, those are the older ones."""
     catalog = store.catalog
-    with store.resolver.holding_under(prefix, is_wanted), catalog.transaction():
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(store.resolver.holding_under(prefix, is_wanted))
+        except NoReplica:
+            if not catalog.version_at(prefix):
+                raise
+        stack.enter_context(catalog.transaction())
         return [catalog.newest(prefix), *map(Frozen.now, catalog.older(prefix))]
 
 
 def rollback(
     store: Store, prefix: str, revision: int, if_revision: int | None, is_wanted: Wanted
 ) -> int:
-    with frozen(store, prefix, revision, is_wanted) as version:
+    with Scope(store.pool) as scope, frozen(store, prefix, revision, is_wanted) as version:
+        store.evictor.spare(scope, [version.prefix])
         if (options := store.resolver.options_of(version.prefix)) is not None:
             options = replace(options, attrs=version.attrs, if_revision=if_revision)
             return _publish_again(store, version, options)
@@ -124,7 +129,7 @@ def rollback(
 
 def _named_elsewhere(store: Store, version: Frozen) -> set[Holder]:
     """Its holders that a name outside the set can write to, as after a rename."""
-    if not (live := {h for h in version.names.holders() if not (h.is_history or h.digest)}):
+    if not (live := {h for h in version.names.holders() if not h.is_history}):
         return live
     names, (low, high) = store.catalog.under(""), span(version.prefix)
     assert high is not None
@@ -147,22 +152,20 @@ def _bind_again(store: Store, old: Frozen, if_revision: int | None) -> int | Non
     """None if the old version or the set has changed meanwhile, and nothing was done."""
     catalog, prefix = store.catalog, old.prefix
     record, present = catalog.record(prefix), catalog.under(prefix)
-    declarations, binding = present.declarations(), Binding(record.expires if record else None)
-    entries: dict[Entry, Entry] = {}
-
-    def rebound(name: str, entry: Entry, holder: Holder | None) -> Row:
-        if entry not in entries:
-            entries[entry] = Entry(entry.tensor, None, binding).untracked()
-        return name, entries[entry], holder
-
+    declarations = present.declarations()
     with _borrowed(store, old) as names:
-        # A holder that a live name has may gain an alias at any moment, so it counts as aliased.
-        aliased = names.aliased() | {h for h in names.holders() if h.refs > h.frozen + 1}
-        members = Names.of(itertools.starmap(rebound, names.rows()), aliased)
-        version = Version(prefix, members, old.attrs, binding)
+        expires = record.expires if record else None
+        version = rebound(old.now()._replace(names=names), prefix, prefix, expires)
         version = version.under(names.declarations() | declarations)
         with catalog.transaction(version) as transaction:
-            check_revision(prefix, catalog.set_revision(prefix), if_revision)
+            if not (revision := catalog.set_revision(prefix)):
+                raise NotFound(f"{prefix!r} has just been deleted")
+            check_revision(prefix, revision, if_revision)
+            if nested := next(filter(catalog.older, set(catalog.sets_at(prefix)) - {prefix}), None):
+                raise Conflict(
+                    f"a rollback of {prefix!r} would drop the history of the set {nested!r} inside "
+                    "it; roll that back by its own prefix, or delete it first"
+                )
             is_as_seen = old.names is names and catalog.record(prefix) is record
             if is_as_seen and catalog.under(prefix).declarations() == declarations:
                 return transaction.replace(version)
@@ -171,7 +174,7 @@ def _bind_again(store: Store, old: Frozen, if_revision: int | None) -> int | Non
 
 def _publish_again(store: Store, old: Frozen, options: PublishOptions) -> int:
     """For a cluster set. Each of its members is all of a holder, which nothing may write to."""
-    for holder in {h for h in old.names.holders() if not (h.is_history or h.digest)}:
+    for holder in _named_elsewhere(store, old):
         copies.detach(store, old, holder)
     with _borrowed(store, old) as names:
         numbers: dict[Holder, int] = {}

@@ -37,6 +37,10 @@ def write(
         store.evictor.spare(upload, [name, *program.names()])
         upload.uncharged_bytes = UNCHARGED_SCRATCH_BYTES
         values = [array for array in program.arrays if isinstance(array, Incoming)]
+        x, sizes = entry.allocated(name), [value.nbytes for value in values]
+        needs_copy = x.holder.frozen or not store.pool.ledger.has_only_own_pins(x.holder.block)
+        if needs_copy and not x.holder.mappings and sum(sizes) > UNCHARGED_SCRATCH_BYTES:
+            upload.expect((name, place, nbytes) for nbytes in [*sizes, x.holder.nbytes])
         holders = receive(upload, values, [place] * len(values), receiver)
         arrays = [on_holder(v.dtype, v.shape, h) for v, h in zip(values, holders, strict=True)]
         program = replace(program, arrays=arrays)

@@ -1,14 +1,16 @@
 """Boxes of a tensor, and the check that some of them cover it exactly."""
 
 import math
-from collections.abc import Collection
+import secrets
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from tensord._common.dtypes import Array, Shape
+from tensord._common.dtypes import Shape
 from tensord.errors import InvalidArgument
 from tensord_server.tensors.geometry import Geometry, row_major
+
+_Sides = list[tuple[int, int]]  # Where a box begins and ends on each axis.
 
 
 class Box(NamedTuple):
@@ -37,54 +39,41 @@ def check_box(start: Shape, shape: Shape, whole: Shape) -> Box:
     return box
 
 
-def find_overlap(boxes: Collection[Box]) -> tuple[Box, Box] | None:
-    """Two of these distinct, non-empty boxes that share an element."""
-    if len(boxes) < 2:
-        return None
-    listed = list(boxes)
-    lows, highs = _bounds(listed)
-    # Sorted along the axis with the most cuts, each need only meet those that begin within it.
-    axis = max(range(lows.shape[1]), key=lambda axis: len(set(lows[:, axis].tolist())))
-    order = np.argsort(lows[:, axis], kind="stable")
-    lows, highs = lows[order], highs[order]
-    ends = np.searchsorted(lows[:, axis], highs[:, axis])
-    for at in np.flatnonzero(ends > np.arange(1, len(listed) + 1)):
-        later = slice(at + 1, ends[at])
-        meets = ((lows[later] < highs[at]) & (lows[at] < highs[later])).all(axis=1)
-        if meets.any():
-            return listed[order[at]], listed[order[at + 1 + meets.argmax()]]
-    return None
+def find_flaw(boxes: Collection[Box], whole: Shape) -> tuple[Box, ...]:
+    """Returns nothing if the boxes tile the shape, else a gap or two boxes that overlap.
+
+    The boxes are distinct, not empty, and within the shape. Each coordinate gets a random number,
+    and a box weighs the product of its sides' differences. Weights add up as volumes do, but only
+    a true tiling has the weight of the whole, short of a chance of 2**-120.
+    """
+    numbers = defaultdict[tuple[int, int], int](lambda: secrets.randbits(128))
+
+    def weight(sides: _Sides) -> int:
+        return math.prod(numbers[n, end] - numbers[n, at] for n, (at, end) in enumerate(sides))
+
+    def is_tiled(region: _Sides, parts: Mapping[Box, _Sides]) -> bool:
+        return sum(map(weight, parts.values())) == weight(region)
+
+    region = [(0, dim) for dim in whole]
+    parts = {box: [(at, at + n) for at, n in zip(*box, strict=True)] for box in boxes}
+    if is_tiled(region, parts):
+        return ()
+    # Cut at the boxes' edges, and go on with a flawed half, until every box left covers it.
+    for axis in range(len(whole)):
+        while edges := sorted({e for x in parts.values() for e in x[axis]} - {*region[axis]}):
+            middle, (low, high) = edges[len(edges) // 2], region[axis]
+            region[axis] = low, middle
+            if is_tiled(region, half := _clipped(parts, axis, low, middle)):
+                region[axis], half = (middle, high), _clipped(parts, axis, middle, high)
+            parts = half
+    gap = Box(tuple(low for low, _ in region), tuple(high - low for low, high in region))
+    return tuple(sorted(parts)[:2]) or (gap,)
 
 
-def find_gap(boxes: Collection[Box], whole: Shape) -> Box | None:
-    """A box that none of these touches. They lie within the shape, and do not overlap."""
-    if sum(math.prod(box.shape) for box in boxes) == math.prod(whole):
-        return None
-    if not boxes:
-        return Box((0,) * len(whole), whole)
-    lows, highs = _bounds(list(boxes))
-    low, high = np.zeros(len(whole), np.int64), np.array(whole, np.int64)
-
-    def covered(low: Array, high: Array) -> Array:
-        sides = np.minimum(highs, high) - np.maximum(lows, low)
-        volumes: Array = sides.clip(0).prod(axis=1)
-        return volumes
-
-    # Cut at the boxes' edges, and go on with a half that is not full, until it has no box.
-    while (inside := covered(low, high) > 0).any():
-        for axis in range(len(whole)):
-            edges = np.union1d(lows[inside, axis], highs[inside, axis])
-            if len(edges := edges[(low[axis] < edges) & (edges < high[axis])]):
-                middle = high.copy()
-                middle[axis] = edges[len(edges) // 2]
-                if covered(low, middle).sum() < (middle - low).prod():
-                    high = middle
-                else:
-                    low[axis] = middle[axis]
-                break
-    return Box(tuple(low.tolist()), tuple((high - low).tolist()))
-
-
-def _bounds(boxes: list[Box]) -> tuple[Array, Array]:
-    both = np.array(boxes, np.int64)
-    return both[:, 0], both[:, 0] + both[:, 1]
+def _clipped(parts: Mapping[Box, _Sides], axis: int, low: int, high: int) -> dict[Box, _Sides]:
+    return {
+        box: [*sides[:axis], (max(low, at), min(high, end)), *sides[axis + 1 :]]
+        for box, sides in parts.items()
+        for at, end in [sides[axis]]
+        if at < high and low < end
+    }

@@ -1,7 +1,8 @@
 """LoD: levels of offsets that cut a dense tensor's rows into sequences, outermost level first."""
 
+import threading
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tensord_server.memory.pool import Pool
 
 Lod: TypeAlias = tuple[Array, ...]  # Never written to once made.
 _LEVEL_BYTES = 128  # An array's own.
+_lengthening = threading.Lock()
 
 
 def check_lod(
@@ -61,6 +63,30 @@ def joined(lods: Sequence[Lod], announce: Callable[[int], None]) -> Lod:
     announce(16 * offsets)
     lengths = (np.concatenate([[0], *map(np.diff, levels)]) for levels in zip(*lods, strict=True))
     return tuple(level.cumsum() for level in lengths)
+
+
+class _Spare(np.ndarray[Any, Any]):
+    """The memory of a level that is appended to. Levels are its leading parts."""
+
+    used: int
+
+
+def appended(pool: Pool, name: str, lod: Lod, more: Lod) -> Lod:
+    """Returns a LoD with another's sequences after its own, in time that follows the latter."""
+    check_lod_size(len(lod), sum(map(len, (*lod, *more))) - len(lod))
+    levels = []
+    for level, added in zip(lod, more, strict=True):
+        start, end = len(level), len(level) + len(added) - 1
+        with _lengthening:  # Tensors share LoDs, and only one of them may take the spare offsets.
+            if has_room := isinstance(x := level.base, _Spare) and x.used == start <= end <= len(x):
+                x.used = end
+        if not has_room:
+            x = _Spare(end + end // 8 + 8, np.int64)
+            pool.charge(x, x.nbytes + _LEVEL_BYTES, name=name)
+            x[:start], x.used = level, end
+        levels.append(longer := np.ndarray(end, np.int64, x))
+        longer[start:] = added[1:] + level[-1]
+    return tuple(levels)
 
 
 def carried(lod: Lod, shape: Shape) -> Lod:

@@ -87,7 +87,7 @@ class Adoption:
             )
         for prefix, older in state.history.items():
             contents.history[prefix] = [
-                Retained(one.revision, self._names(one.rows), self._attrs(one.attrs))
+                Retained(one.revision, self._names(one.rows), self._attrs(one.attrs), one.nested)
                 for one in older
             ]
         return contents

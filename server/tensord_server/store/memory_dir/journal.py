@@ -14,7 +14,7 @@ from tensord.errors import OutOfMemory
 from tensord_server.crash_points import reach
 from tensord_server.store.memory_dir.folder import JOURNAL, NEW_JOURNAL, Folder
 
-VERSION = 1
+VERSION = 2  # Every record of version 1 is one of version 2.
 # Room past the end that only removals may use, so a full tmpfs can still be emptied.
 RESERVE_BYTES = 2 << 20
 
@@ -22,6 +22,7 @@ _TITLE = re.compile(rb"tensord journal ([0-9]{1,9})\n")
 _STATE_AT, _RECORDS_AT = 32, 64
 _STATE = struct.Struct("<QQ")  # The end, and the store's revision. Their CRC-32 follows.
 _HEAD = struct.Struct("<II")  # A record's length and CRC-32.
+_TITLE_LINE = f"tensord journal {VERSION}\n".encode().ljust(_STATE_AT, b"\0")
 _GROWTH_BYTES = 256 << 10
 
 
@@ -39,7 +40,7 @@ def read(folder: Folder) -> tuple[int, int, Iterator[bytes]]:
     if len(data) < _RECORDS_AT:
         raise folder.refusal(JOURNAL, "it is truncated within its header")
     end, revision = _STATE.unpack_from(data, _STATE_AT)
-    if data[:_RECORDS_AT] != _header(end, revision) or end < _RECORDS_AT:
+    if data[:_RECORDS_AT] != _header(end, revision, version) or end < _RECORDS_AT:
         raise folder.refusal(JOURNAL, "it is damaged: its header fails its checksum")
     if len(data) < end:
         raise folder.refusal(JOURNAL, f"it is truncated, to {len(data)} of {end} bytes")
@@ -67,8 +68,8 @@ def _state(end: int, revision: int) -> bytes:
     return (packed := _STATE.pack(end, revision)) + zlib.crc32(packed).to_bytes(4, "little")
 
 
-def _header(end: int, revision: int) -> bytes:
-    title = f"tensord journal {VERSION}\n".encode().ljust(_STATE_AT, b"\0")
+def _header(end: int, revision: int, version: int = VERSION) -> bytes:
+    title = f"tensord journal {version}\n".encode().ljust(_STATE_AT, b"\0")
     return (title + _state(end, revision)).ljust(_RECORDS_AT, b"\0")
 
 
@@ -132,7 +133,7 @@ class Journal:
     def note(self, revision: int) -> None:
         """The records so far are valid, and the store is at least at this revision."""
         self.revision = max(self.revision, revision)
-        os.pwrite(self._fd, _state(self.end, self.revision), _STATE_AT)
+        os.pwrite(self._fd, _TITLE_LINE + _state(self.end, self.revision), 0)
 
     def close(self) -> None:
         os.close(self._fd)

@@ -70,7 +70,8 @@ class JournalRecorder:
         if commit.retained is not None:
             version, rows = commit.retained
             nbytes += len(rows.encode())
-            texts += [*version.attrs, *version.attrs.values()]
+            for prefix, (attrs, _) in {**version.nested, "": (version.attrs, 0)}.items():
+                texts += [prefix, *attrs, *attrs.values()]
         nbytes += _TEXT_FACTOR * sum(map(len, texts)) + _TEXT_BYTES * len(texts)
         return self._journal.make_room(nbytes, RESERVE_BYTES if grows else _UNTOLD_BYTES)
 

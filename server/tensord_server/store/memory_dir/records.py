@@ -44,13 +44,15 @@ class Encoder:
             fields["expire"] = self._wall(commit.expired)
         if commit.retained is not None:
             version, encoded["older_rows"] = commit.retained
-            fields["older"] = version.prefix, version.revision, version.attrs
+            fields["older"] = version.prefix, version.revision, version.attrs, version.nested
         if commit.sets:
             fields["sets"] = {p: found and self._set(*found) for p, found in commit.sets.items()}
         if commit.removals:
             fields["removals"] = commit.removals
         if commit.grown:
             fields["sizes"] = [(holder.slot, holder.nbytes) for holder in commit.grown]
+        if commit.lods_kept:
+            fields["lods"] = commit.lods_kept
         if commit.spaces:
             fields["spaces"] = commit.spaces
         revision = commit.bound_at or commit.revision
@@ -64,10 +66,10 @@ class Encoder:
             yield record({}, bind=self.rows(part.leaves))
         for prefix, found in contents.sets.items():
             revisions: list[int] = []
-            for revision, names, attrs in reversed(contents.history.get(prefix, ())):
+            for revision, names, attrs, nested in reversed(contents.history.get(prefix, ())):
                 revisions.insert(0, revision)
                 sets = {prefix: self._set(found._replace(attrs={}), revisions)}
-                fields = {"older": (prefix, revision, attrs), "sets": sets}
+                fields = {"older": (prefix, revision, attrs, nested), "sets": sets}
                 yield record(fields, older_rows=self.rows(names.leaves))
             yield record({"sets": {prefix: self._set(found, revisions)}})
         if contents.spaces:

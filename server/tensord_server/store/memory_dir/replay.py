@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from sortedcontainers import SortedDict
 
 from tensord_server.catalog import SetRecord
+from tensord_server.catalog.frozen import Nested
 from tensord_server.catalog.names import check_names, check_prefix, span
 from tensord_server.memory.accounts import Policy
 from tensord_server.store.memory_dir import journal
@@ -23,6 +25,7 @@ _ROUNDING_S = 0.001  # Of a time that has gone to the wall clock and back.
 _FLAWS = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 _FIELDS = {"revision", "clear", "drop", "expire", "bind", "older", "older_rows", "sets"}
 _FIELDS |= {"removals", "detach", "stage", "staged_rows", "unstage", "disk", "spaces", "sizes"}
+_FIELDS |= {"lods"}
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +39,7 @@ class Form:
     geometry: Geometry | None  # With none, they have no memory.
     string_slots: int
     declared: Blank | None
+    growing: list[bytearray] | None = None  # The LoD's levels, while appends add to them.
 
 
 Row = tuple[str, Form, int]  # The last is its holder's slot, or 0.
@@ -51,6 +55,7 @@ class Saved:
     revision: int = 0
     keep: int = 1
     is_own: bool = False
+    nested: Nested = field(default_factory=dict)
     copies: dict[int, int] = field(default_factory=dict)  # For slots that it has been parted from.
 
     def settle(self) -> None:
@@ -127,11 +132,17 @@ class _Replayer:
                 self._expiries.pop()
             self._expiries.append((number, float(fields["expire"])))
         if "bind" in fields:
-            names.update({row[0]: row for row in self._rows(number, revision, fields["bind"])})
+            bound = {row[0]: row for row in self._rows(number, revision, fields["bind"])}
+            for name in fields.get("lods", ()):
+                _continue_lod(names[name][1], bound[name][1])
+            names.update(bound)
         if "older" in fields:
-            prefix, at, attrs = fields["older"]
+            prefix, at, attrs, *more = fields["older"]
             rows = self._members(prefix, number, fields["older_rows"])
-            known[prefix] = [*known[prefix], Saved(prefix, _attrs(attrs), rows, _whole(at))]
+            saved = Saved(prefix, _attrs(attrs), rows, _whole(at))
+            for nested, (attrs, keep) in dict(*more).items():
+                saved.nested = {**saved.nested, check_prefix(nested): (_attrs(attrs), _whole(keep))}
+            known[prefix] = [*known[prefix], saved]
         for prefix, found in fields.get("sets", {}).items():
             self._put_set(check_prefix(prefix), found, known[prefix])
         for prefix, at in fields.get("removals", {}).items():
@@ -170,6 +181,9 @@ class _Replayer:
 
         rows = map(self._names.__getitem__, self._names)
         state.rows = [row for row in rows if row[1].expires is None or not has_expired(row[1])]
+        for _, form, _ in state.rows:
+            if form.growing:
+                form.meta.lod = tuple(np.frombuffer(level, "<i8") for level in form.growing)
         for version in state.versions():
             version.settle()
         return state
@@ -232,6 +246,13 @@ class _Replayer:
             if not meta[4]:
                 self._forms[key] = parts
         return Form(number, _whole(revision) or default, _moment(expires), *parts)
+
+
+def _continue_lod(old: Form, new: Form) -> None:
+    """Puts the name's old offsets before those that its new form has added."""
+    new.growing = old.growing or [bytearray(level) for level in old.meta.lod]
+    for level, added in zip(new.growing, new.meta.lod, strict=True):
+        level += added.tobytes()
 
 
 def _blank(row: Any) -> Blank:

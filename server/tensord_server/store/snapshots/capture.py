@@ -22,7 +22,7 @@ from tensord_server.untracked import untrack
 BATCH_HOLDERS = 1024  # Claiming and pinning so many takes a few milliseconds.
 _BATCH_BYTES = 4 << 20
 _MAX_PASSES = 3  # Of writing ahead, which cannot catch up with writers faster than the disk.
-_OWNER = Owner(0, "a snapshot")
+_OWNER = Owner(0, "a snapshot", is_server=True)
 
 
 class Capture:
@@ -121,8 +121,7 @@ class Capture:
         claim = scope.claim
         assert claim is not None
         wanted = [holder for holder in claim.shared if holder in revisions]
-        places = self._store.pool.places
-        held = {h for h in wanted if h.mappings or h.nbytes > places[h.place].free_bytes}
+        held = {h for h in wanted if h.mappings or not self._has_room_to_copy(h)}
         # Blocks in memory first, since requests may be waiting for their room.
         steady = sorted(
             (h for h in wanted if h not in held), key=lambda h: (h.is_spilled, h.block.offset)
@@ -138,6 +137,13 @@ class Capture:
             mapped = bool(holder.mappings)
             state = Extent(0, 0, holder.nbytes, 0, holder.place, revisions[holder], mapped)
             self._write(holder, holder.block, state)
+
+    def _has_room_to_copy(self, holder: Holder) -> bool:
+        pool = self._store.pool
+        payer = pool.accounts.payer_of(holder.block) if pool.accounts.table else None
+        return holder.nbytes <= pool.places[holder.place].free_bytes and (
+            payer is None or holder.nbytes <= payer.headroom
+        )
 
     def _write_pinned(self) -> None:
         while self._pinned:

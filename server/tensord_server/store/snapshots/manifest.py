@@ -20,7 +20,7 @@ import numpy as np
 
 from tensord._common.dtypes import parse_dtype
 from tensord.errors import InvalidArgument
-from tensord_server.catalog import Binding, Contents, Entry, Names, SetRecord
+from tensord_server.catalog import Binding, Contents, Entry, Names, Retained, SetRecord
 from tensord_server.catalog.names import prefixes
 from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holder_map import HolderMap
@@ -30,7 +30,7 @@ from tensord_server.store.snapshots.packs import Extent
 from tensord_server.tensors.geometry import Geometry
 from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor
 
-VERSION = 2  # It adds history and spaces. With neither, version 1 is written, for older servers.
+VERSION = 3  # Every manifest of an earlier version is one of this.
 _HEADER = re.compile(rb"tensord snapshot ([0-9]{1,9})\n")
 _TENSORS = re.compile(rb'\["tensors(?: ([0-9]{1,9}))?"')
 _TRAILER_BYTES = len("sha256 \n") + 64
@@ -55,7 +55,7 @@ class Manifest:
     extents: list[Extent] = field(default_factory=list)
     spilled: set[int] = field(default_factory=set)  # Positions in `extents`.
     lag_s: float = field(default_factory=lambda: time.monotonic() - time.time())
-    older: list[tuple[str, int, dict[str, str]]] = field(default_factory=list)  # See `history`.
+    older: list[tuple[str, Retained]] = field(default_factory=list)  # With no names yet.
     # By the position of their version in `older`. Those of the present names are under None.
     tensor_lines: dict[int | None, list[bytes]] = field(default_factory=dict)
 
@@ -163,10 +163,10 @@ def _lines(
         "losses": contents.removals.items(),
         "spaces": ((prefix, *policy) for prefix, policy in contents.spaces.items()),
         "keeps": keeps,
-        "history": ((prefix, one.revision, dict(one.attrs)) for prefix, one in older),
+        "history": ((prefix, one.revision, dict(one.attrs), one.nested) for prefix, one in older),
         **{f"tensors {at}": tensors(one.names) for at, (_, one) in enumerate(older)},
     }
-    yield f"tensord snapshot {VERSION if keeps or contents.spaces else 1}"
+    yield f"tensord snapshot {VERSION}"
     for table, all_rows in tables.items():
         remaining = iter(all_rows)
         while rows := list(itertools.islice(remaining, _LINE_ROWS)):
@@ -237,7 +237,7 @@ def _read_rows(manifest: Manifest, table: str, rows: list[Any]) -> None:
             for prefix, keep in rows:
                 contents.sets[prefix] = contents.sets[prefix]._replace(keep=keep)
         case "history":
-            manifest.older += ((prefix, revision, attrs) for prefix, revision, attrs in rows)
+            manifest.older += ((prefix, Retained(at, Names(), *rest)) for prefix, at, *rest in rows)
         case "spaces":
             contents.spaces.update((prefix, Policy(*policy)) for prefix, *policy in rows)
         case "losses":

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensord._common.sizes import format_size
 from tensord.errors import InvalidArgument, OutOfMemory
@@ -60,9 +60,11 @@ def loaded(store: Store, folder: Folder, manifest: Manifest, now: float) -> Iter
         # Meta is counted last, and whatever it takes: the server that wrote it may not have.
         # A rollback may make an older version's holder an alias of a name that has it now.
         in_history: set[Holder] = set()
-        for at, (prefix, revision, given) in _live_history(manifest, now):
+        for at, (prefix, saved) in _live_history(manifest, now):
             names, _ = _names(store.pool, manifest, at, holders, now, set())
-            older = Retained(revision, names, Attrs(given).charge(store.pool, force=True))
+            older = saved._replace(
+                names=names, attrs=Attrs(saved.attrs).charge(store.pool, force=True)
+            )
             contents.history.setdefault(prefix, []).append(older)
             in_history.update(names.holders())
         contents.names, mapped = _names(store.pool, manifest, None, holders, now, in_history)
@@ -126,7 +128,7 @@ def _names(
     return Names.of(rows, aliased), mapped
 
 
-def _live_history(manifest: Manifest, now: float) -> list[tuple[int, tuple[str, int, Any]]]:
+def _live_history(manifest: Manifest, now: float) -> list[tuple[int, tuple[str, Retained]]]:
     """The older versions of the sets that have not expired, each with its position."""
     sets = manifest.contents.sets
     older = enumerate(manifest.older)
