@@ -19,7 +19,7 @@ class DType:
     """A row of the table below, so compare with `is`. Torch and ml_dtypes use the same names."""
 
     name: str
-    kind: str  # As in NumPy: b, i, u, f or c. And s for strings, and p for packed elements.
+    kind: str  # As in NumPy: b, i, u, f or c. And s for strings, and p for no arithmetic.
     itemsize: int
     safetensors: str = ""  # Its name in that format, if it has one.
     is_numpys: bool = True  # False for those that NumPy has only through ml_dtypes, or as records.
@@ -44,7 +44,7 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         """For strings, an entry of the table of offsets. A packed byte is a record of one field."""
-        if self.kind == "p":
+        if self.name.endswith("_x2"):
             return np.dtype([(self.name, np.uint8)])
         if self.is_numpys:
             return np.dtype("int64" if self.is_string else self.name)
@@ -53,6 +53,12 @@ class DType:
         found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
         return found
 
+
+# JAX's narrow types, each in a byte of its own.
+_NARROW = (
+    *("int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"),
+)
 
 DTYPES = (
     DType("bool", "b", 1, "BOOL"),
@@ -68,11 +74,13 @@ DTYPES = (
     DType("complex64", "c", 8, "C64"),
     DType("complex128", "c", 16),
     DType("float4_e2m1fn_x2", "p", 1, "F4", is_numpys=False),
+    *(DType(name, "p", 1, is_numpys=False) for name in _NARROW),
     DType("string", "s", 8),
     DType("bytes", "s", 8),
 )
 DENSE = tuple(dtype for dtype in DTYPES if dtype.kind in "biufc")  # Those with arithmetic.
 NOT_IN_NUMPY = {dtype.name: 8 * dtype.itemsize for dtype in DENSE if not dtype.is_numpys}  # Bits.
+NOT_IN_NUMPY |= dict.fromkeys(_NARROW, 8)
 
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 _BY_CODE = {int(dtype.code): dtype for dtype in DTYPES}

@@ -32,6 +32,16 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_FLOAT8_E5M2FNUZ: _ClassVar[DType]
     DTYPE_FLOAT8_E8M0FNU: _ClassVar[DType]
     DTYPE_FLOAT4_E2M1FN_X2: _ClassVar[DType]
+    DTYPE_INT2: _ClassVar[DType]
+    DTYPE_UINT2: _ClassVar[DType]
+    DTYPE_INT4: _ClassVar[DType]
+    DTYPE_UINT4: _ClassVar[DType]
+    DTYPE_FLOAT4_E2M1FN: _ClassVar[DType]
+    DTYPE_FLOAT6_E2M3FN: _ClassVar[DType]
+    DTYPE_FLOAT6_E3M2FN: _ClassVar[DType]
+    DTYPE_FLOAT8_E3M4: _ClassVar[DType]
+    DTYPE_FLOAT8_E4M3: _ClassVar[DType]
+    DTYPE_FLOAT8_E4M3B11FNUZ: _ClassVar[DType]
 
 class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -70,6 +80,16 @@ DTYPE_FLOAT8_E4M3FNUZ: DType
 DTYPE_FLOAT8_E5M2FNUZ: DType
 DTYPE_FLOAT8_E8M0FNU: DType
 DTYPE_FLOAT4_E2M1FN_X2: DType
+DTYPE_INT2: DType
+DTYPE_UINT2: DType
+DTYPE_INT4: DType
+DTYPE_UINT4: DType
+DTYPE_FLOAT4_E2M1FN: DType
+DTYPE_FLOAT6_E2M3FN: DType
+DTYPE_FLOAT6_E3M2FN: DType
+DTYPE_FLOAT8_E3M4: DType
+DTYPE_FLOAT8_E4M3: DType
+DTYPE_FLOAT8_E4M3B11FNUZ: DType
 REASON_UNSPECIFIED: Reason
 REASON_NOT_FOUND: Reason
 REASON_ALREADY_EXISTS: Reason

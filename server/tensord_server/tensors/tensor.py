@@ -33,8 +33,9 @@ UNUSED = (1 << 63) - 1
 
 def check_numbers(dtype: DType) -> None:
     if dtype.kind == "p":
+        cause = "has two numbers in each element" if dtype.numpy.names else "has no arithmetic"
         raise InvalidArgument(
-            f"{dtype} has two numbers in each element, so it can only be stored and moved; "
+            f"{dtype} {cause}, so it can only be stored and moved; "
             'view("uint8", into=...) gives its bytes'
         )
 
