@@ -6,7 +6,7 @@ from typing import Any
 from tensord._common.dtypes import DType
 from tensord._common.payload import Payload
 from tensord._convert import ties
-from tensord._convert.casts import cast_payload
+from tensord._convert.casts import Cast, cast_payload
 from tensord._convert.payloads import Upload
 from tensord._convert.shards import Shard, own_parts
 from tensord._requests import Lod, build, lod_levels
@@ -38,13 +38,10 @@ class Batch:
 class Batcher:
     """For one writer's run of values. If they all exist at once, the run is `steady`."""
 
-    def __init__(
-        self, lease: bytes, rank: int, dtype: DType | None, likeness: ties.Likeness, *, steady: bool
-    ) -> None:
+    def __init__(self, lease: bytes, rank: int, dtype: DType | None, *, steady: bool) -> None:
         self._lease = lease
         self._rank = rank
         self._dtype = dtype
-        self._likeness = likeness
         self._steady = steady
         self._batch = Batch(lease)
         # The first key with each memory and box, its payload's meta, and the value to keep alive.
@@ -52,9 +49,10 @@ class Batcher:
 
     def add(self, key: str, value: Any, lod: Lod | None) -> Iterator[Batch]:
         """Yields the batches that must be sent before the value may change, or another comes."""
+        value, dtype = (value.value, value.dtype) if type(value) is Cast else (value, self._dtype)
         try:
             for box in own_parts(value):
-                self._add(key, box, lod)
+                self._add(key, box, dtype, lod)
                 if self._batch.is_full or (self._batch.upload.streamed and not self._steady):
                     yield from self.rest()
         except InvalidArgument as error:
@@ -65,12 +63,12 @@ class Batcher:
         if batch.request.parts:
             yield batch
 
-    def _add(self, key: str, value: Any, lod: Lod | None) -> None:
+    def _add(self, key: str, value: Any, dtype: DType | None, lod: Lod | None) -> None:
         box: tuple[tuple[int, ...], ...] = ()
         if isinstance(value, Shard):
             box = tuple(integers(value.offset, "an offset")), tuple(integers(value.shape, "a size"))
             value = value.value
-        mark = (ties.identity(value), box) if self._steady else None
+        mark = (ties.identity(value), box, dtype) if self._steady else None
         first = self._firsts.get(mark)
         # A lower rank may win the first key with other bytes, so this one needs its own. Equal
         # boxes are replicas of one shard, and a large one must not travel twice.
@@ -79,7 +77,7 @@ class Batcher:
             part.same_as, part.value.dtype = first[0], first[1].code
             part.value.shape.extend(first[2])
             return
-        payload, is_copy = cast_payload(value, self._dtype)
+        payload, is_copy = cast_payload(value, dtype)
         part = self._part(key, box, payload.shape, lod_levels(lod, payload))
         self._batch.upload.put(part.value, payload)
         if is_copy or type(payload) is not Payload:
@@ -89,8 +87,6 @@ class Batcher:
                 part.like = first[0]
             elif self._steady:
                 self._firsts[mark] = key, payload.dtype, payload.shape, value
-            elif (like := self._likeness.first_key(key, value, box)) != key:
-                part.like = like
 
     def _part(
         self, key: str, box: tuple[tuple[int, ...], ...], shape: tuple[int, ...], lod: list[Any]

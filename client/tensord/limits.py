@@ -10,6 +10,7 @@ MAX_TENSORS = 10_000_000  # The default of the server's option.
 MAX_SET_MEMBERS = 200_000
 MAX_REPLICAS = 64  # Each is a comparison in one etcd transaction, which may have 128.
 MAX_ATTRS_BYTES = 1 << 20
+MAX_TREE_DEPTH = 100
 MAX_KEEP = 1024  # The versions of one set.
 MAX_WRITERS = 1024  # Of one draft.
 MAX_TAG_BYTES = 256

@@ -271,3 +271,30 @@ def test_an_interrupted_fetch_leaves_no_page_mapped(store, server, client):
     store.feed("x", np.full(4 * MIB, 1, "uint8"))
     with client(server, script) as process, paused(process):
         store.feed("y", np.full(4 * MIB, 2, "uint8"))
+
+
+def test_no_call_overtakes_the_work_of_another_stream(server, client, double):
+    if not double:
+        pytest.skip("only the double holds a stream's work back")
+    script = """
+        import asyncio
+        tensor = from_numpy(np.zeros(100_000, "float32")).to("cuda:0")
+        def queue(work):
+            driver.queues[0].append((work, []))
+        queue(lambda: tensor.values.fill(1))
+        store.publish("cast", {"w": tensor}, "cpu", dtype="float16")
+        assert store.fetch("cast/w").min() == 1
+
+        async def main():
+            async with tensord.aio.connect(address) as twin:
+                queue(lambda: tensor.values.fill(2))
+                await twin.publish("set", {"w": tensor}, "gpu:0")
+                queue(lambda: seen.append(tensor.values.max()))
+                await twin.fetch_into("cast", {"w": tensor}, cast=True)
+                return await twin.fetch("set/w", framework="torch", copy=True)
+        seen = []
+        copy = asyncio.run(main())
+        assert (seen, tensor.values.max(), copy.values.min()) == ([2], 1, 2)
+    """
+    with client(server, script):
+        pass

@@ -1,6 +1,7 @@
 """As much of torch with CUDA as a client uses, on the driver's double, for a process of its own."""
 
 import ctypes
+from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -27,10 +28,24 @@ def make_torch(driver):
 
     class Tensor:
         layout, is_meta, is_nested = "strided", False, False
+        is_cpu = property(lambda self: not self.is_cuda)
 
         def __init__(self, values, device="cpu", owner=None):
             self.values, self.device, self.owner = values, device, owner
             self.shape, self.dtype, self.is_cuda = values.shape, values.dtype, device != "cpu"
+
+        ndim = property(lambda self: self.values.ndim)
+
+        def is_floating_point(self):
+            return self.dtype.kind == "f"
+
+        def is_inference(self):
+            return False
+
+        def copy_(self, source):
+            """At once, as on a stream that waits for no other."""
+            self.values[...] = source.values
+            return self
 
         def _viewed(self, values):
             return Tensor(values, self.device, self.owner)
@@ -90,6 +105,10 @@ def make_torch(driver):
             return self.to("cpu")
 
         def to(self, device):
+            if isinstance(device, np.dtype):  # Likewise.
+                cast = empty(self.values.astype(device), self.device)
+                cast.values[...] = self.values
+                return cast
             if device == self.device:
                 return self
             if self.is_cuda:
@@ -117,6 +136,7 @@ def make_torch(driver):
     torch = ModuleType("torch")
     vars(torch).update({dtype.name: dtype.numpy for dtype in dtypes.DENSE})
     torch.Tensor, torch.from_numpy, torch.as_tensor = Tensor, Tensor, as_tensor
+    torch.nn, torch.inference_mode = SimpleNamespace(Parameter=Tensor), nullcontext
     torch.strided, torch.bytes_to_host = "strided", 0
     torch.cuda = SimpleNamespace(
         is_available=lambda: bool(driver.uuids),

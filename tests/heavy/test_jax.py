@@ -177,3 +177,46 @@ def test_two_processes_publish_an_array_that_neither_has_whole(store):
     for process in [python(script, store.address, meeting, r, env=direct) for r in range(2)]:
         finish(process)
     assert_same(store.fetch("m/w"), np.arange(64, dtype="float32").reshape(8, 8))
+
+
+def test_python_numbers_come_back_into_the_shapes_that_jax_gives_them(store):
+    """As the step of Flax's TrainState does."""
+    tree = {"step": 257, "rate": 0.1, "on": True, "count": jnp.float32(257), "w": jnp.ones(2)}
+    publish_pytree(store, "run", tree, dtype="bfloat16")
+    like = jax.eval_shape(lambda: tree | {"w": tree["w"].astype(jnp.bfloat16)})
+    found = fetch_pytree(store, "run", like)
+    assert [found[key] for key in ("step", "rate", "on", "count")] == [257, np.float32(0.1), 1, 257]
+    assert all(jax.typeof(found[k]).weak_type == like[k].weak_type for k in ("step", "rate"))
+    assert {key: x.dtype for key, x in found.items()} == {key: x.dtype for key, x in like.items()}
+    for stored, wanted in ((2**40, like["step"]), (0.5, like["step"]), (257.0, jnp.bfloat16(0))):
+        publish_pytree(store, "run", [stored])
+        with pytest.raises(tensord.InvalidArgument, match="the set has"):
+            fetch_pytree(store, "run", [wanted])
+
+
+def test_keys_may_be_paths_or_empty(store):
+    keys = ["/encoder/kernel", "encoder/kernel", "a//b", "a/", "line\n"]
+    tree = {key: jnp.full(2, n) for n, key in enumerate(keys)} | {"in": {"": jnp.ones(2)}}
+    publish_pytree(store, "run", tree)
+    assert jax.tree.all(jax.tree.map(jnp.array_equal, fetch_pytree(store, "run", tree), tree))
+    assert "run/encoder/kernel" in store
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn", "float8_e4m3b11fnuz"])
+def test_narrow_leaves(store, dtype):
+    values = (np.arange(512 * 512).reshape(512, 512) % 4).astype(getattr(jnp, dtype))
+    tree = {"small": jnp.asarray(values[0, :3]), "large": spread(values, "x", "y")}
+    publish_pytree(store, "run", tree, dtype="bfloat16")
+    store.publish_tree("tree", tree)
+    for found in (fetch_pytree(store, "run", tree), store.fetch_tree("tree")):
+        for key, value in tree.items():
+            assert_same(np.asarray(found[key]), np.asarray(value))
+
+
+def test_a_follower_may_donate_what_it_was_given(store):
+    store.publish("m", {"w": np.ones(1 << 16, "float32"), "step": np.int32(0)})
+    with tensord.follow(store, "m", framework="jax", timeout=30) as versions:
+        for step in range(1, 3):
+            doubled = jax.jit(lambda w: w * 2, donate_argnums=0)(next(versions)["w"])
+            assert doubled.max() == 2
+            store.publish("m", {"step": np.int32(step)}, replace=False)

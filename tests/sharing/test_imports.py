@@ -58,3 +58,43 @@ def test_the_modules_of_the_first_release_keep_their_paths():
     for old, new in MOVED.items():
         assert importlib.import_module(f"tensord.{old}").__name__ == f"tensord.{new}"
     assert tensord.direct.DIRECT_BYTES == 512 << 10
+
+
+def test_a_library_that_another_thread_is_still_importing_fails_no_call(store):
+    script = python(
+        """
+        from types import ModuleType
+        for name in ("torch", "torch.distributed.tensor", "jax", "pyarrow"):
+            sys.modules[name] = ModuleType(name)
+        store = tensord.connect(sys.argv[1])
+        store.feed("x", [1.0] * 100_000)
+        store.feed("ragged", tensord.ragged([[1], [2, 3]]))
+        store.publish("m", {"w": [1.0]}, dtype="float16")
+        store.publish_tree("tree", {"w": np.ones(2)})
+        store.fetch_into("tree", {"w": np.zeros(2)})
+        print(len(store.list()))
+        """,
+        store.address,
+    )
+    assert finish(script) == "4\n"
+
+
+def test_threads_may_be_the_first_to_need_a_library(store):
+    script = python(
+        """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        store, start = tensord.connect(sys.argv[1]), threading.Barrier(8)
+        def work(n):
+            start.wait()
+            while n % 2 and "pyarrow" not in sys.modules:
+                store.feed(f"w{n}", [n])
+            store.feed(f"w{n}", ["a", "b"])
+            store.publish(f"set{n}", {"w": [1.0]}, dtype="bfloat16")
+            return store.fetch(f"w{n}", framework="arrow").to_pylist()
+        with ThreadPoolExecutor(8) as threads:
+            print(list(threads.map(work, range(8))) == [["a", "b"]] * 8)
+        """,
+        store.address,
+    )
+    assert finish(script) == "True\n"

@@ -119,17 +119,31 @@ def test_a_higher_ranks_mapping_never_reaches_what_a_lower_one_puts(store):
     assert_set(store.fetch_all("set"), {"v": WHOLE + 1, "w": WHOLE})
 
 
-def test_a_put_may_overtake_that_of_the_weight_it_is_tied_to(store):
-    weight = np.arange(4)
+@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_buffer_that_is_refilled_with_equal_bytes_ties_nothing(store, framework, size):
+    buffer = value = np.empty(size, "float32")
+    if framework == "torch":  # Torch does not see the writes below.
+        value = pytest.importorskip("torch").from_numpy(buffer)
+
+    def refilled(*keys):
+        for key in keys:
+            buffer[:] = 0
+            yield key, value
+
     with store.draft("set") as draft:
+        draft.put_all(refilled("m", "v"))
+        for pair in refilled("x", "y"):
+            draft.put(*pair)
+    store["set/m"].fill(1)
+    store["set/x"].fill(2)
+    assert [store.fetch(f"set/{key}")[0] for key in "mvxy"] == [1, 0, 2, 0]
 
-        def pairs():
-            yield "first", weight  # It is small, so it waits for the end of its batch.
-            draft.put("second", weight)
 
-        draft.put_all(pairs())
-    assert_set(store.fetch_all("set"), {"first": weight, "second": weight})
-    assert store["set/first"].is_shared_with(store["set/second"])
+def test_a_cast_leaves_scalars_alone(store):
+    scalars = {"python": 257.0, "numpy": np.float32(257), "array": np.array(257.0)}
+    store.publish("set", scalars | {"w": np.full(1, 257.0)}, dtype="bfloat16")
+    assert_set(store.fetch_all("set"), scalars | {"w": np.full(1, 256, ml_dtypes.bfloat16)})
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])

@@ -1,6 +1,5 @@
 """Turns whatever a user feeds into a dtype, a shape and arrays that hold the payload."""
 
-import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from tensord._common import dtypes
 from tensord._common.dtypes import Array, Shape
 from tensord._common.payload import Payload
-from tensord._convert.shards import is_jax
+from tensord._convert.loaded import is_arrow, is_jax, is_torch
 from tensord.errors import InvalidArgument
 from tensord.limits import INLINE_BYTES, MAX_RANK
 from tensord.v1 import tensor_pb2
@@ -61,17 +60,15 @@ def to_payload(value: Any) -> Payload:
     if type(value) is not np.ndarray:
         if type(value) is Ragged:
             return replace(to_payload(value.values), lod=value.lod)
-        # A value can be a torch tensor or an Arrow array only once its library is loaded.
-        torch, arrow = sys.modules.get("torch"), sys.modules.get("pyarrow")
-        if torch and isinstance(value, torch.Tensor):
+        if is_torch(value):
             from tensord._convert import torch_arrays
 
-            if value.is_cuda and value.layout == torch.strided and not value.is_nested:
+            if value.is_cuda and value.layout == torch_arrays.torch.strided and not value.is_nested:
                 from tensord._convert.torch_cuda import CudaPayload
 
                 return CudaPayload(value)
             value = torch_arrays.to_numpy(value)
-        elif arrow and isinstance(value, arrow.Array | arrow.ChunkedArray):
+        elif is_arrow(value):
             return _from_arrow(value)
         value = _to_array(value)
     if value.ndim > MAX_RANK:
@@ -107,6 +104,8 @@ def _to_array(value: Any) -> Array:
         if is_jax(value):  # DLPack would lose bfloat16 on its way to NumPy, and the shards.
             return np.asarray(value)
         if hasattr(value, "__dlpack__") and hasattr(value, "__cuda_array_interface__"):
+            if synchronize := getattr(getattr(value, "device", None), "synchronize", None):
+                synchronize()  # Another stream may be writing it.
             return np.from_dlpack(_OnHost(value))
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)

@@ -1,6 +1,5 @@
 """Sequences of different lengths as one value: their rows end to end, and a LoD."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from tensord._common import dtypes
 from tensord._common.dtypes import Array
+from tensord._convert.loaded import is_torch
 from tensord._convert.payloads import Ragged, to_payload
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_RANK, check_lod_size
@@ -38,8 +38,7 @@ def ragged(sequences: Any, dtype: object = None, *, levels: int | None = None) -
 
 
 def _outermost(sequences: Any) -> Sequence[Any]:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(sequences, torch.Tensor) and sequences.is_nested:
+    if is_torch(sequences) and sequences.is_nested:
         parts: Sequence[Any] = sequences.unbind()
         return parts
     try:
@@ -56,8 +55,7 @@ def _has_sequences(items: Sequence[Any]) -> bool:
 
 
 def _array(item: Any) -> Array:
-    torch = sys.modules.get("torch")
-    payload = to_payload(item.cpu() if torch and isinstance(item, torch.Tensor) else item)
+    payload = to_payload(item)
     if payload.dtype.is_string:
         raise InvalidArgument("strings cannot be ragged; feed them flat, and the offsets apart")
     if not payload.shape or payload.lod:

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensord._common.dtypes import Shape
+from tensord._convert.loaded import is_dtensor, is_jax
 from tensord.errors import InvalidArgument
+
+__all__ = ["Shard", "is_dtensor", "local_shards", "own_parts"]
 
 _Cut = tuple[int, int, int, int]  # An axis, a split factor, a number of ranks, and this one's.
 
@@ -20,16 +22,6 @@ class Shard:
     value: Any
     offset: Sequence[int]
     shape: Sequence[int]
-
-
-def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def is_jax(value: Any) -> bool:
-    module = sys.modules.get("jax")
-    return module is not None and isinstance(value, module.Array)
 
 
 def own_parts(value: Any) -> Sequence[Any]:
@@ -55,6 +47,8 @@ def local_shards(dtensor: Any) -> list[Shard]:
         elif not placement.is_replicate():
             raise InvalidArgument(f"the DTensor is {placement}; redistribute() it first")
     local_shape, boxes = _boxes(shape, tuple(cuts))
+    if 0 in local_shape and not local.numel():  # Torch gives an empty shard any empty shape.
+        local = local.reshape(local_shape)
     if local_shape != local.shape:
         raise InvalidArgument(
             f"this rank has {tuple(local.shape)} of the DTensor, where its placements give "

@@ -1,6 +1,5 @@
 """The arrays and tensors that a read fills in place."""
 
-import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from tensord._common import dtypes
 from tensord._common.dtypes import Array, DType, Shape
 from tensord._convert import ties
+from tensord._convert.loaded import is_torch
 from tensord.errors import InvalidArgument
 
 
@@ -33,13 +33,17 @@ class Target:
             self.fill_from_torch(torch_arrays.from_numpy(np.require(source, requirements="W")))
 
     def fill_from_torch(self, source: Any) -> None:
-        with sys.modules["torch"].inference_mode(self.tensor.is_inference()):
-            self.tensor.detach().copy_(source)
+        from tensord._convert.torch_arrays import settled, torch
+
+        with torch.inference_mode(self.tensor.is_inference()):
+            settled(settled(self.tensor).detach().copy_(source))
 
     def note_write(self) -> None:
         """Tells autograd of a write that it has not seen."""
         if self.tensor is not None and not self.tensor.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(self.tensor)
+            from tensord._convert.torch_arrays import torch
+
+            torch.autograd.graph.increment_version(self.tensor)
 
 
 def to_target(value: Any) -> Target:
@@ -52,17 +56,16 @@ def to_target(value: Any) -> Target:
         return Target(
             dtypes.from_numpy(value.dtype), value.shape, ties.identity(value), value, None
         )
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
+    if not is_torch(value):
         raise InvalidArgument(f"a {type(value).__name__} cannot be filled in place")
+    from tensord._convert.torch_arrays import to_numpy, torch
+
     if value.is_meta or value.layout != torch.strided:
         raise InvalidArgument("a meta or sparse tensor has no memory to fill; see to_empty()")
-    from tensord._convert import torch_arrays
-
     _check_distinct(shape := tuple(value.shape), value.stride())
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu
     is_direct = is_plain and not (value.is_conj() or value.is_neg())
-    array = torch_arrays.to_numpy(value) if is_direct else None
+    array = to_numpy(value) if is_direct else None
     return Target(dtypes.parse_dtype(value.dtype), shape, ties.identity(value), array, value)
 
 

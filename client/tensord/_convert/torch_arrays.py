@@ -14,14 +14,15 @@ try:
 except ImportError as error:
     raise InvalidArgument(f"this needs PyTorch, tensord's extra `torch`: {error}") from error
 
-__all__ = ["from_numpy", "identity", "to_numpy", "torch", "torch_dtype"]
+__all__ = ["from_numpy", "identity", "settled", "to_numpy", "torch", "torch_dtype"]
 
 # Torch's bridge to NumPy lacks these dtypes, so they cross as integers of the same size.
 _CARRIERS = {d.name: f"int{8 * d.itemsize}" for d in dtypes.DTYPES if not d.is_numpys}
 
 
 def torch_dtype(dtype: dtypes.DType) -> Any:
-    if not hasattr(torch, dtype.name):
+    # Torch's own int4 and its like are only names, with no values.
+    if not hasattr(torch, dtype.name) or (dtype.kind == "p" and "int" in dtype.name):
         raise InvalidArgument(f'this PyTorch has no {dtype}; upgrade it, or fetch with "numpy"')
     return getattr(torch, dtype.name)
 
@@ -37,12 +38,22 @@ def identity(tensor: Any) -> Hashable:
     return tensor.device, address, view, tensor.is_conj(), tensor.is_neg()
 
 
+def settled(tensor: Any) -> Any:
+    """The tensor, once no stream of its GPU has work queued.
+
+    The caller's kernels may be on any stream, and this thread's waits for none of them.
+    """
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
+    return tensor
+
+
 def to_numpy(tensor: Any) -> Array:
     if tensor.is_meta:
         raise InvalidArgument("a tensor on the meta device has no values")
     dtype = dtypes.parse_dtype(tensor.dtype)
     try:
-        tensor = tensor.detach()
+        tensor = settled(tensor).detach()
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
         tensor = tensor.cpu().resolve_conj().resolve_neg()

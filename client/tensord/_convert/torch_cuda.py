@@ -24,9 +24,7 @@ class CudaPayload(Payload):
         self.dtype, self.shape = dtypes.parse_dtype(tensor.dtype), tuple(tensor.shape)
         if len(self.shape) > MAX_RANK:
             raise InvalidArgument(f"rank {len(self.shape)} is over the limit of {MAX_RANK}")
-        # It may be read from another thread, and so on another stream than the one that writes it.
-        torch.cuda.synchronize(tensor.device)
-        self._tensor, self.lod = tensor.detach(), ()
+        self._tensor, self.lod = torch_arrays.settled(tensor).detach(), ()
         self._parts: tuple[Array, ...] = ()
 
     @property
@@ -66,4 +64,4 @@ def on_lease(item: Item, lease: Lease, ordinal: int, copy: bool) -> Any:
         tensor = flat.as_strided(item.shape[:], [s // dtype.itemsize for s in item.strides])
     else:
         tensor = flat.reshape(item.shape[:])
-    return tensor.clone() if copy else tensor
+    return torch_arrays.settled(tensor.clone()) if copy else tensor

@@ -1,60 +1,67 @@
-"""Nested containers of tensors and plain values, as flat tensors and one JSON text.
-
-In the text, None, booleans, integers and strings stand for themselves. All else is a list of a kind
-and its content: ["dict", [[key, node], ...]], ["list", [node, ...]], ["float", "nan"], and for a
-tensor ["numpy", key], ["scalar", key], ["torch", key] or ["jax", key].
-"""
+"""Nested containers of tensors and plain values, as flat tensors and a text of `tree_texts`."""
 
 import base64
 import json
 import re
-import sys
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tensord._convert.shards import is_jax
+from tensord._common.tree_texts import MAPPINGS, SEQUENCES, TENSORS, TREE_ATTR
+from tensord._convert.loaded import is_jax, is_torch
 from tensord.errors import InvalidArgument
+from tensord.limits import MAX_ATTRS_BYTES, MAX_TREE_DEPTH
 
-TREE_ATTR = "tensord.tree"
-MAX_DEPTH = 100
+__all__ = ["TREE_ATTR", "flatten", "unflatten"]
 
-_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
-_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 _PLAIN: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "float": (float, repr, float),
     "complex": (complex, repr, complex),
     "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
 }
-_KINDS = {kind: name for name, kind in (_MAPPINGS | _SEQUENCES).items()}
+_KINDS = {kind: name for name, kind in (MAPPINGS | SEQUENCES).items()}
 _KINDS.update({kind: name for name, (kind, _, _) in _PLAIN.items()})
-_TENSORS = ("numpy", "scalar", "torch", "jax")
 _UNFIT = re.compile(r"[/%\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def flatten(tree: Any) -> tuple[dict[str, Any], str]:
     """The tensors by key, which is the path to each, and the text."""
     tensors: dict[str, Any] = {}
+    room = MAX_ATTRS_BYTES
 
-    def node(value: Any, path: tuple[str | int, ...]) -> Any:
-        kind = _KINDS.get(type(value), "")
+    def spend(chars: int) -> None:
+        """Branches may be shared, so a tree that is small in memory can be huge as a text."""
+        nonlocal room
+        if (room := room - chars) < 0:
+            raise InvalidArgument(
+                f"the tree's nesting and plain values are over the limit of {MAX_ATTRS_BYTES} "
+                "bytes; put long lists of numbers into arrays"
+            )
+
+    def node(value: Any, path: tuple[Any, ...], *, is_key: bool = False) -> Any:
         if value is None or type(value) in (bool, int, str):
+            spend(len(value) + 3 if type(value) is str else 2)
             return value
-        if len(path) > MAX_DEPTH:
-            raise InvalidArgument(f"the tree is over {MAX_DEPTH} deep, or contains itself")
+        if len(path) > MAX_TREE_DEPTH:
+            raise InvalidArgument(f"the tree is over {MAX_TREE_DEPTH} deep, or contains itself")
+        spend(len(kind := _KINDS.get(type(value), "")) + 7)
         if kind in _PLAIN:
-            return [kind, _PLAIN[kind][1](value)]
-        if kind in _SEQUENCES:
-            return [kind, [node(item, (*path, at)) for at, item in enumerate(value)]]
-        if kind in _MAPPINGS:
-            if strays := [key for key in value if type(key) not in (str, int)]:
-                raise InvalidArgument(f"{_at(path)} has the key {strays[0]!r:.80}; use str or int")
-            return [kind, [[key, node(item, (*path, key))] for key, item in value.items()]]
+            spend(len(text := _PLAIN[kind][1](value)))
+            return [kind, text]
+        if kind in SEQUENCES:
+            return [kind, [node(x, (*path, at), is_key=is_key) for at, x in enumerate(value)]]
+        if is_key:
+            if not isinstance(value, np.generic) or value.dtype.kind not in "biufcUS":
+                raise InvalidArgument(f"{_at(path)} has the key {value!r:.80}; use a plain value")
+            return ["key", [(array := np.array(value)).dtype.str, array.tobytes().hex()]]
+        if kind in MAPPINGS:
+            items = value.items()
+            return [kind, [[node(k, path, is_key=True), node(x, (*path, k))] for k, x in items]]
         kind, key = _tensor_kind(value, path), "/".join(map(_segment, path)) or "value"
         while key in tensors:  # As for the keys 0 and "0".
             key += "%"
+        spend(len(key))
         tensors[key] = value
         return [kind, key]
 
@@ -79,17 +86,19 @@ def _build(node: Any, tensor: Callable[[str, str], Any]) -> Any:
     if not isinstance(node, list):
         return node
     kind, content = node
-    if kind in _TENSORS:
+    if kind in TENSORS:
         return tensor(kind, content)
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](_build(item, tensor) for item in content)
-    if kind in _MAPPINGS:
-        return _MAPPINGS[kind]({key: _build(item, tensor) for key, item in content})
+    if kind in SEQUENCES:
+        return SEQUENCES[kind](_build(item, tensor) for item in content)
+    if kind in MAPPINGS:
+        return MAPPINGS[kind]({_build(key, tensor): _build(x, tensor) for key, x in content})
+    if kind == "key":
+        return np.frombuffer(bytes.fromhex(content[1]), content[0])[0]
     return _PLAIN[kind][2](content)
 
 
-def _tensor_kind(value: Any, path: tuple[str | int, ...]) -> str:
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+def _tensor_kind(value: Any, path: tuple[Any, ...]) -> str:
+    if is_torch(value):
         return "torch"
     if is_jax(value):
         return "jax"
@@ -101,9 +110,9 @@ def _tensor_kind(value: Any, path: tuple[str | int, ...]) -> str:
     )
 
 
-def _segment(key: str | int) -> str:
+def _segment(key: object) -> str:
     return _UNFIT.sub(lambda found: f"%{ord(found[0]):02X}", str(key)) or "%"
 
 
-def _at(path: tuple[str | int, ...]) -> str:
+def _at(path: tuple[Any, ...]) -> str:
     return "tree" + "".join(f"[{key!r:.80}]" for key in path)

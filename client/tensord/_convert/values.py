@@ -45,6 +45,12 @@ def convert(item: Item, array: Array, framework: str, copy: bool) -> Any:
     return torch_arrays.from_numpy(array)
 
 
+def from_read_only(key: str, array: Array, framework: str) -> Any:
+    """A torch tensor or a JAX array that shares no memory with a fetched NumPy array."""
+    dtype = dtypes.STRING if array.dtype == object else dtypes.from_numpy(array.dtype)
+    return convert(Item(key=key, dtype=dtype.code), array, framework, True)
+
+
 def convert_all(delivery: Delivery, framework: str, copy: bool) -> list[Any]:
     """One value for each item: the same object for tied ones, and None for unchanged ones."""
     values: list[Any] = []

@@ -157,8 +157,9 @@ class Gpus:
 
     def for_feed(self) -> list[int]:
         """The GPUs that this process has, if it uses CUDA already."""
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.cuda.is_initialized():
+        # Another thread may be midway through the import.
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        if not getattr(cuda, "is_initialized", bool)():
             return []
         return [number for number in range(len(self._regions)) if self.find(number)]
 

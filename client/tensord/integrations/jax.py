@@ -4,6 +4,7 @@
 such as an optimizer's named tuples, and so the reader must supply the structure.
 """
 
+import re
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 from tensord import InvalidArgument, Store, Version
 
 __all__ = ["fetch_pytree", "publish_pytree"]
+
+_UNFIT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # No name may have these.
 
 
 def publish_pytree(store: Store, prefix: str, tree: Any, **options: Any) -> int | None:
@@ -41,7 +44,9 @@ def _flatten(tree: Any) -> tuple[dict[str, Any], Any]:
     pairs, structure = jax.tree_util.tree_flatten_with_path(tree)
     leaves: dict[str, Any] = {}
     for path, leaf in pairs:
-        if (key := jax.tree_util.keystr(path, simple=True, separator="/") or "value") in leaves:
+        text = jax.tree_util.keystr(path, simple=True, separator="/") or "value"
+        text = _UNFIT.sub(lambda found: f"%{ord(found[0]):02X}", text)
+        if (key := "/".join(segment or "%" for segment in text.split("/"))) in leaves:
             raise InvalidArgument(f"two leaves of the tree have the path {key!r:.200}")
         leaves[key] = leaf
     return leaves, structure
@@ -60,6 +65,8 @@ def _fetch(version: Version, key: str, like: Any) -> Any:
                 f"{type(like).__name__}"
             )
         return version.fetch(key).tolist()
+    if not (found.shape or like.shape or _is_key(like)) and found.dtype != like.dtype:
+        return _fetch_scalar(version, key, like)
     _check(key, found, jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like)
     if isinstance(like, np.ndarray | np.generic):
         return version.fetch(key, copy=True)[()] if np.isscalar(like) else version.fetch(key)
@@ -72,6 +79,24 @@ def _fetch(version: Version, key: str, like: Any) -> Any:
     else:
         array = jax.make_array_from_callback(like.shape, sharding, partial(version.fetch, key))
     return jax.jit(_weaken, out_shardings=sharding)(array) if like.weak_type else array
+
+
+def _fetch_scalar(version: Version, key: str, like: Any) -> Any:
+    """A Python number is stored in 64 bits, and `like` may have what JAX makes of it."""
+    stored = version.fetch(key)
+    is_weak = getattr(like, "weak_type", False)
+    kinds = {jax.dtypes.issubdtype(x.dtype, np.inexact) for x in (stored, like)}
+    if len(kinds) > 1 or stored.dtype == object:
+        _check(key, stored, like)
+    with np.errstate(all="ignore"):
+        value = stored.astype(like.dtype)
+    may_round = is_weak and kinds == {True}  # As JAX itself rounds a Python float.
+    if not may_round and repr(value.item()) != repr(stored.item()):
+        _check(key, stored, like)
+    if isinstance(like, np.ndarray | np.generic):
+        return value[()] if np.isscalar(like) else value
+    array = jax.device_put(value, sharding := _sharding(like))
+    return jax.jit(_weaken, out_shardings=sharding)(array) if is_weak else array
 
 
 def _weaken(array: Any) -> Any:
