@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
@@ -50,7 +50,6 @@ class Draft:
         self._failure: BaseException | None = None
         self._is_over = False
         self._keys: set[str] = set()  # Those of `lod` that have been put.
-        self._likeness = ties.Likeness()
         self._mapped: list[Array] = []
         self._unsent: list[tuple[str, Array]] = []
 
@@ -114,11 +113,10 @@ class Draft:
         It is done with each value of an iterator before it asks for the next.
         """
         with self._calling() as lease:
-            steady = isinstance(pairs, Mapping | ItemsView | list | tuple)
-            self._put(lease, pairs, self._lod, steady=steady)
+            self._put(lease, pairs, self._lod, steady=ties.is_steady(pairs))
 
     def _put(self, lease: bytes, pairs: Pairs, lod: Mapping[str, Lod], *, steady: bool) -> None:
-        batcher = Batcher(lease, self._request.rank, self._dtype, self._likeness, steady=steady)
+        batcher = Batcher(lease, self._request.rank, self._dtype, steady=steady)
         for key, value in pairs_of(pairs):
             self._send(batcher.add(key, value, lod.get(key)))
             if key in self._lod:

@@ -125,7 +125,7 @@ class Assembly:
         if (tensor := self.tensors.get(part.key)) is None:
             if len(self.tensors) >= MAX_SET_MEMBERS:
                 raise InvalidArgument(f"the set is over the limit of {MAX_SET_MEMBERS} tensors")
-            if self._dtype not in (None, whole.dtype) and whole.dtype.kind == "f":
+            if self._dtype not in (None, whole.dtype) and whole.dtype.kind == "f" and whole.shape:
                 raise InvalidArgument(
                     f"rank {part.rank} puts {part.key!r} as {whole.dtype}, but the draft's "
                     f"floating values must be {self._dtype}"

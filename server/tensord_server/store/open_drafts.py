@@ -5,7 +5,6 @@ every writer gets from its next call. Between two puts its holders are ordinary 
 and spill may move. A put claims those that it writes, so they outlive the draft if need be.
 """
 
-import itertools
 import math
 import threading
 import time
@@ -18,6 +17,7 @@ import numpy as np
 from tensord._common.chunks import Truncated, spread
 from tensord._common.dtypes import DType
 from tensord._common.sizes import format_size
+from tensord._common.tree_texts import merge_attrs
 from tensord.errors import (
     Conflict,
     InvalidArgument,
@@ -322,8 +322,7 @@ class OpenDraft:
             bare = {key: tensor for key, tensor in tensors.items() if tensor.holder is None}
             self._provide(scope, bare, set(tensors.values()))
             members = assembly.members(terms.prefix, ties)
-        ranks = sorted(self._writers, reverse=True)
-        attrs = dict(itertools.chain(*(self._writers[rank].attrs.items() for rank in ranks)))
+        attrs = merge_attrs([self._writers[rank].attrs for rank in sorted(self._writers)])
         return self._publication.commit(members, replace(terms.options, attrs=attrs))
 
 
