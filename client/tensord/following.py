@@ -10,6 +10,7 @@ import time
 import weakref
 from contextlib import suppress
 from contextvars import Context
+from typing import Any
 
 from typing_extensions import Self
 
@@ -110,27 +111,50 @@ class _Cursor:
         store, after = self.store, self._after
         revision = store.wait(self.prefix, after=after, timeout=timeout_s)
         with suppress(NotFound):  # It has been deleted meanwhile.
-            found = store.fetch_all(
-                self.prefix, since=self._last, framework=self._framework, copy=self._copy
-            )
+            found, last = self._fetch()
             if found.revision > after:
-                # The caller may change its dict, and with `copy` its arrays too.
-                self._after, self._last = found.revision, None if self._copy else _twin(found)
+                self._after, self._last = found.revision, last
                 return found
         self._after = revision
         return None
+
+    def _fetch(self) -> tuple[TensorSet, TensorSet | None]:
+        """The newest version, and what the next may build on, which the caller cannot change.
+
+        A torch tensor can be written to, and a JAX array donated. So each version has its own:
+        a new mapping on the server's host, and elsewhere a copy of a read-only array.
+        """
+        store, prefix, framework = self.store, self.prefix, self._framework
+        is_mutable = framework in ("torch", "jax")
+        if self._copy or (is_mutable and store.transport == "local"):
+            return store.fetch_all(prefix, framework=framework, copy=self._copy), None
+        kept_as = "numpy" if is_mutable else framework
+        found = store.fetch_all(prefix, since=self._last, framework=kept_as)
+        vars(given := TensorSet(found)).update(vars(found))
+        given.attrs, given.revisions = dict(found.attrs), dict(found.revisions)
+        if is_mutable:
+            made: dict[int, Any] = {}  # Tied keys have one object.
+            for key, array in found.items():
+                if id(array) not in made:
+                    made[id(array)] = values.from_read_only(key, array, framework)
+                given[key] = made[id(array)]
+            given.form = framework, False
+        return given, found
 
     def run(self) -> None:
         while not self.is_closed:
             try:
                 self._offer(self.advance(None))
             except Exception as error:
-                if self.is_closed:
-                    break
-                self._offer(error)
-                with self.changed:
-                    self.changed.wait_for(lambda: self.ready is None or self.is_closed)
+                self._wait_until_taken()  # Or it would hide a version that is waiting.
+                if not self.is_closed:
+                    self._offer(error)
+                    self._wait_until_taken()
         self._last = self.ready = None
+
+    def _wait_until_taken(self) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.ready is None or self.is_closed)
 
     def _offer(self, news: TensorSet | Exception | None) -> None:
         with self.changed:
@@ -143,11 +167,6 @@ class _Cursor:
             self.is_closed, self._last, self.ready = True, None, None
             self.changed.notify_all()
         self._cancellation.cancel()
-
-
-def _twin(found: TensorSet) -> TensorSet:
-    vars(twin := TensorSet(found)).update(vars(found))
-    return twin
 
 
 class Follower:

@@ -155,3 +155,39 @@ def test_it_rides_out_a_restart_of_etcd(tmp_path, caplog):
         assert waiting.result()["step"] == 0
         succeeds(lambda: trainer.store.publish("m", {"step": np.int8(1)}, replicas=1))
         assert next(versions)["step"] == 1
+
+
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_workers_edit_reaches_no_later_version(store, polls):
+    pytest.importorskip("torch")
+    large = np.ones(1 << 16, "float32")
+    store.publish("m", {"large": large, "tied": large, "small": np.ones(2), "step": 0}, keep=2)
+    with tensord.follow(store, "m", framework="torch", timeout=30) as versions:
+        for step in range(3):
+            found = until(versions.poll) if polls else next(versions)
+            assert (found["step"], found.form) == (step, ("torch", False))
+            assert (found["large"].max(), found["small"].max()) == (1, 1)
+            assert found["tied"] is found["large"]
+            store.publish("m", {"step": step + 1}, replace=False)
+            found["large"].mul_(2), found["small"].numpy().fill(2)
+
+
+def test_an_error_hides_no_version_that_waits_to_be_polled(store, monkeypatch):
+    failed, wait = threading.Event(), store.wait
+
+    def failing_once(prefix, *, after, timeout):
+        if after and not failed.is_set():
+            failed.set()
+            raise tensord.PermissionDenied("just now")
+        return wait(prefix, after=after, timeout=timeout)
+
+    monkeypatch.setattr(store, "wait", failing_once)
+    with tensord.follow(store, "m", timeout=30) as versions:
+        assert versions.poll() is None
+        first = store.publish("m", {"w": 1})
+        assert failed.wait(30)
+        until(lambda: versions._cursor.changed._waiters)  # The thread has dealt with the error.
+        assert next(versions).revision == first
+        with pytest.raises(tensord.PermissionDenied):
+            next(versions)
+        assert store.publish("m", {"w": 2}) == next(versions).revision
