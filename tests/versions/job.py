@@ -165,15 +165,42 @@ def meet_trouble(store):
     torch.testing.assert_close(gathered(trainer.state()["model"]), gathered(state["model"]))
 
 
+class Tagged:
+    """A store that notes the tag of each draft with several writers."""
+
+    def __init__(self, store):
+        self.store, self.tags = store, []
+
+    def draft(self, prefix, **options):
+        if "writers" in options:
+            self.tags.append(options["tag"])
+        return self.store.draft(prefix, **options)
+
+
+def save_alone(store):
+    """Each rank has keys of its own, as a pipeline's stages do, and hears of no other."""
+    rank, tagged = dist.get_rank(), Tagged(store)
+    for step in range(2):
+        state = {f"stage{rank}": {"w": torch.full((2,), step), "note": f"step {step}"}}
+        dcp.save(state, storage_writer=TensordWriter(tagged, "alone"), use_collectives=False)
+    state = {f"stage{n}": {"w": torch.full((2,), 7), "note": ""} for n in range(world())}
+    dcp.load(state, storage_reader=TensordReader(store, "alone"))
+    assert [(x["w"].tolist(), x["note"]) for x in state.values()] == [([1, 1], "step 1")] * world()
+    if not rank:
+        store.feed(f"tags/{world()}", tagged.tags)
+
+
 def cache_plans(store):
     """In the last save only one rank's plan has changed, and the other uses its cached one."""
+    tagged = Tagged(store)
     planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
     for step in range(3):
         state = {f"w{dist.get_rank()}": torch.tensor(step)}
         if step == 2 and dist.get_rank() == 1:
             state["more"] = torch.tensor(step)
-        dcp.save(state, storage_writer=TensordWriter(store, "cached", timeout=30), planner=planner)
+        dcp.save(state, storage_writer=TensordWriter(tagged, "cached", timeout=30), planner=planner)
     assert store.fetch_all("cached") == {"w0": 2, "w1": 2, "more": 2}
+    assert len(set(tagged.tags)) == 3
 
 
 def main():

@@ -48,13 +48,14 @@ def test_a_killed_job_resumes_on_any_number_of_ranks(store, launch):
         assert process.stdout.readline() == "ready\n"
     for process in first:
         process.kill()
-    for process in launch(["local", "remote", "grpc"], "resume"):
+    for process in launch(["local", "remote", "grpc"], "resume", "save_alone"):
         finish(process)
     for process in launch(
-        ["local", "remote"], "resume", "hand_over", "meet_trouble", "cache_plans"
+        ["local", "remote"], "resume", "hand_over", "meet_trouble", "cache_plans", "save_alone"
     ):
         finish(process)
     until(lambda: not store.drafts())
+    assert len({tag for tags in store.fetch_all("tags").values() for tag in tags}) == 4
 
     from versions.job import CONFIG, PROMPT, LlamaForCausalLM
 
@@ -151,3 +152,71 @@ def test_saves_that_overlap_on_one_writer_each_commit_their_own_state(store, pre
         assert (state["w"].tolist(), state["step"]) == ([step, step], step)
     with pytest.raises(tensord.InvalidArgument, match="replaces its set"):
         TensordWriter(store, "a", replace=False)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("writers", ["one", "several"])
+@pytest.mark.parametrize("hold", ["before it starts", "in its data", "and then it fails"])
+def test_saves_commit_in_the_order_in_which_they_were_called(store, writers, hold):
+    import torch.distributed.checkpoint as dcp
+
+    from tensord.integrations.dcp import TensordWriter
+
+    go_on = threading.Event()
+
+    class Held(dcp.DefaultSavePlanner):
+        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+            assert hold != "before it starts" or go_on.wait(30)
+            super().set_up_planner(state_dict, storage_meta, is_coordinator)
+
+        def resolve_data(self, item):
+            assert go_on.wait(30)
+            return 1 / 0 if "fails" in hold else super().resolve_data(item)
+
+    class Writer(TensordWriter):
+        def finish(self, metadata, results):
+            go_on.set()  # The second save has come as far as it can by itself.
+            super().finish(metadata, results)
+
+    def save(step, planner=None):
+        writer = shared if writers == "one" else Writer(store, "run", keep=9)
+        return dcp.async_save({"step": torch.tensor(step)}, storage_writer=writer, planner=planner)
+
+    shared = Writer(store, "run", keep=9)
+    savings = [save(0, Held())]
+    if (writers, hold) == ("one", "before it starts"):  # The next call waits for this one's start.
+        go_on.set()
+    savings += [save(step) for step in range(1, 6)]
+    assert [saving.exception(30) is None for saving in savings] == ["fails" not in hold] + [
+        True
+    ] * 5
+    steps = [store.fetch_all("run", revision=v.revision)["step"] for v in store.history("run")]
+    assert steps == [5, 4, 3, 2, 1, 0][: 5 if "fails" in hold else 6]
+
+
+def test_a_cast_checkpoint_keeps_its_step_counts(store):
+    store.publish_tree("run", {"step": torch.tensor(257.0), "w": torch.ones(2)}, dtype="bfloat16")
+    found = store.fetch_tree("run")
+    assert (found["step"].item(), found["w"].dtype) == (257, torch.bfloat16)
+
+
+def test_an_empty_shard_may_have_any_empty_shape(store):
+    """FSDP2 over tensor parallelism gives such shards to a layer narrower than the mesh."""
+    import torch.distributed as dist
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    whole = torch.arange(4.0).reshape(4, 1)
+    for rank in range(4):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=4)
+        try:
+            local = torch.empty(0, 0) if rank % 2 else whole[rank : rank + 2].clone()
+            mesh, form = dist.init_device_mesh("cpu", (2, 2)), {"shape": (4, 1), "stride": (1, 1)}
+            mine = {"w": DTensor.from_local(local, mesh, [Shard(0), Shard(1)], **form)}
+            with store.draft("set", tag="t", writers=4, rank=rank, wait=False) as draft:
+                draft.put_all(mine)
+            if rank == 3:
+                assert store.fetch_into("set", mine) == draft.revision
+        finally:
+            dist.destroy_process_group()
+    assert torch.equal(store.fetch("set/w", framework="torch"), whole)

@@ -5,30 +5,37 @@
 
 The set has plain whole tensors under their own names, so any client can read it. What is not a
 tensor is stored as the bytes that the planner made of it. The attr "tensord.dcp" says which keys
-those are, and where each key lay in the nested state: JSON, deflated and then in base64.
+those are, and where each key lay in the nested state: JSON, deflated and then in base64. Ranks that
+save with no collectives each describe their own keys, in attrs whose names begin so.
 """
 
 import base64
 import dataclasses
+import hashlib
 import io
 import json
+import os
 import secrets
 import threading
 import zlib
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import StorageReader, StorageWriter, metadata
+from torch.distributed.checkpoint import StorageReader, StorageWriter, metadata, staging
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 
 from tensord import Conflict, Draft, InvalidArgument, NotFound, Shard, Store, Version
+from tensord.integrations.dcp_turns import Handover, Turn
 
 __all__ = ["TensordReader", "TensordWriter"]
 
 DCP_ATTR = "tensord.dcp"
 _MAX_DESCRIPTION_BYTES = 256 << 20
+
+_lone_saves: Counter[str] = Counter()  # By prefix: this rank's saves with no collectives.
 
 
 class _Call(threading.local):
@@ -44,6 +51,7 @@ class _Call(threading.local):
     rank: int
     is_alone: bool  # No rank hears of the others.
     finishes: bool
+    turn: Turn
     metadata: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,26 +70,37 @@ class _Call(threading.local):
         self.reset()
 
 
-class TensordWriter(StorageWriter):  # type: ignore[misc]
+class TensordWriter(StorageWriter, staging.BlockingAsyncStager):  # type: ignore[misc]
     """Saves a checkpoint as one new version of `prefix`. The options are those of `Store.draft`.
 
     After a save, `revision` is that version's on the coordinator.
     """
 
     def __init__(self, store: Store, prefix: str, **draft_options: Any) -> None:
-        super().__init__()
+        staging.BlockingAsyncStager.__init__(self)
         if taken := draft_options.keys() & {"rank", "wait"}:
             raise InvalidArgument(f"TensordWriter sets {min(taken)} itself; leave it out")
         if not draft_options.get("replace", True):
             raise InvalidArgument(
                 "a checkpoint replaces its set; save each part under its own prefix"
             )
-        store.draft(prefix, **draft_options)  # It refuses wrong options now, and not on each rank.
+        self._tag = draft_options.pop("tag", None) or "dcp"
+        store.draft(prefix, tag=self._tag, **draft_options)  # It refuses wrong options at once.
         self.store, self.prefix = store, prefix
         self.revision: int | None = None
         self._options = draft_options
-        self._tag = draft_options.get("tag") or "dcp"
         self._call = _Call()
+        self._handover = Handover()
+
+    def stage(self, state_dict: Any) -> Any:
+        """Copies the state as `async_save` would, and gives that save its turn."""
+        if hasattr(staging, "DefaultStager"):  # From PyTorch 2.8 on. It keeps ties.
+            options = staging.StagingOptions(False, False, False, False)
+            staged = staging.DefaultStager(options).stage(state_dict)
+        else:
+            staged = super().stage(state_dict)
+        self._handover.offer()
+        return staged
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
@@ -98,27 +117,40 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
         call.rank = kwargs.get("rank", 0)
         call.is_alone = not kwargs.get("use_collectives", True)
         call.finishes = is_coordinator or call.is_alone
+        call.turn = self._handover.take(call.prefix)
+        if _ranks() > 1:  # The collectives of two saves must not cross.
+            call.turn.wait()
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         """Each save has a tag of its own, so it never meets what is left of a failed one."""
-        if self._call.is_alone:
-            writers = dist.get_world_size() if dist.is_initialized() else 1
-            terms = [{"tag": "dcp", "writers": writers, "rank": self._call.rank} | self._options]
+        call, save = self._call, secrets.token_hex(8)
+        if not call.is_alone:
+            terms = [{"writers": len(plans), "rank": rank} for rank in range(len(plans))]
+            if len(plans) > 1 and _ranks() > 1:
+                _job_store().set(f"tensord/save/{call.prefix}", save)
         else:
-            tag = f"{self._tag}-{secrets.token_hex(8)}"
-            shared = self._options | {"tag": tag, "writers": len(plans)}
-            terms = [shared | {"rank": rank} for rank in range(len(plans))]
-        own = ({name: given[name] for name in ("tag", "writers", "rank")} for given in terms)
+            writers = self._options.get("writers", _ranks())
+            terms = [{"writers": writers, "rank": call.rank}]
+            if writers > 1:
+                _lone_saves[call.prefix] += 1
+                save = f"{_attempt()}-{_lone_saves[call.prefix]}"
+        own = (given | {"tag": f"{self._tag}-{save}"} for given in terms)
         return [dataclasses.replace(p, storage_data=t) for p, t in zip(plans, own, strict=True)]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         call, options = self._call, self._options | plan.storage_data
         if getattr(planner, "_enable_plan_caching", False):
             # A rank whose plan has not changed gets an earlier save's, with that save's tag.
-            options["tag"] = self._tag
+            if options["writers"] == 1:
+                save = secrets.token_hex(8)
+            elif call.is_alone:
+                save = f"{_attempt()}-{_lone_saves[call.prefix]}"
+            else:
+                save = _job_store().get(f"tensord/save/{call.prefix}").decode()
+            options["tag"] = f"{self._tag}-{save}"
         call.draft = draft = self.store.draft(call.prefix, wait=call.finishes, **options).begin()
         try:
             pairs = [
@@ -133,10 +165,16 @@ class TensordWriter(StorageWriter):  # type: ignore[misc]
         return _done([])  # Results would be pickled and gathered only to reach `finish`.
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        draft, self._call.draft = self._call.draft, None
+        draft, (call := self._call).draft = self._call.draft, None
         assert draft is not None
-        with draft:
-            draft.attrs[DCP_ATTR] = _describe(metadata)
+        try:
+            with draft:
+                text = _describe(metadata)
+                own = f".{hashlib.sha256(text.encode()).hexdigest()[:16]}" if call.is_alone else ""
+                draft.attrs[DCP_ATTR + own] = text
+                call.turn.wait()
+        finally:
+            call.turn.end()
         self.revision = draft.revision
 
 
@@ -221,6 +259,23 @@ class TensordReader(StorageReader):  # type: ignore[misc]
         return call.version
 
 
+def _ranks() -> int:
+    return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
+
+
+def _job_store() -> Any:
+    """The key-value store through which the job's ranks met. Using it is no collective."""
+    if _ranks() == 1:
+        raise InvalidArgument("a save with several writers needs their process group")
+    return dist.distributed_c10d._get_default_store()
+
+
+def _attempt() -> str:
+    """An id that the ranks of this attempt of this job share, and no others."""
+    key = f"tensord/attempt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return str(_job_store().compare_set(key, "", secrets.token_hex(8)).decode())
+
+
 def _value(item: Any, data: Any) -> Any:
     if item.type == WriteItemType.BYTE_IO:
         return np.frombuffer(data.getvalue(), np.uint8)
@@ -242,9 +297,11 @@ def _describe(saved: Any) -> str:
 def _metadata(version: Version) -> Any:
     """Each tensor is one chunk, so the planner asks for exactly the boxes that it needs."""
     described: dict[str, Any] = {"bytes": [], "paths": {}}
-    if DCP_ATTR in version.attrs:
-        packed = base64.b64decode(version.attrs[DCP_ATTR])
-        described = json.loads(zlib.decompressobj().decompress(packed, _MAX_DESCRIPTION_BYTES))
+    for attr in (attr for attr in version.attrs if attr.startswith(DCP_ATTR)):
+        packed = base64.b64decode(version.attrs[attr])
+        part = json.loads(zlib.decompressobj().decompress(packed, _MAX_DESCRIPTION_BYTES))
+        described["bytes"] += part["bytes"]
+        described["paths"] |= part["paths"]
     blobs, entries, forms = set(described["bytes"]), {}, {}
     for key in version:
         info = version.info(key)
