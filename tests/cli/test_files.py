@@ -55,7 +55,7 @@ def test_safetensors_both_ways(cli, store):
     )
     assert ours == theirs
     with safetensors.safe_open("out.SAFETENSORS", "numpy") as saved:
-        assert saved.metadata() == {"step": "7"}
+        assert saved.metadata() == {"step": "7", "format": "pt"}
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
@@ -153,6 +153,7 @@ def test_a_sharded_checkpoint(cli, store, checkpoint, way):
     index = checkpoint / "model.safetensors.index.json"
     if way == "no index":
         index.unlink()
+        (checkpoint / "pytorch_model.bin").unlink()  # Or transformers would take that.
     else:
         save_file({"a": ONE * 9}, checkpoint / "consolidated.safetensors")
     cli("load", index if way == "index" else checkpoint, "m")
@@ -179,6 +180,7 @@ def test_a_broken_checkpoint(cli, store, checkpoint):
         index.write_text(text)
         assert cause in cli.fails("load", checkpoint, "m")
     index.unlink()
+    (checkpoint / "pytorch_model.bin").unlink()
     (checkpoint / "model-00002-of-00002.safetensors").unlink()
     assert "shard 2 of 2" in cli.fails("load", checkpoint, "m")
     assert "no .safetensors" in cli.fails("load", ".", "m")

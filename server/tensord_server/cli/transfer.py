@@ -13,16 +13,18 @@ from tensord._common.dtypes import Array
 from tensord._common.places import parse_place
 from tensord._common.sizes import format_size, parse_size
 from tensord_server.cli.client import Client
-from tensord_server.cli.files import checkpoints, npy, safetensors, text
+from tensord_server.cli.files import checkpoints, npy, pytorch, safetensors, text
 from tensord_server.cli.files.common import Contents, explaining, replacing
 from tensord_server.cli.names import find
 from tensord_server.cli.output import complain, counted
 from tensord_server.cli.progress import progress
 
 _SET_READERS = {".safetensors": safetensors.read, ".npz": npy.read_archive}
+_SET_READERS |= dict.fromkeys(pytorch.EXTENSIONS, pytorch.read)
 _SET_WRITERS = {".safetensors": safetensors.write, ".npz": npy.write_archive}
 _TENSOR_WRITERS = {".npy": npy.write, ".txt": text.write}
-_PICKLES = {".bin", ".ckpt", ".pdparams", ".pickle", ".pkl", ".pt", ".pth"}
+_PICKLES = {".pdparams", ".pickle", ".pkl"}
+_OTHER_FORMATS = {".gguf": "GGUF", ".h5": "HDF5", ".msgpack": "MessagePack", ".onnx": "ONNX"}
 
 
 def load(
@@ -31,7 +33,7 @@ def load(
         str,
         Argument(
             metavar="PATH",
-            help="A .safetensors, .npz, .npy or UTF-8 text file, or a checkpoint's folder.",
+            help="A .safetensors, .pt, .npz, .npy or UTF-8 text file, or a model's folder.",
         ),
     ],
     prefix: Annotated[
@@ -95,6 +97,10 @@ def _read(path: Path) -> Contents | Array:
     elif extension in _PICKLES:
         raise InvalidArgument(
             f"{extension} files are pickles, which can run code; convert it to .safetensors"
+        )
+    elif extension in _OTHER_FORMATS:
+        raise InvalidArgument(
+            f"it is in {_OTHER_FORMATS[extension]} format; convert it to .safetensors"
         )
     else:
         return npy.read(path) if extension == ".npy" else text.read(path)

@@ -1,14 +1,23 @@
-"""A sharded checkpoint: a folder of .safetensors files, and perhaps an index of them."""
+"""A model's folder: a checkpoint in one file or in shards, and the `model_files` beside it."""
 
 import json
 import re
 from contextlib import nullcontext
-from pathlib import Path, PurePath
+from pathlib import Path
+from typing import Any
 
 from tensord import InvalidArgument
-from tensord.integrations import MODEL_FILES
-from tensord.limits import MAX_ATTRS_BYTES
-from tensord_server.cli.files import safetensors
+from tensord.integrations.model_folders import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    DTYPE_ATTR,
+    attr_of,
+    by_file,
+    files_in,
+    path_in,
+)
+from tensord_server.cli.files import model_files, pytorch, safetensors
 from tensord_server.cli.files.common import Contents, explaining, read_ahead
 from tensord_server.cli.output import complain
 from tensord_server.cli.progress import progress
@@ -17,31 +26,71 @@ _INDEX_ENDING = ".safetensors.index.json"
 # A variant, such as fp16, is named after the stem or, by transformers, inside the ending.
 _INDEX = re.compile(r"(.*)\.safetensors\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _COUNTER = re.compile(r"-(\d+)-of-(\d+)(?=\.|$)", re.IGNORECASE)
-_TOO_LARGE = f"a set's attrs may have {MAX_ATTRS_BYTES} bytes"
+# The files that transformers looks for, in its order.
+_STANDARD = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_COMPUTED_IN = ("bfloat16", "float16", "float32", "float64")
 _TRANSFORMERS_STEM = "model"
 _WHOLE_STEMS = {_TRANSFORMERS_STEM, "adapter_model", "consolidated", "diffusion_pytorch_model"}
 
 
 def is_index(path: Path) -> bool:
-    return bool(_INDEX.fullmatch(path.name))
+    return bool(_INDEX.fullmatch(path.name)) or path.name.lower().endswith(".bin.index.json")
 
 
 def read(path: Path) -> Contents:
     """From a folder or its index. Where shards differ on a metadata key, the first one's holds."""
-    folder, shards = (path, _choose(path)) if path.is_dir() else (path.parent, [path.name])
-    weight_map: dict[str, str] = {}
-    if is_index(index := folder / shards[0]):
-        with explaining(index.name) if path.is_dir() else nullcontext():
-            weight_map = _read_index(index)
-        shards = sorted(set(weight_map.values()))
+    folder = path if path.is_dir() else path.parent
+    configs = model_files.read_configs(folder)
+    sides = model_files.side_files(folder, configs)
+    shards = _choose(folder, configs.get(CONFIG), sides) if path.is_dir() else [path.name]
+    index: dict[str, Any] = {"weight_map": {}}
+    if is_index(folder / shards[0]):
+        with explaining(shards[0]) if path.is_dir() else nullcontext():
+            index = _read_index(folder / shards[0])
+        shards = sorted(set(index["weight_map"].values()))
+    whole = _join(folder, shards, index["weight_map"], is_model=CONFIG in configs)
+    if isinstance(config := configs.get(CONFIG), dict):
+        # Those are of the folder that the file was saved from.
+        stale = {DTYPE_ATTR, *map(attr_of, files_in(whole.attrs))}
+        whole.attrs = {key: text for key, text in whole.attrs.items() if key not in stale}
+        if not (config.get("dtype") or config.get("torch_dtype")):
+            whole.attrs |= _inferred_dtype(whole, index)
+    if folder / shards[0] == sides.get(ADAPTER_WEIGHTS):  # It is an adapter alone, and no model.
+        del sides[ADAPTER_WEIGHTS], configs[ADAPTER_CONFIG]
+    for name, file in sides.items():
+        with explaining(name):
+            whole.tensors |= {f"{name}/{key}": x for key, x in _read_file(file).tensors.items()}
+    whole.attrs |= model_files.as_attrs(configs)
+    read_ahead(folder.name, *whole.tensors.values())
+    return whole
 
+
+def _read_file(path: Path) -> Contents:
+    """Its tensors, in the order in which transformers meets them."""
+    if path.suffix.lower() in pytorch.EXTENSIONS:
+        return pytorch.read(path)
+    contents = safetensors.map_tensors(path)
+    return Contents(dict(sorted(contents.tensors.items())), contents.attrs)
+
+
+def _join(
+    folder: Path, shards: list[str], weight_map: dict[str, str], *, is_model: bool
+) -> Contents:
+    """Of a key that an index has and several shards, transformers takes the last shard's."""
     whole = Contents()
     homes: dict[str, str] = {}
     for shard in shards:
         with explaining(f"the shard {shard}"):
-            part = safetensors.map_tensors(folder / shard)
+            part = _read_file(folder / shard)
         for key, array in part.tensors.items():
-            if weight_map.get(key, shard) != shard:  # A leftover, which the index overrules.
+            if weight_map.get(key, shard) != shard:  # A leftover.
+                if is_model and key in homes:
+                    whole.tensors[key] = array
                 continue
             if homes.setdefault(key, shard) != shard:
                 raise InvalidArgument(
@@ -53,36 +102,41 @@ def read(path: Path) -> Contents:
     for key, shard in weight_map.items():
         if key not in homes:
             raise InvalidArgument(f"the index puts {key!r} in {shard}, which lacks it")
-    _read_configs(folder, whole.attrs)
-    read_ahead(folder.name, *whole.tensors.values())
     return whole
 
 
-def _read_configs(folder: Path, attrs: dict[str, str]) -> None:
-    """The tensors are of use without them, so one that cannot be kept is only warned of."""
-    names = sorted(file.name for file in folder.iterdir())  # Lower case sorts last, and so wins.
-    files = {name.lower(): folder / name for name in names}
-    for attr, name in MODEL_FILES.items():
-        if (path := files.get(name)) is None:
-            continue
-        room = MAX_ATTRS_BYTES - len("".join([attr, *attrs, *attrs.values()]).encode())
-        try:
-            if path.stat().st_size > 4 * MAX_ATTRS_BYTES:
-                raise ValueError(_TOO_LARGE)
-            if len(text := json.dumps(json.loads(path.read_bytes()), indent=2) + "\n") > room:
-                raise ValueError(_TOO_LARGE)
-            attrs[attr] = text
-        except (OSError, ValueError, RecursionError) as error:
-            complain(f"warning: passing over {path.name}, which cannot be kept as JSON: {error}")
+def _inferred_dtype(whole: Contents, index: dict[str, Any]) -> dict[str, str]:
+    """transformers goes by the index, or else by the first tensor, and a set has neither."""
+    names = (str(array.dtype).removeprefix("torch.") for array in whole.tensors.values())
+    floating = [name for name in names if name in _COMPUTED_IN]
+    if isinstance(metadata := index.get("metadata"), dict) and metadata.get("dtype"):
+        return {DTYPE_ATTR: str(metadata["dtype"])}
+    return {DTYPE_ATTR: floating[0]} if len(set(floating)) > 1 else {}
 
 
-def _choose(folder: Path) -> list[str]:
-    """The index, or else the files, of the one checkpoint that a folder stands for.
-
-    As in transformers, `model.safetensors` comes before an index, and both before any other name.
-    """
+def _choose(folder: Path, config: Any, sides: dict[str, Path]) -> list[str]:
+    """The index, or else the files, of the one checkpoint that a folder stands for."""
+    if isinstance(config, dict) and (named := config.get("transformers_weights")):
+        if not model_files.is_inside(named):
+            raise InvalidArgument(f"{CONFIG} names the weights {named!r}, outside its folder")
+        return [named]
     # Hidden files are other programs' notes, such as the "._" twins that macOS leaves.
     names = sorted(file.name for file in folder.iterdir() if not file.name.startswith("."))
+    others = [name for name in names if folder / name not in sides.values()]
+    if (standard := next(filter(names.__contains__, _STANDARD), "")).startswith("pytorch"):
+        if passed := [name for name in others if name.lower().endswith(".safetensors")]:
+            complain(f"warning: passing over {', '.join(passed)}, as transformers would")
+        return [standard]
+    if any(name.lower().endswith(".safetensors") or _INDEX.fullmatch(name) for name in others):
+        return _choose_safetensors(others)
+    if ADAPTER_WEIGHTS in sides:
+        return [sides[ADAPTER_WEIGHTS].name]
+    gguf = ", and GGUF cannot be loaded" * any(name.lower().endswith(".gguf") for name in names)
+    raise InvalidArgument(f"the folder has no .safetensors file or pytorch_model.bin{gguf}")
+
+
+def _choose_safetensors(names: list[str]) -> list[str]:
+    """As in transformers, `model.safetensors` comes before an index, and both before the rest."""
     indexes: dict[str, list[str]] = {}
     groups: dict[str, list[str]] = {}  # By stem, with the variant but without a shard's number.
     for name in names:
@@ -99,8 +153,6 @@ def _choose(folder: Path) -> list[str]:
     plain = {
         stem: files for stem, files in found_in.items() if stem.rpartition(".")[0] not in found_in
     }
-    if not plain:
-        raise InvalidArgument("the folder has no .safetensors file")
     if _TRANSFORMERS_STEM in plain:
         if others := [files[0] for stem, files in plain.items() if stem != _TRANSFORMERS_STEM]:
             complain(f"warning: passing over {', '.join(others)}, as transformers would")
@@ -122,8 +174,8 @@ def _is_whole(name: str) -> bool:
     return bool(_INDEX.fullmatch(name) or _COUNTER.search(name) or stem in _WHOLE_STEMS)
 
 
-def _read_index(path: Path) -> dict[str, str]:
-    """The shard of each key."""
+def _read_index(path: Path) -> dict[str, Any]:
+    """Its "weight_map" has the shard of each key."""
     try:
         index = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -132,9 +184,9 @@ def _read_index(path: Path) -> dict[str, str]:
     if not (weight_map and isinstance(weight_map, dict)):
         raise InvalidArgument('it has no "weight_map" of keys to shards')
     for key, shard in weight_map.items():
-        if not isinstance(shard, str) or {"/", ".."} & set(PurePath(shard).parts):
+        if not model_files.is_inside(shard):
             raise InvalidArgument(f"it puts {key!r} in {shard!r}, which is not in its folder")
-    return weight_map
+    return dict(index)
 
 
 def _check_series(shards: list[str]) -> None:
@@ -158,23 +210,39 @@ def write(folder: Path, contents: Contents, shard_bytes: int) -> None:
     """Lays it out as transformers does. A tensor larger than a shard gets one to itself."""
     safetensors.check(contents)
     parts: list[Contents] = []
-    room, metadata = 0, {k: v for k, v in contents.attrs.items() if k not in MODEL_FILES}
-    for key, array in contents.tensors.items():
+    files, sides = files_in(contents.attrs), by_file(contents.tensors)
+    whole, taken = Contents(sides.pop("")), {DTYPE_ATTR, *map(attr_of, files)}
+    room, metadata = 0, {key: text for key, text in contents.attrs.items() if key not in taken}
+    for key, array in whole.tensors.items():
         if not parts or array.nbytes > room:
             parts.append(Contents(attrs=metadata))
             room = shard_bytes
         parts[-1].tensors[key] = array
         room -= array.nbytes
     folder.mkdir()
-    for attr in contents.attrs.keys() & MODEL_FILES:
-        (folder / MODEL_FILES[attr]).write_text(contents.attrs[attr], "utf-8")
+    for name, text in files.items():
+        if not name.endswith(".json"):
+            raise InvalidArgument(f"the set has the file {name!r:.200}, which is no JSON file")
+        path_in(folder, name).write_text(_with_standard_weights(name, text, contents), "utf-8")
     weight_map: dict[str, str] = {}
     with progress(f"writing {folder.name}", contents.nbytes) as advance:
+        for name, tensors in sides.items():
+            safetensors.write_checked(path_in(folder, name), Contents(tensors), advance)
         for number, part in enumerate(parts, 1):
             counter = f"-{number:05}-of-{len(parts):05}" if len(parts) > 1 else ""
             shard = f"model{counter}.safetensors"
             safetensors.write_checked(folder / shard, part, advance)
             weight_map |= dict.fromkeys(part.tensors, shard)
     if len(parts) > 1:
-        index = {"metadata": {"total_size": contents.nbytes}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": whole.nbytes}, "weight_map": weight_map}
         (folder / f"model{_INDEX_ENDING}").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _with_standard_weights(name: str, text: str, contents: Contents) -> str:
+    """A config without what held only for the files that the set was loaded from."""
+    if name != CONFIG or not ("transformers_weights" in text or DTYPE_ATTR in contents.attrs):
+        return text
+    (config := json.loads(text)).pop("transformers_weights", None)
+    if DTYPE_ATTR in contents.attrs:
+        config["dtype"] = contents.attrs[DTYPE_ATTR]
+    return json.dumps(config, indent=2) + "\n"

@@ -44,6 +44,7 @@ def map_file(path: Path) -> Array:
 def read_ahead(label: str, *mapped: Array) -> None:
     """Brings mapped arrays in from the disk behind a bar: the call that stores them shows none."""
     if is_shown():
+        mapped = tuple(array for array in mapped if isinstance(array, np.ndarray))
         with progress(f"reading {label}", sum(array.nbytes for array in mapped)) as advance:
             for array in mapped:
                 for piece in pieces(array):
@@ -82,7 +83,7 @@ def replacing(path: Path, *, folder: bool) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".tensord-", dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
             yield draft
-            for written in draft.iterdir() if folder else [draft]:
+            for written in filter(Path.is_file, draft.rglob("*")) if folder else [draft]:
                 with written.open("rb") as stream:
                     os.fsync(stream.fileno())
             if path.exists():

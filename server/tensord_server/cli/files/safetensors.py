@@ -92,8 +92,8 @@ def write_checked(path: Path, contents: Contents, advance: Advance) -> None:
     # The widest elements go first, so that every tensor is aligned for whoever maps the file.
     ordered = sorted(contents.tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
     header: dict[str, Any] = {}
-    if contents.attrs:
-        header[_METADATA] = dict(sorted(contents.attrs.items()))
+    if contents.attrs:  # accelerate refuses metadata that name no format.
+        header[_METADATA] = dict(sorted(({"format": "pt"} | contents.attrs).items()))
     offset = 0
     for key, array in ordered:
         span = [offset, offset := offset + array.nbytes]

@@ -14,6 +14,10 @@ _ADVICE = "save text as UTF-8, and end a tensor file's name in .safetensors, .np
 
 
 def read(path: Path) -> Array:
+    if path.is_file():
+        with path.open("rb") as stream:
+            if re.match(rb"GGUF.\0\0\0", stream.read(8)):
+                raise InvalidArgument("it is a GGUF file; convert it to .safetensors")
     with progress(f"reading {path.name}"):
         raw = path.read_bytes().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         if b"\0" in raw:  # Such a file can be valid UTF-8, and would load as nonsense.

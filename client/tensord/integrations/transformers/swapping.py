@@ -1,0 +1,260 @@
+"""Makes a model of a set, and moves it from one version to the next.
+
+A swap loads the new version as `from_store` did the first, and gives the model that load's tensors.
+It skips the load only where the last one has shown each tensor to be the set's own, unchanged.
+"""
+
+import copy
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tensord import InvalidArgument, Store, TensorSet
+from tensord.integrations.model_folders import ADAPTER_CONFIG, CONFIG
+from tensord.integrations.transformers.loading import files_of, load, state_of
+
+# The settings of a config that a model reads anew each time, or never.
+_LIVE_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+_REMAKE = "make a new model with from_store"
+
+
+@dataclass(slots=True)
+class _Load:
+    """What one load was given, and what it made of that."""
+
+    files: dict[str, str]
+    keys: frozenset[str]
+    unused: set[str]  # The keys that the model has no place for.
+    model_class: type
+    settings: dict[str, Any]
+    generation: dict[str, Any] | None
+    dtypes: dict[str, Any]
+    # The keys that each of the model's tensors is. It is empty if any was converted.
+    sources: dict[str, list[str]]
+
+
+@dataclass(slots=True)
+class _Origin:
+    """How a model came from its set."""
+
+    cls: Any
+    options: dict[str, Any]
+    last: _Load
+    is_cast: bool = False  # Its user has chosen another dtype than the load's.
+    tensors: dict[str, Any] = field(default_factory=dict)  # As of the last load.
+
+
+_origins = weakref.WeakKeyDictionary[Any, _Origin]()
+
+
+@torch.inference_mode(False)  # type: ignore[untyped-decorator]  # Or no swap could follow.
+def from_store(
+    store: Store, prefix: str, cls: Any = None, *, revision: int | None = None, **options: Any
+) -> Any:
+    """What `cls.from_pretrained` gives for the set's folder and these options, on shared memory.
+
+    By default `cls` is the class that the config names. `config` is needed if the set has none.
+    The model's `tensord_revision` says which version it has.
+    """
+    weights = store.fetch_all(prefix, revision=revision, framework="torch")
+    if "config" in options:
+        options["config"] = copy.deepcopy(options["config"])
+    model, report, done = _load(weights, files_of(weights), cls, options)
+    _origins[model] = _Origin(cls, options, done, tensors=state_of(model, keep_vars=True))
+    model.tensord_revision = weights.revision
+    return (model, report) if options.get("output_loading_info") else model
+
+
+@torch.inference_mode(False)  # type: ignore[untyped-decorator]
+def swap_weights(model: Any, weights: TensorSet) -> None:
+    """Moves a model of `from_store` to another version, fetched with `framework="torch"`.
+
+    Call it between two forward passes. If it raises, the model is as it was.
+    """
+    if (origin := _origins.get(model)) is None:
+        raise InvalidArgument("this model did not come from from_store; see tensord.attach")
+    if not isinstance(weights, TensorSet):
+        raise InvalidArgument(f"a {type(weights).__name__} is no result of fetch_all or follow")
+    if weights.form[0] != "torch":
+        raise InvalidArgument('the weights are not torch tensors; fetch with framework="torch"')
+    if CONFIG not in (files := files_of(weights)):
+        files = origin.last.files | files
+    if files == origin.last.files and (pairs := _direct_pairs(model, weights, origin)):
+        _exchange(pairs)
+    else:
+        _reload(model, weights, files, origin)
+    model.tensord_revision = weights.revision
+
+
+def _load(
+    weights: TensorSet, files: dict[str, str], cls: Any, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any], _Load]:
+    writes = _writes(weights)
+    model, report = load(weights, files, cls, options)
+    is_plain = _writes(weights) == writes and getattr(model, "hf_quantizer", None) is None
+    done = _Load(
+        files,
+        frozenset(weights),
+        set(report["unexpected_keys"]),
+        type(model),
+        model.config.to_dict() | {ADAPTER_CONFIG: files.get(ADAPTER_CONFIG)},
+        model.generation_config.to_dict() if model.can_generate() else None,
+        {name: tensor.dtype for name, tensor in _tensors(model).items()},
+        _sources(model, weights) if is_plain else {},
+    )
+    return model, report, done
+
+
+def _writes(weights: TensorSet) -> list[int]:
+    """Torch's count of the writes in place to each tensor."""
+    return [tensor._version for tensor in weights.values() if not tensor.is_inference()]
+
+
+def _tensors(model: Any) -> dict[str, Any]:
+    """Its parameters and buffers, with those that a state dict leaves out."""
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    return {name.replace("._orig_mod.", "."): tensor for name, tensor in named}
+
+
+def _view(tensor: Any) -> Hashable:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+
+
+def _sources(model: Any, weights: TensorSet) -> dict[str, list[str]]:
+    state = state_of(model, keep_vars=True)
+    if not all(map(_is_plain, state.values())):
+        return {}
+    keys: dict[Hashable, list[str]] = {}
+    for key, tensor in weights.items():
+        keys.setdefault(_view(tensor), []).append(key)
+    sources = {name: keys.get(_view(tensor), []) for name, tensor in state.items()}
+    # transformers also ties tensors that are only equal, and those may differ in the next version.
+    names = Counter(map(id, state.values()))
+    tied_shapes = {tensor.shape for tensor in state.values() if names[id(tensor)] > 1}
+    spare = weights.keys() - {key for found in sources.values() for key in found}
+    is_tied_by_value = any(weights[key].shape in tied_shapes for key in spare)
+    return sources if all(sources.values()) and not is_tied_by_value else {}
+
+
+def _direct_pairs(model: Any, weights: TensorSet, origin: _Origin) -> list[tuple[Any, Any]]:
+    """Each of the model's tensors with its new value, if both it and the set are as they were."""
+    if weights.keys() != origin.last.keys:
+        return []
+    # A cast or a move replaces buffers. A wrapper, such as an adapter's, only renames tensors.
+    own = state_of(model, keep_vars=True)
+    present, pairs = set(map(id, own.values())), []
+    for name, keys in origin.last.sources.items():
+        old, new = origin.tensors[name], weights[keys[0]]
+        if id(old) not in present or own.get(name, old) is not old:
+            return []
+        if new.shape != old.shape or new.device != old.device:
+            return []
+        if not new.dtype == old.dtype == origin.last.dtypes.get(name):
+            return []
+        if any(weights[other] is not new for other in keys):
+            return []
+        pairs.append((old, new))
+    return pairs
+
+
+def _reload(model: Any, weights: TensorSet, files: dict[str, str], origin: _Origin) -> None:
+    loaded, _, done = _load(weights, files, origin.cls, origin.options)
+    last, own, given = origin.last, _tensors(model), _tensors(loaded)
+    _check_alike(weights, origin, done)
+    state = state_of(model, keep_vars=True)
+    _check_fits(weights.prefix, state, own, given)
+    is_cast = origin.is_cast or any(
+        old.dtype != last.dtypes.get(name, old.dtype) for name, old in own.items()
+    )
+    if not is_cast:  # Buffers that no checkpoint has follow the model's dtype too.
+        state |= {n: old for n, old in own.items() if n in given and given[n].dtype != old.dtype}
+    pairs = {
+        id(old): (old, given[name].detach().to(old.device, old.dtype if is_cast else None))
+        for name, old in state.items()
+    }
+    _exchange(list(pairs.values()))
+    if not is_cast:
+        for name in ("", *model.config.sub_configs):
+            if (config := getattr(model.config, name, model.config)) is not None:
+                config.dtype = loaded.config.dtype
+    _follow_use_cache(model.config, last.settings, done.settings)
+    if done.generation != last.generation:
+        model.generation_config = loaded.generation_config
+    origin.last, origin.is_cast, origin.tensors = done, is_cast, state
+    if not done.sources.keys() <= state.keys():
+        done.sources = {}
+
+
+def _follow_use_cache(config: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
+    if old.get("use_cache") != new.get("use_cache"):
+        config.use_cache = new.get("use_cache")
+    for name in config.sub_configs:
+        if old.get(name) and new.get(name):
+            _follow_use_cache(getattr(config, name), old[name], new[name])
+
+
+def _fixed(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _fixed(value) for key, value in settings.items() if key not in _LIVE_SETTINGS}
+
+
+def _check_alike(weights: TensorSet, origin: _Origin, done: _Load) -> None:
+    """Refuses a version whose model differs in more than its tensors."""
+    last, prefix = origin.last, weights.prefix
+    if done.model_class is not last.model_class:
+        raise InvalidArgument(f"{prefix!r} is now a {done.model_class.__name__}; {_REMAKE}")
+    old, new = _fixed(last.settings), _fixed(done.settings)
+    if changed := sorted(key for key in {*old, *new} if old.get(key) != new.get(key)):
+        raise InvalidArgument(
+            f"the config of {prefix!r} has another {changed[0]!r} than the model's; {_REMAKE}"
+        )
+    # Only its own config could show that these are not the model's, as a further layer's are.
+    has_own_config = CONFIG in files_of(weights) and "config" not in origin.options
+    if (more := done.unused - last.unused) and not has_own_config:
+        raise InvalidArgument(
+            f"the model has no place for {len(more)} of the weights of {prefix!r}, such as "
+            f"{min(more)!r}"
+        )
+
+
+def _check_fits(
+    prefix: str, state: dict[str, Any], own: dict[str, Any], given: dict[str, Any]
+) -> None:
+    """Refuses unless the new tensors can take the place of all that the model has."""
+    views: dict[int, Hashable] = {}
+    for name, old in state.items():
+        if name not in own or not _is_plain(old) or not _is_plain(given.get(name, old)):
+            raise InvalidArgument(
+                f"the model's {name!r} is packed, sharded or offloaded, so no swap can move it; "
+                + _REMAKE
+            )
+        if name not in given or given[name].shape != old.shape:
+            raise InvalidArgument(f"the model's {name!r} was added or reshaped; {_REMAKE}")
+        if views.setdefault(id(old), _view(given[name])) != _view(given[name]):
+            raise InvalidArgument(f"{prefix!r} no longer ties {name!r}, as the model does")
+
+
+def _exchange(pairs: list[tuple[Any, Any]]) -> None:
+    replaced = [old.data for old, _ in pairs]
+    for old, new in pairs:
+        old.data = new
+    # Unmapping the old version takes longer than all the rest.
+    threading.Thread(target=_let_go, args=[replaced], name="tensord-swap", daemon=True).start()
+
+
+def _let_go(tensors: list[Any]) -> None:
+    while tensors:
+        tensors.pop()
