@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import importlib
 import json
 
 import pytest
@@ -108,3 +109,19 @@ def test_without_a_topology_and_after_a_failure(store):
         assert await collected(receiver.get_weights()) == expected
 
     asyncio.run(main())
+
+
+def test_weights_come_on_the_workers_accelerator(store, monkeypatch):
+    """verl sends a tensor that exceeds its bucket as a handle of device memory."""
+    ours = importlib.import_module(MODULE)
+    monkeypatch.setattr(ours, "get_device_name", lambda: "meta")  # It stands for a GPU.
+    monkeypatch.setattr(ours, "get_device_id", lambda: 0)
+    monkeypatch.setattr(ours, "get_torch_device", lambda: torch.cpu)
+    engine = ours.TensordCheckpointEngine(is_master=True, address=store.address)
+
+    async def main():
+        await engine.send_weights(iter([("w", torch.ones(1 << 19))]), global_steps=1)
+        sources = engine.receive_weights(global_steps=1), engine.get_weights()
+        return [value.device.type for pairs in sources async for _, value in pairs]
+
+    assert asyncio.run(main()) == ["meta", "meta"]

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from verl.checkpoint_engine.base import CheckpointEngineRegistry, CheckpointEngineWithCache
+from verl.utils.device import get_device_id, get_device_name, get_torch_device
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from tensord import Timeout, aio
@@ -92,8 +93,8 @@ class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
                 ) from None
             async with store.open(self.prefix) as version:
                 if wanted.items() <= version.attrs.items():
-                    async for pair in version.items(framework="torch"):
-                        yield pair
+                    async for key, tensor in version.items(framework="torch"):
+                        yield key, _on_accelerator(tensor)
                     self.revision = version.revision
                     return
                 seen = version.revision
@@ -101,9 +102,19 @@ class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
     async def get_weights(self) -> AsyncIterator[tuple[str, Any]]:
         """The newest version that there is."""
         async with (await self._connected()).open(self.prefix) as version:
-            async for pair in version.items(framework="torch"):
-                yield pair
+            async for key, tensor in version.items(framework="torch"):
+                yield key, _on_accelerator(tensor)
 
     async def _connected(self) -> aio.Store:
         self._store = self._store or await aio.connect(self._address)
         return self._store
+
+
+def _on_accelerator(tensor: Any) -> Any:
+    """verl hands a tensor that exceeds its bucket to the engine as a handle of device memory.
+
+    No such handle can be made of the server's own pages, so a tensor on those is copied too.
+    """
+    if get_device_name() == "cpu" or not get_torch_device().is_available():
+        return tensor
+    return tensor.to(f"{get_device_name()}:{get_device_id()}", copy=True)

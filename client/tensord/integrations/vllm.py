@@ -1,24 +1,33 @@
 """A model loader for vLLM, which finds it as a plug-in: `vllm serve MODEL --load-format tensord`.
 
 The set is named as MODEL is, or as its folder. `--model-loader-extra-config` may give another
-"prefix", and the server's "address". vLLM's `reload_weights` moves every worker to the newest
-version, or with `weights_path` "tensord:PREFIX@REVISION" to that one.
+"prefix", a "revision" to start from, and the server's "address". vLLM's `reload_weights` moves
+every worker to the newest version, or with `weights_path` "tensord:PREFIX@REVISION" to that one.
+
+A worker keeps its version open, because vLLM reads it again when it recovers from a fault.
 """
 
 import copy
+import functools
 import os
 import re
+import sys
+import time
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
 import tensord
 from tensord import Conflict, InvalidArgument, Store, TensordError, Version
+from tensord.integrations.model_folders import by_file
 
 __all__ = ["TensordLoader", "register"]
 
@@ -26,6 +35,23 @@ _PATH = re.compile(r"tensord:(.+?)(?:@([0-9]+))?")
 _ROUNDS = 20  # Each is lost only to a publish that falls between two workers' calls.
 
 log = init_logger("vllm.tensord")
+
+
+@dataclass(slots=True)
+class _Held:
+    """The version that a model has."""
+
+    version: Version
+    shapes: list[tuple[list[str], Any]]  # Of each tensor, with the keys that are tied to it.
+    opened: ExitStack
+    is_draft: bool
+    name: str  # vLLM's name for the model, and the prefix that it was configured with.
+    configured: str | None
+    is_asleep: bool = False  # vLLM has dropped its weights.
+    is_checkpointed: bool = False  # And it will ask for them again by itself.
+
+
+_held = weakref.WeakKeyDictionary[Any, _Held]()
 
 
 def register() -> None:
@@ -38,8 +64,10 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         others = dict(load_config.model_loader_extra_config or {})
         self._prefix, self._address = others.pop("prefix", None), others.pop("address", None)
+        self._revision = others.pop("revision", None)
         load_config = copy.copy(load_config)
         load_config.model_loader_extra_config = others
+        load_config.load_format = "auto"  # For the files that some models have beside the set.
         super().__init__(load_config)
 
     def download_model(self, model_config: Any) -> None:
@@ -48,42 +76,102 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         with tensord.connect(self._address) as store:
             store.open(prefix, revision=revision).close()
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
-        """What can be refused is refused here, before a reload takes the model apart."""
-        groups = [get_tp_group()]
-        if model_config.runner != "draft":  # A speculator lies on the last stage alone.
-            groups.append(get_pp_group())
-        with ExitStack() as opened:
-            try:
-                version = self._agree(opened, groups, model_config, model)
-            except TensordError:
-                # vLLM reads the workers' replies only up to the first error, and would take the
-                # others for those of its next call. So all but the last one reload nothing.
-                is_last = all(group.rank_in_group == group.world_size - 1 for group in groups)
-                if is_last or not hasattr(model, "tensord_revision"):
-                    raise
-                return iter(())
-            log.info("Loading %s at revision %d from tensord", version.prefix, version.revision)
-            return _weights(version, model, opened.pop_all())
+    def on_sleep(self, level: int) -> None:
+        for held in _held.values():
+            held.is_asleep = level >= 2
 
-    def _source(self, model_config: Any) -> tuple[str, int | None]:
-        name = model_config.model
+    def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **more: Any) -> None:
+        """What can be refused is refused here, before vLLM takes the model apart."""
+        held = _held.get(model)
+        if (held and held.is_checkpointed) or self._choose(model_config, model):
+            super().reload_model(vllm_config, model_config, model, **more)
+            _held[model].is_asleep = _held[model].is_checkpointed = False
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        """Those of the model's version. Only a first load or a reload chooses another."""
+        # Before vLLM 0.35, a reload is this call.
+        if model not in _held or not hasattr(DefaultModelLoader, "reload_model"):
+            self._choose(model_config, model)
+        version = self._reopened(_held[model])
+        log.info("Loading %s at revision %d from tensord", version.prefix, version.revision)
+        self.counter_before_loading_weights = time.perf_counter()
+        return self._weights(version, model)
+
+    def _weights(self, version: Version, model: Any) -> Iterator[tuple[str, Any]]:
+        for key in _own_keys(version):
+            yield key, version.fetch(key, framework="torch")
+        for source in getattr(model, "secondary_weights", ()):
+            yield from self._get_weights_iterator(source)
+        model.tensord_revision = version.revision
+
+    def _reopened(self, held: _Held) -> Version:
+        """After a restart of the server or of this process, the version must be opened again."""
+        with suppress(TensordError):
+            for key in _own_keys(held.version)[:1]:
+                held.version.fetch(key, (slice(0),) * len(held.version.info(key).shape))
+            return held.version
+        held.opened.close()
+        store = held.opened.enter_context(tensord.connect(self._address))
+        held.version = store.open(held.version.prefix, revision=held.version.revision)
+        return held.version
+
+    def _source(self, model_config: Any, *, is_first: bool = True) -> tuple[str, int | None]:
+        name, prefix, revision = model_config.model, self._prefix, self._revision
         if path := _PATH.fullmatch(name):
             return path[1], int(path[2]) if path[2] else None
+        if model_config.runner == "draft":
+            target = next((held for held in _held.values() if not held.is_draft), None)
+            if target and target.name == name:  # Its layers lie in the target's checkpoint.
+                prefix, revision = target.version.prefix, target.version.revision
+            elif (
+                target is None or target.configured == prefix
+            ):  # vLLM gave it the target's options.
+                prefix = revision = None
         if os.path.isdir(name):
             name = os.path.basename(os.path.abspath(name))
-        return self._prefix or name, None
+        return prefix or name, revision if is_first else None
 
-    def _agree(self, opened: ExitStack, groups: list[Any], config: Any, model: Any) -> Version:
+    def _choose(self, model_config: Any, model: Any) -> bool:
+        """Opens the version that the model is to have next. False if it must stay as it is."""
+        if getattr(model_config, "quantization", None) == "torchao":
+            raise InvalidArgument("vLLM unpacks torchao's checkpoints only from files")
+        before, is_draft = _held.get(model), model_config.runner == "draft"
+        prefix, revision = self._source(model_config, is_first=before is None)
+        # A speculator lies on the last stage alone.
+        groups = [get_tp_group()] if is_draft else [get_tp_group(), get_pp_group()]
+        with ExitStack() as opened:
+            try:
+                engines = _other_engines(prefix) if revision is None and not is_draft else []
+                shapes = before.shapes if before else []
+                version = self._agree(opened, groups + engines, prefix, revision, shapes)
+            except TensordError:
+                # Up to 0.35, vLLM reads the workers' replies only as far as the first error, and
+                # would take the others for those of its next call. So only the last one raises.
+                is_last = all(group.rank_in_group == group.world_size - 1 for group in groups)
+                if is_last or before is None:
+                    raise
+                return False
+            names = (
+                (before.name, before.configured) if before else (model_config.model, self._prefix)
+            )
+            _held[model] = _Held(version, _shapes(version), opened.pop_all(), is_draft, *names)
+        if before:
+            before.opened.close()
+        _watch_checkpoints()
+        return True
+
+    def _agree(
+        self, opened: ExitStack, groups: list[Any], prefix: str, revision: int | None, shapes: Any
+    ) -> Version:
         """Each worker opens the version alone, until all have the same. If one fails, all do."""
-        (prefix, revision), outcomes = self._source(config), list[Any]()
+        outcomes = list[Any]()
         store: Store | None = None
         for _ in range(_ROUNDS):
             version, outcome = None, None
             try:
                 store = store or opened.enter_context(tensord.connect(self._address))
                 version = store.open(prefix, revision=revision)
-                _check_complete(version, getattr(model, "tensord_shapes", []))
+                _check_complete(version, shapes)
             except TensordError as error:
                 outcome = error
             outcomes = _gather(groups, outcome or (version and version.revision))
@@ -97,6 +185,41 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             f"the workers see {prefix!r} at the revisions {sorted(set(outcomes))}; on several "
             "servers it must be a cluster set"
         )
+
+
+def _other_engines(prefix: str) -> list[Any]:
+    """The group of the data-parallel engines, if there are any."""
+    parallel = getattr(get_current_vllm_config_or_none(), "parallel_config", None)
+    if parallel is None:
+        return []
+    if parallel.data_parallel_size > 1:
+        return [get_dp_group()]
+    if (
+        parallel._data_parallel_master_port_list
+    ):  # All that shows it in the engines of a dense model.
+        raise InvalidArgument(
+            "these data-parallel engines share no process group, so each would choose its own "
+            'version. Give the extra config a "revision", and each reload the weights_path '
+            f'"tensord:{prefix}@REVISION"'
+        )
+    return []
+
+
+@functools.cache
+def _watch_checkpoints() -> None:
+    """vLLM tells no loader that its next reload only restores a checkpoint of the process."""
+    worker = getattr(sys.modules.get("vllm.v1.worker.gpu_worker"), "Worker", None)
+    if worker is None or (prepare := getattr(worker, "checkpoint_prepare", None)) is None:
+        return
+
+    @functools.wraps(prepare)
+    def checkpoint_prepare(*arguments: Any, **options: Any) -> Any:
+        for held in _held.values():
+            held.is_checkpointed = held.is_asleep
+            held.opened.close()  # No connection outlives a checkpoint.
+        return prepare(*arguments, **options)
+
+    worker.checkpoint_prepare = checkpoint_prepare
 
 
 def _gather(groups: list[Any], own: Any) -> list[Any]:
@@ -119,12 +242,14 @@ def _check_complete(version: Version, shapes: list[tuple[list[str], Any]]) -> No
             )
 
 
-def _weights(version: Version, model: Any, opened: ExitStack) -> Iterator[tuple[str, Any]]:
-    with opened:
-        yield from version.items(framework="torch")
-        tied: dict[Any, list[str]] = {}
-        for key in version:
-            info = version.info(key)
-            tied.setdefault((info.holder_id, info.offset, info.shape), []).append(key)
-    model.tensord_shapes = [(keys, view[2]) for view, keys in tied.items()]
-    model.tensord_revision = version.revision
+def _own_keys(version: Version) -> list[str]:
+    """Those of the checkpoint, without an adapter's or a further module's."""
+    return list(by_file(dict.fromkeys(version))[""])
+
+
+def _shapes(version: Version) -> list[tuple[list[str], Any]]:
+    tied: dict[Any, list[str]] = {}
+    for key in _own_keys(version):
+        info = version.info(key)
+        tied.setdefault((info.holder_id, info.offset, info.shape), []).append(key)
+    return [(keys, view[2]) for view, keys in tied.items()]
