@@ -1,6 +1,5 @@
 """What a client proves itself with, and what it trusts. No message here ever shows a secret."""
 
-import logging
 import os
 import re
 import shlex
@@ -10,9 +9,6 @@ from pathlib import Path
 from tensord.errors import InvalidArgument
 
 _TOKEN = re.compile(r"[!-~]{1,4096}")
-_UNLIKELY_STARTS = ("#", "read=", "write=")  # A comment, or limits that have lost their token.
-
-log = logging.getLogger("tensord")
 
 
 @dataclass(frozen=True)
@@ -62,6 +58,8 @@ def check_token(token: str) -> str:
 def parse_token_line(line: str) -> tuple[str, list[tuple[str, str]]]:
     """A token, and the limits after it: each "read" or "write", and a prefix."""
     token, *rest = (line.split(None, 1) or [""]) if isinstance(line, str) else [line]
+    if isinstance(token, str) and token.startswith(("#", "read=", "write=")):
+        raise InvalidArgument("a token cannot begin with #, read= or write=; its limits follow it")
     try:
         limits = [word.partition("=") for word in shlex.split("".join(rest))]
     except ValueError:
@@ -74,27 +72,26 @@ def parse_token_line(line: str) -> tuple[str, list[tuple[str, str]]]:
 
 
 def read_tokens(path: str | os.PathLike[str]) -> list[str]:
-    """The tokens of a file, one a line."""
+    """The tokens of a file, one a line. A line that begins with # is a comment."""
     return [parse_token_line(line)[0] for line in read_token_lines(path)]
 
 
 def read_token_lines(path: str | os.PathLike[str]) -> list[str]:
     """The same, each with its limits."""
     try:
-        text = read_file(path).decode("utf-8-sig")
+        text = Path(path).read_bytes().decode("utf-8-sig")
+    except OSError as error:  # What was given as its path may be the token itself.
+        raise InvalidArgument(
+            f"cannot read the token file: {error.strerror}; give the path of a file with the token"
+        ) from None
     except UnicodeDecodeError:
         raise InvalidArgument(f"the token file {path} is not UTF-8 text") from None
-    lines = {n: line.strip() for n, line in enumerate(text.splitlines(), 1) if line.strip()}
+    stripped = enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1)
+    lines = {number: line for number, line in stripped if line and not line.startswith("#")}
     if not lines:
-        raise InvalidArgument(f"the token file {path} is empty")
-    has_spaces = any(len(line.split()) > 1 for line in lines.values())
+        raise InvalidArgument(f"the token file {path} is empty, or has only comments")
     for number, line in lines.items():
         try:
-            if line.startswith(_UNLIKELY_STARTS):
-                advice = "there are no comments, and a token's limits go on its own line"
-                if has_spaces:  # Without, the first release took the file, and so must this one.
-                    raise InvalidArgument(advice)
-                log.warning("line %d of %s counts as a token: %s", number, path, advice)
             parse_token_line(line)
         except InvalidArgument as error:
             raise InvalidArgument(f"bad token file {path}, line {number}: {error}") from None
@@ -102,6 +99,8 @@ def read_token_lines(path: str | os.PathLike[str]) -> list[str]:
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
+    if "-----BEGIN " in str(path):
+        raise InvalidArgument("give the path of a PEM file, and not its text")
     try:
         return Path(path).read_bytes()
     except OSError as error:

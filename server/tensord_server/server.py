@@ -86,9 +86,9 @@ class Server:
             raise InvalidArgument("--peer-ca is for servers that serve TLS; give --tls-cert too")
         if etcd is not None:
             _check_advertised(advertise, listen)
-        access = Access(tokens or {})
+        access = Access(tokens or {}, insecure)
         for address in (listen,) if http is None else (listen, http):
-            access.check_exposure(address, insecure=insecure)
+            access.check_exposure(address)
         folder = None if data_dir is None else _make_folder(data_dir)
         self._pid = os.getpid()
         self._stopping = threading.Lock()  # The steps of a stop must run in their order.
@@ -156,7 +156,8 @@ class Server:
             if http is not None:
                 with suppress(OSError):  # The monitor says why it cannot listen.
                     http_port.enter_context(reserved(*split_address(http)))
-            remote = GrpcShell(service, listen, tls, direct_port)
+            shares_socket = socket_group is not None or bool((socket_mode or 0) & 0o066)
+            remote = GrpcShell(service, listen, tls, direct_port, shares_socket=shares_socket)
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.end_waiting)

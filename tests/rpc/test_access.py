@@ -183,9 +183,9 @@ def test_unsafe_or_wrong_options_are_refused(options, cause):
 
 def test_a_token_or_insecure_permits_other_hosts():
     with pytest.raises(tensord.InvalidArgument):
-        Access({}).check_exposure("0.0.0.0:7465", insecure=False)
-    Access({}).check_exposure("0.0.0.0:7465", insecure=True)
-    Access({"read": "t"}).check_exposure("0.0.0.0:7465", insecure=False)
+        Access({}, insecure=False).check_exposure("0.0.0.0:7465")
+    Access({}, insecure=True).check_exposure("0.0.0.0:7465")
+    Access({"read": "t"}, insecure=False).check_exposure("0.0.0.0:7465")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 
 import tensord
 from clusters import Etcd
-from harness import MIB, ServerProcess, assert_same, random_bytes, until
+from harness import MIB, ServerProcess, assert_same, random_bytes, run_command, until
 from tensord._common.rpcs import RPCS, Role
 from tensord.credentials import read_tokens
 from tensord.v1 import tensor_pb2, tensor_service_pb2
@@ -212,19 +212,40 @@ def test_bad_limits_are_refused(tokens, cause):
     assert "secret" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("line", ["#secret", "#secret write=a", "  write=secret", "secret wirte=a"])
-def test_a_comment_or_a_wrapped_line_is_refused_by_its_number(tmp_path, line):
+@pytest.mark.parametrize("line", ["secret # note", "  write=secret", "secret wirte=a"])
+def test_a_wrapped_or_mistyped_line_is_refused_by_its_number(tmp_path, line):
     (file := tmp_path / "tokens").write_text(f"one write=a\n\n{line}\n")
     with pytest.raises(tensord.InvalidArgument, match="line 3: ") as refusal:
         read_tokens(file)
     assert "secret" not in str(refusal.value).replace(str(file), "")
 
 
-def test_a_released_file_keeps_its_meaning_with_a_warning(tmp_path, caplog):
-    (file := tmp_path / "tokens").write_text("#secret\nwrite=secret\nplain\n")
-    assert read_tokens(file) == ["#secret", "write=secret", "plain"]
-    assert [record.args[0] for record in caplog.records] == [1, 2]
-    assert "secret" not in caplog.text
+def test_a_comment_is_no_token(tmp_path):
+    (file := tmp_path / "tokens").write_text("#staging\n  # old write=a\nplain\n")
+    assert read_tokens(file) == ["plain"]
+    with ServerProcess("--token-file", file) as server, pytest.raises(tensord.PermissionDenied):
+        tensord.connect(server.address, token="#staging")
+    file.write_text("#staging\n")
+    with pytest.raises(tensord.InvalidArgument, match="only comments"):
+        read_tokens(file)
+    with pytest.raises(tensord.InvalidArgument, match="cannot begin with #"):
+        Server({"cpu": "8MiB"}, tokens={"write": "#staging"})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("ls", "--token-file", "secret"),
+        ("ls", "--token-file", "secret" * 100),
+        ("ls", "--tls-ca", "-----BEGIN CERTIFICATE-----secret"),
+        *(("serve", f"--{role}token-file", "secret") for role in ("", "read-", "admin-")),
+    ],
+    ids=lambda arguments: "".join(arguments[:2]),
+)
+def test_a_secret_in_place_of_its_file_is_not_shown(arguments):
+    done = run_command(*arguments)
+    assert (done.returncode, "give the path" in done.stderr) == (1, True)
+    assert "secret" not in done.stdout + done.stderr
 
 
 def test_with_no_token_files_sighup_is_a_clean_stop_unless_it_is_ignored(tmp_path):

@@ -91,7 +91,9 @@ def serve(
     tls_client_ca: Annotated[
         Path | None, _option("tls-client-ca", "Admit only clients that this authority signed.")
     ] = None,
-    insecure: Annotated[bool, _option("insecure", "Listen beyond loopback with no token.")] = False,
+    insecure: Annotated[
+        bool, _option("insecure", "With no token, serve every user and host.")
+    ] = False,
     etcd: Annotated[
         list[str] | None,
         _option(

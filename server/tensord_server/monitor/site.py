@@ -18,6 +18,7 @@ from tensord_server.monitor import page
 from tensord_server.monitor.listener import Listener
 from tensord_server.monitor.metrics import CONTENT_TYPE, Metrics
 from tensord_server.monitor.survey import Surveyor
+from tensord_server.rpc import owners
 from tensord_server.rpc.access import ServerTls, bearer, digest
 from tensord_server.rpc.service import Service
 
@@ -65,10 +66,12 @@ class Monitor:
         self._listener.stop()
 
     def _serve(self, connection: socket.socket) -> None:
-        certified = isinstance(connection, ssl.SSLSocket) and bool(connection.getpeercert())
-        _Exchange(connection, self, certified)
+        _Exchange(connection, self)
 
-    def answer(self, path: str, headers: Message, certified: bool) -> _Reply:
+    def answer(self, path: str, headers: Message, connection: socket.socket) -> _Reply:
+        certified = isinstance(connection, ssl.SSLSocket) and bool(connection.getpeercert())
+        if self._service.access.is_for_owner and not owners.is_own(connection):
+            return _Reply(HTTPStatus.FORBIDDEN, f"{owners.REFUSAL}\n".encode())
         if self._checks_host and not self._is_own(headers.get("Host", "localhost")):
             return _Reply(HTTPStatus.FORBIDDEN, b"with no token set, ask for localhost\n")
         if path == "/healthz":
@@ -104,13 +107,12 @@ class Monitor:
 class _Exchange(BaseHTTPRequestHandler):
     """Reads one request and answers it, as it is made."""
 
-    def __init__(self, connection: socket.socket, monitor: Monitor, certified: bool) -> None:
+    def __init__(self, connection: socket.socket, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._certified = certified
         super().__init__(connection, ("", 0), None)  # type: ignore[arg-type]
 
     def do_GET(self) -> None:
-        self._send(self._monitor.answer(self.path.partition("?")[0], self.headers, self._certified))
+        self._send(self._monitor.answer(self.path.partition("?")[0], self.headers, self.connection))
 
     do_HEAD = do_GET
 

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 import ssl
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -78,10 +79,11 @@ _ANYBODY = Grant(Role.admin)
 
 
 class Access:
-    """With no tokens at all, every caller is an admin."""
+    """With no tokens at all, every caller is an admin, and `owners` says who may call."""
 
-    def __init__(self, tokens: Mapping[str, str | Iterable[str]]) -> None:
+    def __init__(self, tokens: Mapping[str, str | Iterable[str]], insecure: bool = False) -> None:
         """A token may be followed by its limits, as in a token file."""
+        self._insecure = insecure
         # Looked up by digest, so the time that a look-up takes says nothing about a token.
         self._grants: dict[bytes, Grant] = {}
         self._firsts: dict[Role, str] = {}  # Of those with no limits.
@@ -134,9 +136,19 @@ class Access:
                 f"{method} needs a token of the role {needed.name}{hint}; this one's is {role.name}"
             )
 
-    def check_exposure(self, listen: str, *, insecure: bool) -> None:
+    @property
+    def is_for_owner(self) -> bool:
+        """Whether the ports serve only the server's own user and root."""
+        return self.is_open and not self._insecure
+
+    def check_exposure(self, listen: str) -> None:
         """Refuses to let other hosts in with no token, unless that is asked for."""
-        if self.is_open and not insecure and not _is_loopback(split_address(listen)[0]):
+        if self.is_for_owner and sys.platform != "linux":
+            raise InvalidArgument(
+                "only Linux tells which user is calling; "
+                "give --token-file, or --insecure to let anyone in"
+            )
+        if self.is_for_owner and not _is_loopback(split_address(listen)[0]):
             raise InvalidArgument(
                 f"{listen} is open to other hosts and no token is set; "
                 "give --token-file, or --insecure to let anyone in"

@@ -19,6 +19,7 @@ from tensord._common import direct
 from tensord._common.frames import Connection
 from tensord.errors import InvalidArgument, Unavailable
 from tensord_server.acceptor import Acceptor
+from tensord_server.rpc import owners
 
 MAX_DIRECT_CONNECTIONS = 1024
 TICKET_S = 5.0
@@ -64,7 +65,8 @@ class Ticket:
 
 
 class DirectLane:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, is_for_owner: bool = False) -> None:
+        self._is_for_owner = is_for_owner
         if not isinstance(port, int) or not 0 <= port <= 65535:
             raise InvalidArgument(f"the direct port must be 0 to 65535, not {port!r}")
         try:
@@ -94,6 +96,8 @@ class DirectLane:
             ticket.ended.set()
 
     def _serve(self, connection: Connection) -> None:
+        if self._is_for_owner and not owners.is_own(connection.socket):
+            return
         secret = np.empty(direct.TICKET_BYTES, np.uint8)
         patience_s = TICKET_S  # A stranger gets no longer than a ticket lives.
         while len(self._acceptor) <= MAX_DIRECT_CONNECTIONS:

@@ -21,6 +21,7 @@ from tensord_server.rpc.access import ServerTls
 from tensord_server.rpc.auth_interceptor import AuthInterceptor
 from tensord_server.rpc.direct_lane import DirectLane
 from tensord_server.rpc.grpc_caller import GrpcCaller, reporting
+from tensord_server.rpc.owner_interceptor import OwnerInterceptor
 from tensord_server.rpc.parsing import parse
 from tensord_server.rpc.ports import reserved
 from tensord_server.rpc.reflection import enable_reflection
@@ -46,15 +47,25 @@ _OPTIONS = {
 
 class GrpcShell:
     def __init__(
-        self, service: Service, listen: str, tls: ServerTls | None, direct_port: int
+        self,
+        service: Service,
+        listen: str,
+        tls: ServerTls | None,
+        direct_port: int,
+        *,
+        shares_socket: bool = False,
     ) -> None:
         self._service = service
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
         self._health = health.HealthServicer()
         self._threads = ElasticThreads("tensord-grpc")
+        owners = OwnerInterceptor(shares_socket=shares_socket)
+        interceptors: list[Any] = [owners] if service.access.is_for_owner else []
+        if not service.access.is_open:
+            interceptors.append(AuthInterceptor(service, self._health))
         self._server = grpc.server(
             self._threads,  # type: ignore[arg-type]  # It only ever calls `submit`.
-            interceptors=[] if service.access.is_open else [AuthInterceptor(service, self._health)],
+            interceptors=interceptors,
             options=list(_OPTIONS.items()),
             maximum_concurrent_rpcs=_THREADS,
         )
@@ -74,12 +85,13 @@ class GrpcShell:
             # This tries every address too. gRPC would settle for one, and would not say why not.
             with reserved(host, port):
                 if tls is None:  # The lane's bytes are not encrypted.
-                    self._direct = DirectLane(host, direct_port)
+                    self._direct = DirectLane(host, direct_port, service.access.is_for_owner)
             if credentials is None:
                 port = self._server.add_insecure_port(listen.strip())
             else:
                 port = self._server.add_secure_port(listen.strip(), credentials)
             self.address = join_address(host, port)
+            owners.listen_at(host, port)
         except Unavailable:
             raise
         except (OSError, RuntimeError) as error:
