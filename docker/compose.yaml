@@ -12,17 +12,6 @@ x-image: &image
   secrets: [token]
 
 services:
-  own-folder: # Docker makes a host's folder for root.
-    <<: *image
-    entrypoint: [chown, "10001:10001", /memory]
-    user: "0:0"
-    cap_add: [CHOWN]
-    volumes:
-      - &memory /dev/shm/tensord:/memory # A tmpfs volume would be emptied with the container.
-    network_mode: none
-    healthcheck:
-      disable: true
-
   server:
     <<: *image
     command:
@@ -31,7 +20,7 @@ services:
       - --socket-group=10001
       - --token-file=/run/secrets/token
       - --data-dir=/var/lib/tensord
-      - --memory-dir=/memory
+      - --memory-dir=/host-shm/tensord
     ports:
       - 127.0.0.1:7465:7465 # gRPC
       - 127.0.0.1:7466:7466 # The page, /metrics and /healthz
@@ -39,10 +28,9 @@ services:
     volumes:
       - socket:/run/tensord
       - data:/var/lib/tensord
-      - *memory
-    depends_on:
-      own-folder:
-        condition: service_completed_successfully
+      # A tmpfs volume would be emptied with the container. The server makes its own folder in the
+      # host's, since one that Docker made after a reboot would be root's.
+      - /dev/shm:/host-shm
     mem_limit: 4g # With no --place, cpu gets half of this.
     stop_grace_period: 5m # SIGTERM writes a snapshot.
     restart: unless-stopped
