@@ -1,9 +1,12 @@
 """PyTorch's distributed checkpoints and DTensors, with the real packages."""
 
 import itertools
+import os
+import random
 import secrets
 import threading
 
+import numpy as np
 import pytest
 
 import tensord
@@ -220,3 +223,29 @@ def test_an_empty_shard_may_have_any_empty_shape(store):
         finally:
             dist.destroy_process_group()
     assert torch.equal(store.fetch("set/w", framework="torch"), whole)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_runs_no_code_unless_its_reader_allows_that(store, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    from tensord.integrations.dcp import TensordReader, TensordWriter
+
+    usual = {"python": random.Random(0).getstate(), "numpy": np.random.RandomState(0).get_state()}
+    usual |= {"best": np.float32(0.5), "betas": (0.9, 0.99)}
+    dcp.save(usual | {"odd": Trap(str(tmp_path / "ran"))}, storage_writer=TensordWriter(store, "r"))
+    dcp.load(state := dict.fromkeys(usual, 0), storage_reader=TensordReader(store, "r"))
+    np.testing.assert_equal(state, usual)
+    with pytest.raises(dcp.CheckpointException, match="'odd' is a pickle that could run code"):
+        dcp.load({"odd": 0}, storage_reader=TensordReader(store, "r"))
+    assert not (tmp_path / "ran").exists()
+    dcp.load({"odd": 0}, storage_reader=TensordReader(store, "r", weights_only=False))
+    assert (tmp_path / "ran").exists()

@@ -15,6 +15,7 @@ import hashlib
 import io
 import json
 import os
+import pickle
 import secrets
 import threading
 import zlib
@@ -24,7 +25,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import StorageReader, StorageWriter, metadata, staging
+from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
+    StorageReader,
+    StorageWriter,
+    metadata,
+    staging,
+)
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 
 from tensord import Conflict, Draft, InvalidArgument, NotFound, Shard, Store, Version
@@ -181,14 +188,16 @@ class TensordWriter(StorageWriter, staging.BlockingAsyncStager):  # type: ignore
 class TensordReader(StorageReader):  # type: ignore[misc]
     """Loads the newest version of `prefix`, or the one at `revision`. All ranks get the same.
 
-    After a load, `revision` is the one that was read. The default planner unpickles whatever was
-    not a tensor, so whoever can write the set can run code in its readers.
+    After a load, `revision` is the one that was read. What is not a tensor is unpickled as by
+    `torch.load(weights_only=True)`, so that a set cannot run code in its readers.
     """
 
-    def __init__(self, store: Store, prefix: str, revision: int | None = None) -> None:
+    def __init__(
+        self, store: Store, prefix: str, revision: int | None = None, *, weights_only: bool = True
+    ) -> None:
         super().__init__()
         self.store, self.prefix, self.revision = store, prefix, revision
-        self._wanted = revision
+        self._wanted, self._weights_only = revision, weights_only
         self._call = _Call()
 
     @classmethod
@@ -238,7 +247,10 @@ class TensordReader(StorageReader):  # type: ignore[misc]
                 planner.commit_tensor(item, tensor)
             blobs = version.fetch_many(item.storage_index.fqn for item in others)
             for item, blob in zip(others, blobs, strict=True):
-                planner.load_bytes(item, io.BytesIO(blob.tobytes()))
+                stream = io.BytesIO(blob.tobytes())
+                if self._weights_only and isinstance(planner, DefaultLoadPlanner):
+                    stream = _harmless(item.storage_index.fqn, stream)
+                planner.load_bytes(item, stream)
         finally:
             if len(plan.storage_data) == 1:  # Otherwise a slower rank may have yet to open it.
                 self._call.reset()
@@ -280,6 +292,24 @@ def _value(item: Any, data: Any) -> Any:
     if item.type == WriteItemType.BYTE_IO:
         return np.frombuffer(data.getvalue(), np.uint8)
     return Shard(data, item.tensor_data.chunk.offsets, item.tensor_data.size)
+
+
+def _harmless(key: str, stream: io.BytesIO) -> io.BytesIO:
+    """The same value pickled anew, if building it runs no code. The planner would run any."""
+    array, scalar = np.empty(0).__reduce__()[0], np.float32(0).__reduce__()[0]
+    kinds = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
+    torch.serialization.add_safe_globals([np.ndarray, np.dtype, array, scalar, *kinds])
+    try:
+        value = torch.load(stream, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InvalidArgument(
+            f"{key!r:.200} is a pickle that could run code. Allow its classes with torch."
+            "serialization.add_safe_globals, or give the reader weights_only=False if you trust "
+            "all who can write the set"
+        ) from error
+    torch.save(value, stream := io.BytesIO())
+    stream.seek(0)
+    return stream
 
 
 def _describe(saved: Any) -> str:
