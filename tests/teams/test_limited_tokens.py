@@ -299,3 +299,16 @@ def test_sighup_reads_the_files_again(tmp_path):
         assert_same(held[3 + 4], LARGE)  # What a revoked client has fetched stays.
         index = kept._link.transport().index
         until(lambda: index is None or (kept.fetch("a/small") and index.has("a/small")))
+
+
+def test_a_slice_that_is_saved_for_another_team_brings_no_more_of_its_tensor():
+    with (
+        Server({"cpu": "8MiB"}, tokens=TOKENS) as server,
+        tensord.connect(server.address, token="t-admin") as admin,
+        tensord.connect(server.address, token="t-team") as team,
+    ):
+        private = admin.feed("private/x", np.arange(1, 5))
+        private[:2].save("mine/part")
+        assert team["mine/part"].resize(4).fetch().tolist() == [1, 2, 0, 0]
+        assert private[:2].save("private/part").is_shared_with(private)
+        assert team["mine/part"][:1].save("mine/less").is_shared_with(team["mine/part"])

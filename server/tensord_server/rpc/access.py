@@ -7,7 +7,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tensord._common.addresses import split_address
 from tensord._common.rpcs import Role
@@ -57,6 +57,9 @@ class Grant:
     role: Role
     readable: tuple[str, ...] = _ALL
     writable: tuple[str, ...] = _ALL
+    teams: list["Grant"] = field(
+        default_factory=list, compare=False, repr=False
+    )  # All limited ones.
 
     @property
     def is_limited(self) -> bool:
@@ -67,6 +70,14 @@ class Grant:
 
     def may_write(self, name: str) -> bool:
         return self.role >= Role.write and any(covers(prefix, name) for prefix in self.writable)
+
+    def may_alias(self, source: str, *, name: str) -> bool:
+        """An alias opens its source's whole holder to whoever may use its name."""
+        return self.may_write(source) and not any(
+            (team.may_read(name) and not team.may_read(source))
+            or (team.may_write(name) and not team.may_write(source))
+            for team in self.teams
+        )
 
     def roots(self, prefix: str) -> list[str]:
         """The prefixes that cover all that it may read of this one."""
@@ -102,6 +113,8 @@ class Access:
                     raise InvalidArgument(f"one token is given {what}; give each its own")
                 if not limits:
                     self._firsts.setdefault(grant.role, token)
+        teams = [grant for grant in self._grants.values() if grant.is_limited]
+        self._grants = {key: replace(grant, teams=teams) for key, grant in self._grants.items()}
 
     @property
     def is_open(self) -> bool:

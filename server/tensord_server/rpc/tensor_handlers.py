@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from operator import attrgetter
 
 from tensord._common import dtypes
@@ -115,7 +116,8 @@ def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.Delete
 
 def save(store: Store, request: pb.SaveRequest, caller: Caller) -> TensorInfo:
     program = decode.program(request.expression)
-    terms = optional(request, "if_revision"), caller.is_there, caller.grant.may_write
+    may_alias = partial(caller.grant.may_alias, name=request.name)
+    terms = optional(request, "if_revision"), caller.is_there, may_alias
     return encode.info(edits.save(store, request.name, program, *terms))
 
 
