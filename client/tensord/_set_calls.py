@@ -239,7 +239,7 @@ class SetCalls:
                 raise InvalidArgument(
                     f"since must be a result of fetch_all({prefix!r}) with the same options"
                 )
-            earlier = dict(since)
+            earlier = {key: x for key, x in since.items() if not values.is_spoiled(x)}
             request.known.update({k: r for k, r in since.revisions.items() if k in earlier})
             request.known_instance = since._origin or "unknown"
             request.known_tags.update({k: tag for k, tag in since._tags.items() if k in earlier})

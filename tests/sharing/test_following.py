@@ -191,3 +191,12 @@ def test_an_error_hides_no_version_that_waits_to_be_polled(store, monkeypatch):
         with pytest.raises(tensord.PermissionDenied):
             next(versions)
         assert store.publish("m", {"w": 2}) == next(versions).revision
+
+
+def test_since_reuses_no_tensor_that_was_written_to(store):
+    pytest.importorskip("torch")
+    store.publish("m", {"edited": np.ones(1 << 16), "kept": np.ones(1 << 16)})
+    old = store.fetch_all("m", framework="torch")
+    old["edited"][:2].mul_(2)
+    new = store.fetch_all("m", since=old, framework="torch")
+    assert (new["edited"].max(), new["kept"] is old["kept"]) == (1, True)

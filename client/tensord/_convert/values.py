@@ -7,6 +7,7 @@ import numpy as np
 
 from tensord._common import dtypes
 from tensord._common.dtypes import Array
+from tensord._convert.loaded import is_jax, is_torch
 from tensord._gpu.windows import Lease
 from tensord._transport.base import Delivery
 from tensord.errors import InvalidArgument
@@ -43,6 +44,13 @@ def convert(item: Item, array: Array, framework: str, copy: bool) -> Any:
     from tensord._convert import torch_arrays
 
     return torch_arrays.from_numpy(array)
+
+
+def is_spoiled(value: Any) -> bool:
+    """Whether a fetched value shows that it has been written to, or donated to JAX."""
+    if is_torch(value):
+        return not value.is_inference() and bool(value._version)
+    return is_jax(value) and bool(value.is_deleted())
 
 
 def from_read_only(key: str, array: Array, framework: str) -> Any:
