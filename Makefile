@@ -21,6 +21,15 @@ install: $(VENV)/installed
 test: install
 	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
+# The tests as a newcomer runs them, and then those that this skipped, with PyTorch and its friends.
+.PHONY: test-torch
+TORCH ?= torch==2.13.0
+test-torch:
+	mkdir -p build
+	$(MAKE) test ARGS="--list-skipped build/skipped $(ARGS)"
+	$(MAKE) test VENV=.venv-torch EXTRAS=dev PINS="$(TORCH) transformers accelerate peft" \
+		ARGS="$$(xargs < build/skipped)"
+
 # Today's code beside the first release's, which it takes from git history.
 test-released: install
 	$(BIN)/pytest tests/released $(ARGS)

@@ -2,6 +2,7 @@ import gc
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,6 +32,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--soak-calls", type=int, default=300, help="The calls between two kills of the server."
     )
+    parser.addoption("--list-skipped", metavar="FILE", help="Write there which tests were skipped.")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--list-skipped"):
+        skipped = terminalreporter.stats.get("skipped", ())
+        tests = sorted({report.nodeid.partition("[")[0] for report in skipped})
+        Path(path).write_text("".join(f"{test}\n" for test in tests))
 
 
 @pytest.fixture(scope="session")
