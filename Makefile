@@ -21,6 +21,15 @@ install: $(VENV)/installed
 test: install
 	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
+# The tests as a newcomer runs them, and then those that this skipped, with PyTorch and its friends.
+.PHONY: test-torch
+TORCH ?= torch==2.13.0
+test-torch:
+	mkdir -p build
+	$(MAKE) test ARGS="--list-skipped build/skipped $(ARGS)"
+	$(MAKE) test VENV=.venv-torch EXTRAS=dev PINS="$(TORCH) transformers accelerate peft" \
+		ARGS="$$(xargs < build/skipped)"
+
 # Today's code beside the first release's, which it takes from git history.
 test-released: install
 	$(BIN)/pytest tests/released $(ARGS)
@@ -40,10 +49,12 @@ test-oldest:
 test-examples:
 	$(MAKE) test EXTRAS=dev,lint,transformers JOBS=0 ARGS="tests/heavy/test_examples.py $(ARGS)"
 
-# Kills a server 1,000 times under a million calls, and fuzzes its journal. It takes half an hour.
+# Kills a server 1,000 times under a million calls, fuzzes its journal, and runs the cluster's
+# state machine for 10,000 steps. It takes most of an hour.
 .PHONY: soak
 soak: install
 	$(BIN)/pytest -s --timeout 0 tests/restarts -k "soak or fuzz" --soak-kills 1000 --soak-calls 1000 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 tests/cluster/test_machine.py --machine-seeds 100 $(ARGS)
 
 # Each of these packages has an environment of its own. $(1) is its name, and $(2) what pip gets.
 heavy = $(MAKE) test VENV=.venv-$(1) EXTRAS=dev JOBS=0 PINS="$(2)" ARGS="tests/heavy/test_$(1).py $(ARGS)"

@@ -2,6 +2,7 @@ import gc
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,12 +18,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-gc.disable()  # No memory may wait for the cycle collector, in a server or in a client.
+gc.set_threshold(0)  # No memory may wait for the cycle collector, in a server or in a client.
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--machine-seeds", type=int, default=2, help="The runs of the cluster's state machine."
+    )
     parser.addoption(
         "--soak-kills",
         type=int,
@@ -32,6 +36,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--soak-calls", type=int, default=300, help="The calls between two kills of the server."
     )
+    parser.addoption("--list-skipped", metavar="FILE", help="Write there which tests were skipped.")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--list-skipped"):
+        skipped = terminalreporter.stats.get("skipped", ())
+        tests = sorted({report.nodeid.partition("[")[0] for report in skipped})
+        Path(path).write_text("".join(f"{test}\n" for test in tests))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 import time
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from tensord._common import dtypes
 from tensord._common.dtypes import Array
 from tensord._convert import ties
 from tensord._convert.shards import Shard, is_dtensor
-from tensord._parts import Batch, Batcher
+from tensord._parts import Batch, Batcher, least_bytes
 from tensord._requests import Lod, Pairs, build, by_key, pairs_of
 from tensord._shared.regions import stop_filling
 from tensord._transport.leases import Lease, cause_of
@@ -59,7 +59,6 @@ class Draft:
         self._failure: BaseException | None = None
         self._is_over = False
         self._keys: set[str] = set()  # Those of `lod` that have been put.
-        self._likeness = ties.Likeness()
         self._mapped: list[Array] = []
         self._unsent: list[tuple[str, Array]] = []
 
@@ -126,13 +125,17 @@ class Draft:
         It is done with each value of an iterator before it asks for the next.
         """
         with self._calling() as lease:
-            steady = isinstance(pairs, Mapping | ItemsView | list | tuple)
-            self._put(lease, pairs, self._lod, steady=steady)
+            self._put(lease, pairs, self._lod, steady=ties.is_steady(pairs))
 
     def _put(self, lease: bytes, pairs: Pairs, lod: Mapping[str, Lod], *, steady: bool) -> None:
-        batcher = Batcher(lease, self._request.rank, self._dtype, self._likeness, steady=steady)
+        batcher = Batcher(lease, self._request.rank, self._dtype, steady=steady)
+        announces = steady and self._request.writers == 1
         for key, value in pairs_of(pairs):
-            self._send(batcher.add(key, value, lod.get(key)))
+            for batch in batcher.add(key, value, lod.get(key)):
+                if announces:
+                    batch.request.coming_bytes = least_bytes(pairs_of(pairs), self._dtype)
+                    announces = False
+                self._send([batch])
             if key in self._lod:
                 self._keys.add(key)
             del value  # A generator may free it to make the next.

@@ -85,7 +85,9 @@ class Machine:
         last, keep = self.newest.get(prefix), self.rng.choice([None, None, 1, 3, 3])
         members, replicas = self.values(), self.rng.randint(1, len(self.running()))
         revision = self.write(host.store, prefix, members, keep=keep, replicas=replicas)
-        self.name_newest(host, prefix, Version(revision, members, keep or (last.keep if last else 1)))
+        self.name_newest(
+            host, prefix, Version(revision, members, keep or (last.keep if last else 1))
+        )
 
     def name_newest(self, host, prefix, version):
         birth = self.newest[prefix].birth if prefix in self.newest else version.revision
@@ -183,7 +185,9 @@ class Machine:
         host.member = None
 
     def start(self, host):
-        host.member = self.cluster.spawn(*host.arguments, capacity="32MiB", listen=host.listen, lease=20)
+        host.member = self.cluster.spawn(
+            *host.arguments, capacity="32MiB", listen=host.listen, lease=20
+        )
         self.check()
 
     def check(self):

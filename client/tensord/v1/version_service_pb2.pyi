@@ -71,12 +71,14 @@ class BeginDraftRequest(_message.Message):
     def __init__(self, set: _Optional[_Union[_tensor_service_pb2.PublishRequest, _Mapping]] = ..., tag: _Optional[str] = ..., writers: _Optional[int] = ..., rank: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ..., process_age_seconds: _Optional[float] = ..., client_age_seconds: _Optional[float] = ...) -> None: ...
 
 class PutDraftRequest(_message.Message):
-    __slots__ = ("lease", "parts")
+    __slots__ = ("lease", "parts", "coming_bytes")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    COMING_BYTES_FIELD_NUMBER: _ClassVar[int]
     lease: bytes
     parts: _containers.RepeatedCompositeFieldContainer[DraftPart]
-    def __init__(self, lease: _Optional[bytes] = ..., parts: _Optional[_Iterable[_Union[DraftPart, _Mapping]]] = ...) -> None: ...
+    coming_bytes: int
+    def __init__(self, lease: _Optional[bytes] = ..., parts: _Optional[_Iterable[_Union[DraftPart, _Mapping]]] = ..., coming_bytes: _Optional[int] = ...) -> None: ...
 
 class DraftPart(_message.Message):
     __slots__ = ("key", "value", "shape", "offset", "same_as", "like", "lod")

@@ -5,8 +5,9 @@ import ipaddress
 import os
 import socket
 import ssl
+import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tensord._common.addresses import split_address
 from tensord._common.rpcs import Role
@@ -56,6 +57,9 @@ class Grant:
     role: Role
     readable: tuple[str, ...] = _ALL
     writable: tuple[str, ...] = _ALL
+    teams: list["Grant"] = field(
+        default_factory=list, compare=False, repr=False
+    )  # All limited ones.
 
     @property
     def is_limited(self) -> bool:
@@ -66,6 +70,14 @@ class Grant:
 
     def may_write(self, name: str) -> bool:
         return self.role >= Role.write and any(covers(prefix, name) for prefix in self.writable)
+
+    def may_alias(self, source: str, *, name: str) -> bool:
+        """An alias opens its source's whole holder to whoever may use its name."""
+        return self.may_write(source) and not any(
+            (team.may_read(name) and not team.may_read(source))
+            or (team.may_write(name) and not team.may_write(source))
+            for team in self.teams
+        )
 
     def roots(self, prefix: str) -> list[str]:
         """The prefixes that cover all that it may read of this one."""
@@ -78,10 +90,11 @@ _ANYBODY = Grant(Role.admin)
 
 
 class Access:
-    """With no tokens at all, every caller is an admin."""
+    """With no tokens at all, every caller is an admin, and `owners` says who may call."""
 
-    def __init__(self, tokens: Mapping[str, str | Iterable[str]]) -> None:
+    def __init__(self, tokens: Mapping[str, str | Iterable[str]], insecure: bool = False) -> None:
         """A token may be followed by its limits, as in a token file."""
+        self._insecure = insecure
         # Looked up by digest, so the time that a look-up takes says nothing about a token.
         self._grants: dict[bytes, Grant] = {}
         self._firsts: dict[Role, str] = {}  # Of those with no limits.
@@ -100,6 +113,8 @@ class Access:
                     raise InvalidArgument(f"one token is given {what}; give each its own")
                 if not limits:
                     self._firsts.setdefault(grant.role, token)
+        teams = [grant for grant in self._grants.values() if grant.is_limited]
+        self._grants = {key: replace(grant, teams=teams) for key, grant in self._grants.items()}
 
     @property
     def is_open(self) -> bool:
@@ -134,9 +149,19 @@ class Access:
                 f"{method} needs a token of the role {needed.name}{hint}; this one's is {role.name}"
             )
 
-    def check_exposure(self, listen: str, *, insecure: bool) -> None:
+    @property
+    def is_for_owner(self) -> bool:
+        """Whether the ports serve only the server's own user and root."""
+        return self.is_open and not self._insecure
+
+    def check_exposure(self, listen: str) -> None:
         """Refuses to let other hosts in with no token, unless that is asked for."""
-        if self.is_open and not insecure and not _is_loopback(split_address(listen)[0]):
+        if self.is_for_owner and sys.platform != "linux":
+            raise InvalidArgument(
+                "only Linux tells which user is calling; "
+                "give --token-file, or --insecure to let anyone in"
+            )
+        if self.is_for_owner and not _is_loopback(split_address(listen)[0]):
             raise InvalidArgument(
                 f"{listen} is open to other hosts and no token is set; "
                 "give --token-file, or --insecure to let anyone in"

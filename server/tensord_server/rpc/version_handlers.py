@@ -53,6 +53,8 @@ def put_draft(store: Store, request: pb.PutDraftRequest, caller: Caller) -> pb.P
         draft = writer.draft
         with draft.failing():
             parts = draft_parts.parts(draft.terms.prefix, writer.rank, request.parts)
+        if request.coming_bytes and parts:
+            draft.expect(parts[0].key, request.coming_bytes)
         draft.put(writer, parts, caller.receive, caller.is_there)
     return pb.PutDraftResponse()
 

@@ -19,6 +19,7 @@ import numpy as np
 from tensord._common.chunks import Truncated, spread
 from tensord._common.dtypes import DType
 from tensord._common.sizes import format_size
+from tensord._common.tree_texts import merge_attrs
 from tensord.errors import (
     Conflict,
     InvalidArgument,
@@ -27,7 +28,7 @@ from tensord.errors import (
     Timeout,
     Unavailable,
 )
-from tensord.limits import MAX_ATTRS_BYTES, MAX_WRITERS
+from tensord.limits import MAX_WRITERS
 from tensord.results import DraftInfo
 from tensord_server.catalog import Catalog
 from tensord_server.catalog.names import heap_bytes
@@ -48,6 +49,7 @@ from tensord_server.tensors.lod import charged
 _RANKS_NAMED = 8
 _SWEEP_S = 0.25
 _RESTART_S = 2.0  # For the failed ranks to come back, where a rank may be late or restarted.
+_ATTR_BYTES = 32
 _FREE_BOXES, _BOX_BYTES = 1024, 256  # A key's further boxes, and what each past those is charged.
 
 
@@ -103,9 +105,9 @@ class OpenDraft:
         self._assembly = Assembly(terms.dtype)
         self._finished: dict[int, bool] = {}  # By rank, for the writers that have joined.
         self._unfinished = terms.writers
-        self._attrs: dict[str, str] = {}
-        self._attr_ranks: dict[str, int] = {}
-        self._attr_chars = self._name_bytes = self._charged_bytes = 0
+        self._attrs: dict[int, dict[str, str]] = {}  # By rank.
+        self._texts: dict[str, str] = {}  # Theirs, each once.
+        self._meta_bytes = self._charged_bytes = 0
         self._charges: list[_Charge] = []
         self._since = time.monotonic()
         self._timeout_s = self._deadline = math.inf
@@ -174,29 +176,34 @@ class OpenDraft:
         self._doubt = self._doubt or (time.monotonic() + _RESTART_S, ranks, error)
 
     def add_attrs(self, rank: int, attrs: Mapping[str, str]) -> None:
-        """Merges a writer's attrs into the draft's. The lowest rank's win."""
+        """Notes more of a writer's attrs. The writers' equal texts are kept and charged once."""
         with self.failing():
             with self._changed:
+                own, texts = self._attrs.setdefault(rank, {}), self._texts
                 for key, value in attrs.items() if self.is_open else ():
-                    if rank <= self._attr_ranks.get(key, rank):
-                        old = self._attrs.get(key)
-                        self._attr_chars += len(value) + (len(key) if old is None else -len(old))
-                        self._attrs[key], self._attr_ranks[key] = value, rank
-                if self._attr_chars > MAX_ATTRS_BYTES:
-                    check_attrs(self._attrs)
+                    self._meta_bytes += sum(len(x) for x in {key, value} if x not in texts)
+                    self._meta_bytes += _ATTR_BYTES * (key not in own)
+                    own[texts.setdefault(key, key)] = texts.setdefault(value, value)
+                check_attrs(own)
             self._pay()
 
     def _pay(self) -> None:
         """Charges what the attrs, long names and boxes have grown by."""
         with self._changed:
             boxes = max(0, self._assembly.boxes - self.key_count - _FREE_BOXES)
-            due = self._attr_chars + self._name_bytes + boxes * _BOX_BYTES - self._charged_bytes
+            due = self._meta_bytes + boxes * _BOX_BYTES - self._charged_bytes
             if due <= UNCOUNTED_META_BYTES or not self.is_open:
                 return
             self._charged_bytes += due
         self._pool.charge(charge := _Charge(), due, name=self.terms.prefix)
         with self._changed:
             self._charges += [charge] * self.is_open
+
+    def expect(self, key: str, nbytes: int) -> None:
+        """Refuses at once the bytes of several puts, if no eviction could make room for them."""
+        name = f"{self.terms.prefix}/{key}"
+        with self.failing():
+            Scope(self._pool).expect([(name, self._publication.place_of(name), nbytes)])
 
     def put(
         self, writer: Writer, parts: Sequence[Part], receiver: Receiver, is_wanted: Wanted
@@ -288,7 +295,7 @@ class OpenDraft:
         """Frees all that the draft holds, and wakes its writers."""
         with self._changed:
             assembly, self._assembly = self._assembly, Assembly(None)
-            self._attrs, self._attr_ranks, self._charges = {}, {}, []
+            self._attrs, self._texts, self._charges = {}, {}, []
         self._pool.ledger.release(assembly.holders())
         self._scope.__exit__()
         with self._changed:
@@ -331,7 +338,7 @@ class OpenDraft:
                         raise Unavailable("the caller has gone")
                     self._changed.wait(CALLER_CHECK_S)
                 keys = {part.key for part in parts if part.key not in self._assembly.tensors}
-                self._name_bytes += heap_bytes(*(f"{self.terms.prefix}/{key}" for key in keys))
+                self._meta_bytes += heap_bytes(*(f"{self.terms.prefix}/{key}" for key in keys))
                 tensors = [self._assembly.add(part) for part in parts]
                 writer.puts += 1
                 new = {
@@ -393,7 +400,8 @@ class OpenDraft:
             bare = {key: tensor for key, tensor in tensors.items() if tensor.holder is None}
             self._provide(scope, bare, set(tensors.values()))
             members = assembly.members(terms.prefix, ties)
-        return self._publication.commit(members, replace(terms.options, attrs=self._attrs))
+        attrs = merge_attrs([self._attrs[rank] for rank in sorted(self._attrs)])
+        return self._publication.commit(members, replace(terms.options, attrs=attrs))
 
 
 class OpenDrafts:
