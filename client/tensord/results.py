@@ -56,7 +56,7 @@ class PlaceStats:
     heap_bytes: int = 0
     history_bytes: int = 0
     draft_bytes: int = 0
-    index_bytes: int = 0
+    index_bytes: int = field(default=0, compare=False)  # Clients' reads alone can raise it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from tensord.limits import MAX_TENSORS
 from tensord_server.cgroup import memory_limit
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
 from tensord_server.memory.janitor import Compactor, release_when_idle
+from tensord_server.periodic import Periodic
 from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
@@ -34,6 +36,32 @@ if TYPE_CHECKING:
     from tensord_server.cluster import Node
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    """Those of `Server`, checked."""
+
+    places: Mapping[str, int | str]
+    listen: str
+    direct_port: int
+    socket: str | os.PathLike[str] | None
+    socket_mode: int | None
+    socket_group: str | int | None
+    max_tensors: int
+    release_after: float | None
+    compact_after: float | None
+    data_dir: Path | None
+    snapshot_every: float | None
+    memory_dir: str | os.PathLike[str] | None
+    http: str | None
+    tls: ServerTls | None
+    etcd: list[str] | None
+    advertise: str | None
+    cluster_name: str
+    lease: int
+    etcd_tls: Tls | None
+    peer_ca: str | os.PathLike[str] | None
 
 
 class Server:
@@ -93,19 +121,47 @@ class Server:
         self._pid = os.getpid()
         self._stopping = threading.Lock()  # The steps of a stop must run in their order.
         self.http_address: str | None = None
+        self._options = _Options(
+            places=places or {"cpu": memory_limit() // 2},
+            data_dir=folder,
+            socket=socket,
+            listen=listen,
+            direct_port=direct_port,
+            socket_mode=socket_mode,
+            socket_group=socket_group,
+            max_tensors=max_tensors,
+            release_after=release_after,
+            compact_after=compact_after,
+            snapshot_every=snapshot_every,
+            http=http,
+            tls=tls,
+            etcd=None if etcd is None else _split_urls(etcd),
+            advertise=advertise,
+            cluster_name=cluster_name,
+            lease=lease,
+            etcd_tls=etcd_tls,
+            peer_ca=peer_ca,
+            memory_dir=memory_dir,
+        )
+        self._start(self._options, access)
+        self._watch = (
+            None if memory_dir is None else Periodic("check of the folder", self._mend, 0.1)
+        )
+
+    def _start(self, given: _Options, access: Access) -> None:
         with ExitStack() as cleanup:
-            places, memory = places or {"cpu": memory_limit() // 2}, None
-            if memory_dir is not None:
-                memory = MemoryDir(memory_dir, places, max_tensors, folder)
+            places, socket, folder, memory = given.places, given.socket, given.data_dir, None
+            if given.memory_dir is not None:
+                memory = MemoryDir(given.memory_dir, places, given.max_tensors, folder)
                 cleanup.callback(memory.close)
                 socket = socket or memory.path / "socket"  # Where its clients will look again.
             backings = memory.backings if memory else None
-            self._store = store = Store(places, max_tensors, folder, backings)
+            self._store = store = Store(places, given.max_tensors, folder, backings)
             cleanup.callback(store.close)
             _warn_of_odd_places(self.capacities)
             snapshots = None
             if folder is not None:
-                snapshots = Snapshotter(store, folder, snapshot_every)
+                snapshots = Snapshotter(store, folder, given.snapshot_every)
                 cleanup.callback(snapshots.close)
             if memory is not None:
                 cleanup.callback(memory.stop)
@@ -117,13 +173,13 @@ class Server:
                 snapshots.start()
             # Filled once the server is up: one that fails to start writes nothing.
             after_last_call = cleanup.enter_context(ExitStack())
-            if release_after is not None:
+            if given.release_after is not None:
                 allocators = [place.allocator for place in store.pool.places.values()]
-                cleanup.callback(release_when_idle(allocators, release_after).stop)
-            if compact_after is not None:
-                cleanup.callback(Compactor(store.pool.places.values(), compact_after).stop)
+                cleanup.callback(release_when_idle(allocators, given.release_after).stop)
+            if given.compact_after is not None:
+                cleanup.callback(Compactor(store.pool.places.values(), given.compact_after).stop)
             self._node = node = None
-            if etcd is None:
+            if given.etcd is None:
                 store.catalog.unshare()
                 for version, _ in store.durability.take_staged():
                     store.durability.unstage(version.id)
@@ -131,12 +187,12 @@ class Server:
             else:
                 self._node = node = _node_class()(
                     store,
-                    _split_urls(etcd),
-                    name=cluster_name,
-                    lease_s=lease,
-                    etcd_tls=etcd_tls,
+                    given.etcd,
+                    name=given.cluster_name,
+                    lease_s=given.lease,
+                    etcd_tls=given.etcd_tls,
                     peer_token=access.peer_token(),
-                    peer_tls=tls.for_peers(peer_ca) if tls else None,
+                    peer_tls=given.tls.for_peers(given.peer_ca) if given.tls else None,
                 )
             take_snapshot = snapshots.take if snapshots else None
             service = Service(store, access, take_snapshot, node and node.handlers)
@@ -144,7 +200,7 @@ class Server:
             self._local: LocalShell | None = None
             service.hello.outlives_server = memory is not None
             if hasattr(os, "memfd_create"):
-                listener = UnixListener(socket, socket_mode, socket_group)
+                listener = UnixListener(socket, given.socket_mode, given.socket_group)
                 cleanup.callback(listener.close)
                 self._local = local = LocalShell(service, listener, memory)
                 cleanup.callback(local.stop)
@@ -153,24 +209,27 @@ class Server:
             elif socket is not None:
                 raise InvalidArgument("the local lane needs Linux; leave out the socket")
             http_port = cleanup.enter_context(ExitStack())
-            if http is not None:
+            if given.http is not None:
                 with suppress(OSError):  # The monitor says why it cannot listen.
-                    http_port.enter_context(reserved(*split_address(http)))
-            shares_socket = socket_group is not None or bool((socket_mode or 0) & 0o066)
-            remote = GrpcShell(service, listen, tls, direct_port, shares_socket=shares_socket)
+                    http_port.enter_context(reserved(*split_address(given.http)))
+            shares_socket = given.socket_group is not None or bool((given.socket_mode or 0) & 0o066)
+            remote = GrpcShell(
+                service, given.listen, given.tls, given.direct_port, shares_socket=shares_socket
+            )
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.end_waiting)
             if node is not None:
                 cleanup.callback(node.stop)
                 node.start(
-                    advertise.strip() if advertise else remote.address, service.hello.instance
+                    given.advertise.strip() if given.advertise else remote.address,
+                    service.hello.instance,
                 )
-            if http is not None:  # Last to start and first to stop, since it reports health.
+            if given.http is not None:  # Last to start and first to stop, since it reports health.
                 from tensord_server.monitor import Monitor
 
                 http_port.close()
-                monitor = Monitor(service, http, tls, node)
+                monitor = Monitor(service, given.http, given.tls, node)
                 cleanup.callback(monitor.stop)
                 self.http_address = monitor.address
             if snapshots is not None:
@@ -179,7 +238,37 @@ class Server:
             if self.socket_path is not None:
                 hosted[self.address] = service.hello
                 cleanup.callback(hosted.pop, self.address)
-            self._cleanup = cleanup.pop_all()
+            self._memory, self._remote, self._cleanup = memory, remote, cleanup.pop_all()
+
+    def _mend(self) -> None:
+        """Restarts on new files if the memory folder's have been removed, as logind does at logout.
+
+        A removed file cannot get its name back, and clients must map the new one.
+        """
+        with self._stopping:
+            if (memory := self._memory) is not None:
+                if not (missing := memory.missing()):
+                    return
+                obstacle = memory.obstacle()
+                problem = f"{missing[0]} has been removed, so a restart would lose the tensors"
+                problem += f". The folder is written again {obstacle or 'now'}"
+                if problem != self._service.problem:
+                    log.error("%s", problem)
+                    self._service.problem = problem
+                    self._remote.report_unhealthy()
+                if obstacle:
+                    return
+                self._options = replace(
+                    self._options,
+                    places=self.capacities,
+                    listen=self.address,
+                    http=self.http_address,
+                )
+                self._memory = None
+                self._cleanup.close()
+            self._start(self._options, self._service.access)
+            self._service.notice = "the memory folder was removed, and has been written again"
+            log.warning("%s", self._service.notice)
 
     @property
     def socket_path(self) -> str | None:
@@ -209,6 +298,9 @@ class Server:
         """
         if os.getpid() != self._pid:
             return  # A forked child shares the sockets and the memory, but they are its parent's.
+        if (watch := self._watch) is not None:
+            watch.stop()
+            self._watch = None
         with self._stopping:
             self._cleanup.close()
 

@@ -58,7 +58,11 @@ class Model:
         ttl, values = self.rng.choice([None, 1000]), [self.new() for _ in range(20)]
         keys = self.rng.sample(KEYS, self.rng.choice([1, 2, 3, 8, len(KEYS)]))
         members = {key: self.rng.choice(values) for key in keys}
-        self.store.publish(prefix, members, replace=replace, ttl=ttl)
+        try:
+            self.store.publish(prefix, members, replace=replace, ttl=ttl)
+        except tensord.InvalidArgument:  # A part of a lasting set would expire.
+            assert (bool(ttl), replace, self.catalog.record(prefix).expires) == (True, False, None)
+            return []
         gone = self.drop(self.under(prefix)) if replace else []
         for key, cell in members.items():
             self.bind(f"{prefix}/{key}", cell, ttl)
@@ -97,7 +101,8 @@ class Model:
     def expire(self):
         sets = [f"{p}/" for p, record in self.catalog.contents().sets.items() if record.expires]
         self.catalog.expire(1e18)
-        return [*sets, *self.drop(sorted(self.mortal))]
+        members = {name for name in self.cells if name.startswith(tuple(sets))}
+        return [*sets, *self.drop(sorted(self.mortal | members))]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -126,12 +131,15 @@ def test_names_values_and_revisions_follow_a_model(monkeypatch, seed):
         ]
         for _ in range(200):
             step = model.rng.choice(steps) if model.cells else "publish"
+            before = catalog.revision
             changed = getattr(model, step)()
             assert [info.name for info in store.list()] == sorted(model.cells), step
             assert store.stats().blocks == len({id(cell) for cell in model.cells.values()})
             for prefix in watched:
                 if any(name.startswith(f"{prefix}/") for name in changed):
                     revisions[prefix] = catalog.revision if model.under(prefix) else 0
+                    if step == "expire" and revisions[prefix]:  # Each set goes at its own.
+                        revisions[prefix] = max(before + 1, catalog.set_revision(prefix))
                 assert catalog.set_revision(prefix) == revisions[prefix], (step, prefix)
             if names := model.under(prefix := model.rng.choice(PREFIXES)):
                 expected = {name[len(prefix) + 1 :]: model.cells[name] for name in names}
@@ -153,6 +161,7 @@ def test_a_merge_that_overflows_a_leaf_leaves_other_prefixes_at_their_revisions(
 
 def test_small_merges_and_expiries_keep_the_leaves_few(server):
     with tensord.connect(server.address) as store:
+        store.publish("p", {})
         for number in reversed(range(640)):
             ttl = 1000 if number % 32 else None
             store.publish("p", {f"{number:03}": 1}, replace=False, ttl=ttl)
@@ -182,7 +191,7 @@ def test_a_commit_of_a_set_visits_none_of_its_names(monkeypatch):
             store.publish("p", members, ttl=1000)
             store.feed("p/kept", 1)
             server._store.catalog.expire(1e18)
-            assert store.stats().blocks == 3
+            assert store.stats().blocks == 2
 
         for work in (
             lambda: store.publish("p", members, if_revision=store.wait("p")),

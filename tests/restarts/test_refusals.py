@@ -59,7 +59,7 @@ def flipped(at):
         ("journal", lambda data: data[:700], r"journal: it is truncated, to 700 of \d+ bytes"),
         ("journal", lambda data: data[:40], "journal: it is truncated within its header"),
         ("journal", lambda data: b"", "journal: it is damaged"),
-        ("journal", lambda data: data.replace(b"l 1", b"l 2", 1), "version 2, is newer than"),
+        ("journal", lambda data: data.replace(b"l 2", b"l 3", 1), "version 3, is newer than"),
         ("journal", None, "journal: it is missing, though the folder has 'cpu'"),
         ("holders", flipped(10), "holders: it is damaged: cell 1 fails its checksum"),
         ("holders", lambda data: data[:64], "holders: it is missing or truncated at cell 3"),

@@ -82,7 +82,7 @@ def resealed(manifest, old, new):
         ("manifest", lambda data: flipped(data, 40), "fails its checksum"),
         ("manifest", lambda data: data[:-80], "truncated"),
         ("manifest", lambda data: b"", "damaged"),
-        ("manifest", lambda data: resealed(data, b"snapshot 1", b"snapshot 3"), "3, is newer"),
+        ("manifest", lambda data: resealed(data, b"snapshot 3", b"snapshot 4"), "4, is newer"),
         ("manifest", lambda data: resealed(data, b"uint8", b"uint7"), "malformed"),
         ("manifest", None, "missing"),
     ],

@@ -71,10 +71,3 @@ def test_a_version_2_folder_restores(tmp_path):
     assert (folder / "manifest").read_bytes().startswith(b"tensord snapshot 2\n")
     with serving(folder, PLACES) as store:
         check_history(store)
-
-
-def test_a_store_with_no_history_is_saved_for_the_first_release_too(tmp_path):
-    with serving(tmp_path) as store:
-        store.publish("set", {"a": 1}, keep=2)
-        store.publish("set", {"a": 2}, keep=1)
-    assert (tmp_path / "manifest").read_bytes().startswith(b"tensord snapshot 1\n")

@@ -89,14 +89,17 @@ def test_a_renamed_tensor_is_charged_or_refused(store):
     assert charged(store) == {"": 6, "a": 0}
 
 
-def test_an_alias_is_charged_once_its_source_has_gone(store):
-    store.set_space("a", quota="4MiB")
+def test_an_alias_is_charged_to_a_space_that_has_a_name_for_it(store):
+    store.set_space("a", quota="4MiB"), store.set_space("b", quota="4MiB")
     store.feed("outside", mib(3))[:].save("a/x")
-    assert charged(store) == {"a": 0}
-    store.delete("outside")
-    assert charged(store) == {"a": 3}
+    store["a/x"][:].save("b/x")
+    assert charged(store) == {"a": 3, "b": 0}
     with pytest.raises(OutOfMemory, match="'a'"):
-        store.feed("outside", mib(3))[:].save("a/y")
+        store.feed("second", mib(3))[:1].save("a/y")
+    store.delete("a/x")
+    assert charged(store) == {"a": 0, "b": 3}
+    store.delete("b/x")
+    assert charged(store) == {"a": 0, "b": 0}
 
 
 def test_a_snapshot_costs_a_space_nothing(store, monkeypatch):

@@ -56,7 +56,7 @@ class Teams(RuleBasedStateMachine):
         for prefix, quota in QUOTAS.items():
             self.store.set_space(prefix, quota=quota, evict=prefix == "cache")
         self.names, self.history, self.pins, self.drafted = {}, {}, [], {}
-        self.draft = None
+        self.draft, self.last_names = None, {}
         for name in LOOSE:
             self.feed(name, 900 * KIB if covers("cache", name) else 300 * KIB)
 
@@ -75,12 +75,22 @@ class Teams(RuleBasedStateMachine):
         alive = {h for group in groups for h in group.values()} | {h for _, h, _ in self.pins}
         return sum(holder.nbytes for holder in alive if covers(prefix, holder.maker))
 
+    def bind(self, name, holder):
+        self.names[name] = holder
+        if covers(space_of(holder.maker), name):
+            holder.maker = name
+
     def move_charges(self):
-        """A holder whose payer has no name for it is charged by its first name in a space."""
-        for holder in set(self.names.values()):
+        """A holder that loses a name, and has none with its payer, goes where there is room."""
+        for holder in {h for name, h in self.last_names.items() if self.names.get(name) is not h}:
             names = sorted(name for name, one in self.names.items() if one is holder)
             if space_of(holder.maker) not in map(space_of, names):
-                holder.maker = next(filter(space_of, names), names[0])
+                for name in [*filter(space_of, names)] or names:
+                    more = [p for p in QUOTAS if covers(p, name) and not covers(p, holder.maker)]
+                    if all(self.charged(p) + holder.nbytes <= QUOTAS[p] for p in more):
+                        holder.maker = name
+                        break
+        self.last_names = dict(self.names)
 
     def attempt(self, name, nbytes, call, payer=""):
         """Says whether the call went through, which outside the cache the model knows already."""
@@ -159,15 +169,17 @@ class Teams(RuleBasedStateMachine):
     def alias_a_slice(self, data, name):
         if source := self.choose(data):
             view, holder = self.store[source][:3], self.names[source]
-            if self.attempt(name, view.fetch().nbytes, lambda: view.save(name), holder.maker):
-                self.names[name] = holder
+            nbytes = holder.nbytes * covers(space_of(holder.maker), name)
+            if self.attempt(name, nbytes, lambda: view.save(name), holder.maker):
+                self.bind(name, holder)
 
     @rule(data=st.data(), name=st.sampled_from(LOOSE))
     def rename(self, data, name):
         if source := self.choose(data, lambda name, _: name in LOOSE):
             rename, holder = self.store[source].rename, self.names[source]
             if self.attempt(name, holder.nbytes, lambda: rename(name, replace=True), holder.maker):
-                self.names[name] = self.names.pop(source)
+                self.names.pop(source, None)
+                self.bind(name, holder)
 
     @rule(data=st.data())
     def delete(self, data):

@@ -46,11 +46,10 @@ def test_a_members_ttl_is_its_sets(store, change, ttl):
     assert [info.ttl for info in store.list("set")] == pytest.approx([ttl, ttl], abs=30)
 
 
-@pytest.mark.parametrize("change", WITH_TTL)
-def test_a_member_of_a_lasting_set_gets_no_ttl(store, change):
+def test_a_merge_cannot_make_a_part_of_a_lasting_set_expire(store):
     revision = store.publish("set", {"a": 1, "b": 1})
-    with pytest.raises(tensord.InvalidArgument, match="can only expire whole"):
-        WITH_TTL[change](store, 1)
+    with pytest.raises(tensord.InvalidArgument, match="has no ttl"):
+        WITH_TTL["merge"](store, 1)
     assert store.fetch_all("set").revision == revision
 
 

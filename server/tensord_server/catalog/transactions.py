@@ -5,11 +5,10 @@ leaves, taking references on its holders, and letting go of those that it replac
 is freezing a version, which takes its references at one moment: some 5 ms for 100,000 members.
 """
 
-import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tensord.errors import InvalidArgument
 from tensord_server.catalog.changes import Change
 from tensord_server.catalog.entries import Entry, SetRecord, Status
 from tensord_server.catalog.frozen import Frozen
@@ -140,21 +139,9 @@ class Transaction:
     def renew_sets_over(self, names: Iterable[str], expires: float | None) -> None:
         """Gives a deadline that is meant for some names to their sets, which expire whole."""
         catalog = self._catalog
-        if expires is None or not catalog._prefixes.sets:
-            return
-        timed = set()
-        for above, group in itertools.groupby(names, parent):
-            if (prefix := catalog.timed_set_over(above)) is not None:
-                timed.add(prefix)
-            elif (prefix := catalog.set_over(above)) is not None:
-                for name in group:
-                    if (entry := catalog.find(name)) is not None and entry.expires is None:
-                        raise InvalidArgument(
-                            f"{name!r} is a member of the set {prefix!r}, which has no ttl and "
-                            f"can only expire whole; give it one with touch({prefix!r}, ttl=...)"
-                        )
-        for prefix in timed:
-            self.renew(Renewal(prefix, expires), itself=False)
+        if expires is not None and catalog._prefixes.soonest() < math.inf:
+            for prefix in filter(None, set(map(catalog.timed_set_over, set(map(parent, names))))):
+                self.renew(Renewal(prefix, expires), itself=False)
 
     def set_space(self, prefix: str, policy: Policy | None) -> None:
         """None removes it."""
@@ -231,7 +218,8 @@ class Transaction:
         catalog._table.replace(outcome.low, outcome.high, outcome.leaves)
         if as_set:
             before = catalog.record(prefix)
-            is_all = len(present) == len(gone)  # Else the other names keep a new set alive.
+            # A set that was lasting stays so, unless the merge replaces all that it has.
+            is_all = len(present) == len(gone) and bool(gone or not before)
             expires = version.binding.expires if is_all else None
             expires = expires or (before.expires if before else None)
             record = SetRecord(version.attrs, expires, revision, keep=keep)

@@ -49,10 +49,15 @@ class Account:
             account = account.parent
 
     @property
+    def free_bytes(self) -> float:
+        """What is left of its own quota."""
+        quota = self.policy.quota_bytes
+        return math.inf if quota is None else quota - self.charged_bytes
+
+    @property
     def headroom(self) -> float:
-        """The bytes that it can be charged before a quota is passed."""
-        quotas = ((space.policy.quota_bytes, space.charged_bytes) for space in self.chain())
-        return min((quota - used for quota, used in quotas if quota is not None), default=math.inf)
+        """The bytes that it can be charged before its quota or one above it is passed."""
+        return min((space.free_bytes for space in self.chain()), default=math.inf)
 
 
 class OverQuota(OutOfMemory):

@@ -75,7 +75,11 @@ class Monitor:
         if self._checks_host and not self._is_own(headers.get("Host", "localhost")):
             return _Reply(HTTPStatus.FORBIDDEN, b"with no token set, ask for localhost\n")
         if path == "/healthz":
-            return _Reply(HTTPStatus.OK, b"ok\n")
+            if self._service.problem:  # Anybody may ask, so it names no path.
+                return _Reply(
+                    HTTPStatus.SERVICE_UNAVAILABLE, b"the memory folder has been removed\n"
+                )
+            return _Reply(HTTPStatus.OK, f"ok\n{self._service.notice}".strip().encode() + b"\n")
         if path not in ("/", "/metrics"):
             return _Reply(HTTPStatus.NOT_FOUND, b"the paths are /, /metrics and /healthz\n")
         if self._needs_certificate and not certified:

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from tensord._common.sizes import format_size
 from tensord.v1 import admin_service_pb2 as pb
 from tensord_server.memory.heap import trim_heap
-from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Scope
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
@@ -53,7 +52,9 @@ def page_map(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.PageM
 def release(store: Store, request: pb.PlaceRequest, caller: Caller) -> pb.ReleaseResponse:
     place = store.pool.place(request.place)
     released = place.release()
-    _trim(store, place)
+    if store.index and place.name == "cpu":
+        store.index.release()
+    trim_heap()
     log.info("%s: released %s", place.name, format_size(released))
     return pb.ReleaseResponse(released_bytes=released)
 
@@ -70,14 +71,7 @@ def compact(store: Store, request: pb.CompactRequest, caller: Caller) -> pb.Comp
     place = store.pool.place(request.place)
     with Scope(store.pool, caller.is_there) as scope:
         result = place.compact(optional(request, "max_bytes"), scope.checkpoint)
-    _trim(store, place)
+    trim_heap()
     moved, released = format_size(result.moved_bytes), format_size(result.released_bytes)
     log.info("%s: compacted, moving %s and releasing %s", place.name, moved, released)
     return pb.CompactResponse(**asdict(result))
-
-
-def _trim(store: Store, place: Place) -> None:
-    """Gives back the memory that the server keeps beside the place's."""
-    if store.index and place.name == "cpu":
-        store.index.release()
-    trim_heap()

@@ -100,6 +100,9 @@ class GrpcShell:
             cause = error.strerror if isinstance(error, OSError) else error
             raise Unavailable(f"cannot listen on {listen}: {cause}") from None
 
+    def report_unhealthy(self) -> None:
+        self._health.enter_graceful_shutdown()
+
     def start(self) -> None:
         self._threads.keep_reserve()  # An error from `submit` would end gRPC's only serving thread.
         self._server.start()

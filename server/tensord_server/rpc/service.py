@@ -42,6 +42,8 @@ class Service:
         self.access = access
         self.clients = Clients()
         self._refusals = RefusalLog()
+        self.problem = ""  # Why the server is unhealthy.
+        self.notice = ""  # What a health check adds when it is not.
         self.observer: Observer | None = None
         self.hello = tensor_service_pb2.HelloResponse(
             version=version("tensord"), instance=store.instance, host_id=host_id()

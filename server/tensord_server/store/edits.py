@@ -137,8 +137,7 @@ def share_data(store: Store, name: str, source: str, is_wanted: Wanted) -> Statu
     with Scope(store.pool) as scope, store.resolver.holding([source], is_wanted):
         store.evictor.spare(scope, [name, source])
         catalog.get(name)
-        shared = catalog.get(source).allocated(source)
-        store.charges.admit(name, shared.holder, shared.nbytes)
+        store.charges.admit(name, catalog.get(source).holder)
         with catalog.transaction() as transaction:
             entry, shared = catalog.get(name), catalog.get(source).allocated(source)
             lod = () if shared.dtype.is_string else carried(entry.tensor.lod, shared.shape)
@@ -160,8 +159,7 @@ def rename(store: Store, name: str, new_name: str, *, overwrite: bool) -> Status
         return catalog.status(name)
     with Scope(store.pool) as scope:
         store.evictor.spare(scope, [name], [new_name])
-        holder = source().holder
-        store.charges.admit(new_name, holder, holder.nbytes if holder else 0)
+        store.charges.admit(new_name, source().holder, is_rename=True)
         with catalog.transaction() as transaction:
             entry = source()
             return transaction.rename(
@@ -185,7 +183,7 @@ def split(
             entry = store.claim_names(scope, (name,), read=False)[name]
             tensor, present = entry.allocated(name), catalog.under(into)
             store.evictor.spare(scope, [name, into])
-            store.charges.admit(into, tensor.holder, tensor.nbytes)
+            store.charges.admit(into, tensor.holder)
             along = geometry.check_axis(axis, len(tensor.shape))
             declarations, binding = present.declarations(), Binding()
             parts: dict[str, Entry] = {}
@@ -233,7 +231,7 @@ def save(
             tensor = gpus.run(Workspace(scope, tensor.place), operation.find("copy"), [tensor])
             sources = []
         if sources:
-            store.charges.admit(name, tensor.holder, tensor.nbytes)
+            store.charges.admit(name, tensor.holder)
         with catalog.transaction() as transaction:
             old = check_target(catalog, name, tensor, if_revision)
             return transaction.bind(

@@ -7,7 +7,7 @@ from functools import partial
 
 from tensord.errors import InvalidArgument, NotFound, TensordError
 from tensord.limits import MAX_KEEP, MAX_TAG_BYTES, MAX_WRITERS
-from tensord_server.catalog import Attrs, Catalog, Merge, Version, check_revision
+from tensord_server.catalog import Attrs, Catalog, Merge, Names, Version, check_revision
 from tensord_server.catalog.names import check_prefix
 from tensord_server.catalog.versions import check_declared
 from tensord_server.memory.pool import Scope
@@ -146,7 +146,15 @@ def _commit(store: Store, version: Version, options: PublishOptions) -> int | No
     version = version.under(declarations := present.declarations())
     merge = Merge(version) if options.merge else None
     if merge:
-        merge.over(present)
+        removed = Names(merge.over(present).removed)
+        is_lasting = catalog.record(prefix) and not catalog.timed_set_over(prefix)
+        if options.ttl_s and is_lasting and len(removed) < len(present):  # noqa: SIM102
+            if any(entry.expires is None for _, entry, _ in removed.rows()):
+                raise InvalidArgument(
+                    f"the set {prefix!r} has no ttl, and would lose only these members; give "
+                    f"all of it one with touch({prefix!r}, ttl=...)"
+                )
+        del removed
     del present  # So that what the commit replaces is freed a leaf at a time.
     with catalog.transaction(version) as transaction:
         attrs = _check(catalog, prefix, options)

@@ -10,6 +10,7 @@ import os
 import threading
 import zlib
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tensord._common.index_layout import (
@@ -94,7 +95,7 @@ class SharedIndex:
 
     def release(self) -> None:
         """Empties the index and gives back its pages. A name is listed again when it is read."""
-        with self._lock:
+        with self._lock, suppress(OSError):
             self._clear()
             punch_file(self._writable, 0, 8 * BUCKETS)
             punch_file(self._writable, CELLS_AT, INDEX_BYTES - CELLS_AT)

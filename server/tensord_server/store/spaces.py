@@ -88,5 +88,5 @@ def touch(store: Store, prefix: str, ttl_s: float | None) -> int:
             raise NotFound(
                 f"nothing is named {prefix!r} or lies under it; list the store to see its names"
             )
-        transaction.renew_sets_over([prefix] if catalog.record(prefix) else names, expires)
+        transaction.renew_sets_over([prefix], expires)
         return len(names) if expires is None else transaction.renew(renewal)

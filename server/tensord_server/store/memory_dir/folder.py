@@ -27,7 +27,7 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], *, create: bool) -> None:
         self.path = Path(path).absolute()
         self.release: Callable[[], int] = lambda: 0  # Gives back pages that hold nothing.
-        self._open: dict[Path, int] = {}
+        self.files: dict[Path, int] = {}
         self._is_served = create  # Root may free any user's folder, but serves only its own.
         try:
             if create:
@@ -35,18 +35,18 @@ class Folder:
             if create and not self.path.exists():
                 self.path.mkdir(parents=True)
                 self.path.chmod(0o711)  # The socket lies here, and its own mode decides.
-            self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            self.fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise InvalidArgument(
                 f"cannot use {self.path} as the memory folder: {error.strerror}"
             ) from None
-        if create and os.fstat(self._fd).st_uid not in (0, os.geteuid()):
-            os.close(self._fd)  # Its owner could replace the files, and the socket.
+        if create and os.fstat(self.fd).st_uid not in (0, os.geteuid()):
+            os.close(self.fd)  # Its owner could replace the files, and the socket.
             raise InvalidArgument(f"the memory folder {self.path} belongs to another user")
         try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(self._fd)
+            os.close(self.fd)
             raise InvalidArgument(
                 f"the memory folder {self.path} is in use by another server; stop that one first"
             ) from None
@@ -59,9 +59,9 @@ class Folder:
 
     def file(self, name: str | Path) -> int:
         """A descriptor that lasts until `close`. The file is made if it is not there."""
-        if (path := self.path / name) not in self._open:
-            self._open[path] = self.open(path)
-        return self._open[path]
+        if (path := self.path / name) not in self.files:
+            self.files[path] = self.open(path)
+        return self.files[path]
 
     def open(self, name: str | Path) -> int:
         """A descriptor that the caller closes, of a file that only this user can open."""
@@ -109,10 +109,10 @@ class Folder:
         )
 
     def close(self) -> None:
-        while self._open:
-            os.close(self._open.popitem()[1])
-        fcntl.flock(self._fd, fcntl.LOCK_UN)  # Closing is not enough if a forked child lives on.
-        os.close(self._fd)
+        while self.files:
+            os.close(self.files.popitem()[1])
+        fcntl.flock(self.fd, fcntl.LOCK_UN)  # Closing is not enough if a forked child lives on.
+        os.close(self.fd)
 
     def _check_tmpfs(self) -> None:
         there = next(path for path in (self.path, *self.path.parents) if path.exists())

@@ -79,8 +79,8 @@ class Journal:
     def __init__(self, folder: Folder, name: str, end: int, revision: int) -> None:
         self.end, self.revision = end, revision
         self._folder = folder
-        self._fd = folder.open(name)
-        self._size = os.fstat(self._fd).st_size
+        self.fd = folder.open(name)
+        self._size = os.fstat(self.fd).st_size
 
     @staticmethod
     def draft(folder: Folder, records: Iterable[bytes]) -> "Journal":
@@ -89,7 +89,7 @@ class Journal:
         journal = Journal(folder, NEW_JOURNAL, _RECORDS_AT, 0)
         try:
             journal.make_room(0, RESERVE_BYTES)
-            os.pwrite(journal._fd, _header(_RECORDS_AT, 0), 0)
+            os.pwrite(journal.fd, _header(_RECORDS_AT, 0), 0)
             for record in records:
                 journal.make_room(len(record), RESERVE_BYTES)
                 journal._extend(_head(record) + record)
@@ -102,7 +102,7 @@ class Journal:
         """Adds the old journal's records from that byte on."""
         self.make_room(old.end - start, RESERVE_BYTES)
         while start < old.end:
-            self._extend(tail := os.pread(old._fd, min(old.end - start, _GROWTH_BYTES), start))
+            self._extend(tail := os.pread(old.fd, min(old.end - start, _GROWTH_BYTES), start))
             start += len(tail)
 
     def install(self, revision: int) -> None:
@@ -119,9 +119,9 @@ class Journal:
         """For a record of that length. It raises OutOfMemory."""
         if (needed := self.end + _HEAD.size + nbytes + spare_bytes) > self._size:
             try:
-                self._folder.reserve(self._fd, size := needed + _GROWTH_BYTES)
+                self._folder.reserve(self.fd, size := needed + _GROWTH_BYTES)
             except OutOfMemory:
-                self._folder.reserve(self._fd, size := needed)
+                self._folder.reserve(self.fd, size := needed)
             self._size = size
 
     def append(self, record: bytes, revision: int) -> None:
@@ -133,13 +133,13 @@ class Journal:
     def note(self, revision: int) -> None:
         """The records so far are valid, and the store is at least at this revision."""
         self.revision = max(self.revision, revision)
-        os.pwrite(self._fd, _TITLE_LINE + _state(self.end, self.revision), 0)
+        os.pwrite(self.fd, _TITLE_LINE + _state(self.end, self.revision), 0)
 
     def close(self) -> None:
-        os.close(self._fd)
+        os.close(self.fd)
 
     def _extend(self, data: bytes) -> None:
-        done = os.pwrite(self._fd, data, self.end)
+        done = os.pwrite(self.fd, data, self.end)
         while done < len(data):
-            done += os.pwrite(self._fd, data[done:], self.end + done)
+            done += os.pwrite(self.fd, data[done:], self.end + done)
         self.end += done

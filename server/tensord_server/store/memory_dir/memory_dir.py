@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tensord._common.mapping import HUGE_PAGE_BYTES
 from tensord._common.places import parse_place
 from tensord._common.revision_table import TABLE_BYTES
 from tensord._common.sizes import format_size, parse_size
@@ -27,6 +28,7 @@ from tensord_server.memory.witness import Witness
 from tensord_server.ops.writes import Prepared
 from tensord_server.store import copies
 from tensord_server.store.durability import Durability
+from tensord_server.store.memory_dir import rescue
 from tensord_server.store.memory_dir.adoption import Adoption, Orphan
 from tensord_server.store.memory_dir.folder import CPU, DISK_STEM, JOURNAL, REVISIONS, Folder
 from tensord_server.store.memory_dir.journal import Journal
@@ -126,7 +128,44 @@ class MemoryDir(Durability, Witness):
         for prefix in {version.prefix for version in store.catalog.older() if version.mapped}:
             copies.detach_history(store, prefix)
         self._upkeep.callback(self._recorder.keep_short().stop)
+        self._upkeep.callback(self._note_pins)
+        self._cleanup.callback(self._rescue)
+        self._store = store
         self._report(store, snapshots, is_outdated)
+
+    def missing(self) -> list[Path]:
+        """Returns the files that have been removed. `close` writes them again."""
+        if rescue.missing(self._files()):
+            with self._store.catalog.transaction():  # The journal may have just been rewritten.
+                return rescue.missing(self._files())
+        return []
+
+    def obstacle(self) -> str:
+        """Says what the writing of a removed folder must wait for, if anything."""
+        if any(pin.mapped for pin in self._store.pool.ledger.pins()):
+            return "once no array of mutable_data() is left, or at the stop"
+        space = os.statvfs(next(path for path in (self.path, *self.path.parents) if path.exists()))
+        self._note_pins()
+        kept = (fd for path, fd in self._files().items() if path.parent == self.path)
+        cpu_bytes = os.fstat(self._folder.file(CPU)).st_blocks * 512
+        needed = sum(os.fstat(fd).st_blocks * 512 for fd in kept) - cpu_bytes
+        needed += min(cpu_bytes, rescue.STEP_BYTES + sum(end - at for at, end in self._pinned))
+        is_full = space.f_blocks and space.f_bavail * space.f_frsize < needed
+        return "once its file system has room" if is_full else ""
+
+    def _files(self) -> dict[Path, int]:
+        return {**self._folder.files, self.path / JOURNAL: self._recorder.journal_fd}
+
+    def _note_pins(self) -> None:
+        cpu, page = self._store.pool.place("cpu"), HUGE_PAGE_BYTES
+        blocks = {pin.block for pin in cpu.pins()}
+        ends = ((block.offset, block.offset + block.size) for block in blocks)
+        self._pinned = sorted({(at - at % page, end + -end % page) for at, end in ends})
+
+    def _rescue(self) -> None:
+        if missing := rescue.missing(files := self._files()):
+            log.warning("writing %s again, since %s has been removed", self.path, missing[0])
+            rescue.write_anew(self._folder, files, self._pinned)
 
     def stop(self) -> None:
         """Ends the work that needs the store."""

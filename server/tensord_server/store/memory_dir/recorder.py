@@ -55,6 +55,10 @@ class JournalRecorder:
     def keep_short(self) -> Periodic:
         return Periodic("rewrite of the journal", self._rewrite_if_mostly_dead, _CHECK_S)
 
+    @property
+    def journal_fd(self) -> int:
+        return self._journal.fd
+
     def close(self) -> None:
         self._journal.close()
 
