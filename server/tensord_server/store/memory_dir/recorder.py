@@ -82,7 +82,8 @@ class JournalRecorder:
     def record(self, commit: Commit) -> None:
         self._weight += 1
         try:
-            self._journal.append(self._encoder.commit(commit), commit.revision)
+            self._journal.append(text := self._encoder.commit(commit), commit.revision)
+            self._live_bytes = max(self._live_bytes, len(text))  # One large record is no waste.
             for holder in commit.grown:
                 reach("append.recorded")
                 self._locations.update(holder)
