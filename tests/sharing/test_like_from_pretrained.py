@@ -95,6 +95,7 @@ def assert_same_model(found, expected):
     if expected.can_generate():
         assert settings(found.generation_config) == settings(expected.generation_config)
     inputs = {"decoder_input_ids": TOKENS} if expected.config.is_encoder_decoder else {}
+    inputs["use_cache"] = False
     with torch.no_grad():
         assert torch.equal(found(TOKENS, **inputs).logits, expected(TOKENS, **inputs).logits)
 
@@ -287,6 +288,8 @@ def test_a_head_that_was_only_equal_to_the_embedding_is_never_taken_for_it(store
     ids=case_id,
 )
 def test_a_model_with_an_adapter(store, way, more):
+    if "modules_to_save" in more and T.__version__.startswith("5.10."):
+        pytest.skip("this transformers loads no modules_to_save")
     config, trainer, model = lora(**more), build("dense", 0), None
     if way == "PeftModel":
         trainer = pytest.importorskip("peft").get_peft_model(trainer, config)

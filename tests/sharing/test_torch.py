@@ -218,6 +218,7 @@ def test_strict_is_about_missing_and_unknown_keys(model, weights):
     assert model.scale is weights["scale"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this PyTorch has no FSDP2 on a CPU")
 def test_attach_refuses_a_module_that_fsdp_manages(store, tmp_path):
     from torch import distributed
     from torch.distributed.fsdp import fully_shard

@@ -46,6 +46,7 @@ def launch(store, tmp_path, monkeypatch):
             process.kill()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this PyTorch has no FSDP2 on a CPU")
 def test_a_killed_job_resumes_on_any_number_of_ranks(store, launch):
     for process in (first := launch(["local", "local"], "run_through")):
         assert process.stdout.readline() == "ready\n"
@@ -70,6 +71,7 @@ def test_a_killed_job_resumes_on_any_number_of_ranks(store, launch):
     assert torch.equal(model(PROMPT).logits, store.fetch("logits/4", framework="torch"))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this PyTorch cannot cut a tensor with no collective")
 def test_every_placement_of_a_dtensor_gives_torchs_own_boxes(store):
     import torch.distributed as dist
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
