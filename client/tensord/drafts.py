@@ -129,7 +129,7 @@ class Draft:
 
     def _put(self, lease: bytes, pairs: Pairs, lod: Mapping[str, Lod], *, steady: bool) -> None:
         batcher = Batcher(lease, self._request.rank, self._dtype, steady=steady)
-        announces = steady and self._request.writers == 1
+        announces = self._request.writers == 1 and isinstance(pairs, dict | list | tuple)
         for key, value in pairs_of(pairs):
             for batch in batcher.add(key, value, lod.get(key)):
                 if announces:

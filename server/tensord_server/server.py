@@ -21,15 +21,15 @@ from tensord_server.cgroup import memory_limit
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
 from tensord_server.memory.janitor import Compactor, release_when_idle
 from tensord_server.periodic import Periodic
+from tensord_server.persistence.memory_dir import MemoryDir
+from tensord_server.persistence.snapshots import Snapshotter
 from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
 from tensord_server.rpc.local_shell import LocalShell
 from tensord_server.rpc.ports import reserved
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.unix_listener import UnixListener
-from tensord_server.store import spaces
-from tensord_server.store.memory_dir import MemoryDir
-from tensord_server.store.snapshots import Snapshotter
+from tensord_server.spaces import policies
 from tensord_server.store.store import Store
 
 if TYPE_CHECKING:
@@ -163,12 +163,13 @@ class Server:
             if folder is not None:
                 snapshots = Snapshotter(store, folder, given.snapshot_every)
                 cleanup.callback(snapshots.close)
+            staged = []
             if memory is not None:
                 cleanup.callback(memory.stop)
-                memory.adopt(store, snapshots)
+                staged = memory.adopt(store, snapshots)
             elif snapshots is not None:
                 snapshots.restore()
-            spaces.resume(store)
+            policies.resume(store)
             if snapshots is not None:
                 snapshots.start()
             # Filled once the server is up: one that fails to start writes nothing.
@@ -180,13 +181,16 @@ class Server:
                 cleanup.callback(Compactor(store.pool.places.values(), given.compact_after).stop)
             self._node = node = None
             if given.etcd is None:
-                store.catalog.unshare()
-                for version, _ in store.durability.take_staged():
-                    store.durability.unstage(version.id)
-                    store.pool.ledger.release(version.members.holders())
+                with store.catalog.transaction() as transaction:
+                    transaction.unshare()
+                for version, _ in staged:
+                    assert store.catalog.recorder is not None
+                    store.catalog.recorder.unstage(version.id)
+                    store.catalog.versions.release(version)
             else:
                 self._node = node = _node_class()(
                     store,
+                    staged,
                     given.etcd,
                     name=given.cluster_name,
                     lease_s=given.lease,
@@ -196,6 +200,7 @@ class Server:
                 )
             take_snapshot = snapshots.take if snapshots else None
             service = Service(store, access, take_snapshot, node and node.handlers)
+            cleanup.callback(service.drafts.close)
             self._service, self._hello = service, service.hello
             self._local: LocalShell | None = None
             service.hello.outlives_server = memory is not None
@@ -219,6 +224,7 @@ class Server:
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.end_waiting)
+            cleanup.callback(service.drafts.close)  # First, or its writers would seem to have died.
             if node is not None:
                 cleanup.callback(node.stop)
                 node.start(

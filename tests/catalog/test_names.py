@@ -10,7 +10,7 @@ import tensord
 from tensord_server import Server
 from tensord_server.catalog import leaves, table
 from tensord_server.catalog.names import prefixes
-from tensord_server.store import set_reads
+from tensord_server.sets import reads as set_reads
 
 # "." sorts just before "/", and "0" just after it.
 SEGMENTS = ["a", "a.", "a0", "é"]
@@ -180,7 +180,7 @@ def test_a_set_is_gone_when_an_empty_publish_takes_its_last_name(server):
 def test_a_commit_of_a_set_visits_none_of_its_names(monkeypatch):
     """Under the lock only the leaves at its two ends may be opened, however large the set is."""
     with Server({"cpu": "16MiB"}) as server, tensord.connect(server.address) as store:
-        lock, names, opened = server._store.catalog._lock, leaves.Leaf.names, []
+        lock, names, opened = server._store.catalog.lock, leaves.Leaf.names, []
         members = {f"{number}/w": np.zeros(1) for number in range(100 * leaves.LEAF_NAMES)}
         store.feed("o", 1), store.feed("q", 1), store.publish("p", members)
         monkeypatch.setattr(

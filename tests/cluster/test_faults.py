@@ -18,7 +18,7 @@ from harness import MIB, random_bytes, until
 from tensord._common.frames import Connection
 from tensord_server import Server
 from tensord_server.cluster import etcd as etcd_module
-from tensord_server.store import set_reads
+from tensord_server.sets.reads import WholeRead
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_a_replaced_version_is_not_dropped_under_a_call(cluster, monkeypatch):
     publisher, reader = cluster.embed(), cluster.embed("16MiB")
     publisher.store.publish("a/m", old := weights(1, 8), replicas=2)
     reader.store.feed("a/own", [1])
-    fetch_all, revisions = set_reads._SetReader.read_in_slices, []
+    fetch_all, revisions = WholeRead.run, []
 
     def overtaken(*arguments):
         revisions.append(publisher.store.publish("a/m", weights(2, 8), replicas=1))
@@ -157,7 +157,7 @@ def test_a_replaced_version_is_not_dropped_under_a_call(cluster, monkeypatch):
         return fetch_all(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(set_reads._SetReader, "read_in_slices", overtaken)
+        patch.setattr(WholeRead, "run", overtaken)
         found = reader.store.fetch_all("a", copy=True)
     assert_set(found, {"own": [1]} | {f"m/{key}": value for key, value in old.items()})
     assert_set(reader.store.fetch_all("a/m"), weights(2, 8))

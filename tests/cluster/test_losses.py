@@ -72,8 +72,8 @@ def test_a_rollback_and_a_publish_that_race_both_commit(cluster, monkeypatch):
     good = first.store.publish("m", weights(0), replicas=1, keep=5)
     first.store.publish("m", weights(0) | {"w0": [1]}, replicas=1)
 
-    def seal_then_publish(tensors, seal=publisher.seal):
-        seal(tensors)
+    def seal_then_publish(*given, seal=publisher.seal):
+        seal(*given)
         monkeypatch.undo()
         first.store.publish("m", weights(1), replicas=1)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from clusters import assert_set, stepped, weights
 from harness import assert_same
-from tensord_server.store.deltas import pair_of, patch_all
+from tensord_server.tensors.deltas import pair_of, patch_all
 from versions.boxes import check_boxes
 
 

@@ -12,11 +12,12 @@ import pytest
 import tensord
 from harness import MIB, until
 from tensord_server import Server
+from tensord_server.calls import feeds, reads
 from tensord_server.catalog import Merge, Version
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.pool import Scope
 from tensord_server.ops.program import Evaluation
-from tensord_server.store import drafts, feeds, reads
+from tensord_server.sets import building
 from tensord_server.store.store import Store
 
 
@@ -83,7 +84,7 @@ def test_an_edit_does_not_bring_back_a_deleted_name(store, meanwhile):
     ("stop", "change"),
     [
         ((feeds, "receive"), lambda store: store.feed("p/x", [1], if_revision=0)),
-        ((drafts, "receive"), lambda store: store.publish("p", {"x": [1]}, if_revision=0)),
+        ((building, "receive"), lambda store: store.publish("p", {"x": [1]}, if_revision=0)),
         ((Evaluation, "run"), lambda store: (store["y"] + 1).save("p/x", if_revision=0)),
         ((feeds, "zeros"), lambda store: store.create("p/x", 1, "int64")),
     ],
@@ -101,8 +102,8 @@ def test_of_two_that_want_an_absent_name_one_fails(store, meanwhile, stop, chang
     ("stop", "change"),
     [
         ((feeds, "receive"), lambda store: store.feed("p/x", [1])),
-        ((drafts, "receive"), lambda store: store.publish("p", {"x": [1]})),
-        ((Version, "under"), lambda store: store.publish("p", {"x": [1]})),
+        ((building, "receive"), lambda store: store.publish("p", {"x": [1]})),
+        ((Version, "declared"), lambda store: store.publish("p", {"x": [1]})),
     ],
 )
 def test_a_declaration_made_during_an_upload_holds(store, meanwhile, stop, change):
@@ -112,7 +113,7 @@ def test_a_declaration_made_during_an_upload_holds(store, meanwhile, stop, chang
 
 
 def test_a_publish_drops_a_name_that_came_during_its_upload(store, meanwhile):
-    meanwhile(Version, "under", lambda: store.feed("p/late", 1))
+    meanwhile(Version, "declared", lambda: store.feed("p/late", 1))
     store.publish("p", {"x": 1})
     assert list(store.fetch_all("p")) == ["x"]
 
@@ -151,7 +152,8 @@ def test_a_set_that_is_read_in_slices_is_of_one_moment(store, meanwhile, change)
 
     meanwhile(Scope, "__exit__", {"write": write, "publish": publish}[change])
     found = store.fetch_all("p")
-    assert found[keys[0]] == found[keys[-1]] == (change == "write")
+    assert found[keys[0]] == found[keys[-1]] == 0
+    assert store.fetch(f"p/{keys[-1]}") == 1
     assert store.stats().blocks == len(keys)
 
 

@@ -13,8 +13,9 @@ import pytest
 import tensord
 from harness import MIB, assert_same, finish, python, random_bytes, until
 from tensord import aio, handles
+from tensord_server.calls import feeds
 from tensord_server.rpc import encode
-from tensord_server.store import drafts, feeds
+from tensord_server.sets import building
 
 # Special methods that wait for the server, and what stands for them where `await` cannot.
 SPELLED_OUT = {"__contains__": "contains", "__setitem__": "assign", "__iter__": "list"}
@@ -165,7 +166,7 @@ def test_calls_cancelled_while_the_server_holds_their_memory(embedded, leakless,
     def held_receive(scope, values, places, receiver, *names):
         return receive(scope, values, places, lambda holders: hold() or receiver(holders), *names)
 
-    for module in (feeds, drafts):
+    for module in (feeds, building):
         monkeypatch.setattr(module, "receive", held_receive)
     monkeypatch.setattr(encode, "download", lambda *given: hold() or download(*given))
     value = random_bytes(24 * MIB)

@@ -10,7 +10,7 @@ import pytest
 import tensord
 from harness import MIB, ServerProcess, assert_same, random_bytes, until
 from tensord._transport.base import Lost
-from tensord_server.store import sets
+from tensord_server.sets import publishing as sets
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)

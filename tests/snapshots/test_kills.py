@@ -16,7 +16,7 @@ KILLS = 50
 SERVERS = """
     import os, signal
     from tensord_server import Server
-    from tensord_server.store.snapshots import Snapshotter
+    from tensord_server.persistence.snapshots import Snapshotter
 
     CALLS = {"open", "write", "flush", "fsync", "close", "replace", "listdir", "unlink"}
     take, steps = Snapshotter.take, 0

@@ -7,7 +7,7 @@ import numpy as np
 import tensord
 from harness import MIB, assert_same
 from tensord_server import Server
-from tensord_server.store.snapshots.packs import PackWriter
+from tensord_server.persistence.snapshots.packs import PackWriter
 
 
 def test_what_fitted_with_spill_fits_again(tmp_path):

@@ -14,8 +14,9 @@ import pytest
 import tensord
 from harness import MIB, TENSORD, ServerProcess, assert_same, random_bytes, until
 from snapshots.support import PLACES, check_populated, files, populate, serving
-from tensord_server.catalog import catalog, lookups
-from tensord_server.store.snapshots import manifest
+from tensord_server.catalog import lookups, transactions
+from tensord_server.persistence import records
+from tensord_server.persistence.snapshots import restore
 
 VERSION_1 = Path(__file__).with_name("version1")
 
@@ -36,7 +37,7 @@ def shift_wall_clock(monkeypatch, seconds):
         time_ns=lambda: time.time_ns() + seconds * 10**9,
         monotonic=time.monotonic,
     )
-    for module in (catalog, lookups, manifest):
+    for module in (transactions, lookups, records, restore):
         monkeypatch.setattr(module, "time", clock)
 
 

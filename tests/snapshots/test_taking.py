@@ -16,9 +16,9 @@ from snapshots.support import files, pack_bytes, serving
 from tensord_server import Server
 from tensord_server.memory.holders import Ledger
 from tensord_server.memory.pool import Scope
-from tensord_server.store.snapshots import Snapshotter
-from tensord_server.store.snapshots.capture import BATCH_HOLDERS, Capture
-from tensord_server.store.snapshots.packs import MAX_SMALL_PACKS, PackWriter
+from tensord_server.persistence.snapshots import Snapshotter
+from tensord_server.persistence.snapshots.capture import BATCH_HOLDERS, Capture
+from tensord_server.persistence.snapshots.packs import MAX_SMALL_PACKS, PackWriter
 
 
 def before_each_write(monkeypatch, action):
@@ -263,7 +263,7 @@ def test_the_interval_saves_changes_skips_the_rest_and_outlives_failures(
         until(lambda: any(record.levelno == logging.ERROR for record in caplog.records))
         assert "periodic snapshot failed: cannot write a snapshot to" in caplog.text
         (tmp_path / "manifest.new").rmdir()
-        until(lambda: b'"second"' in manifest.read_bytes())
+        until(lambda: b"second" in manifest.read_bytes())
 
 
 @pytest.mark.parametrize("interval", [0, -1, math.nan, math.inf, "5"])

@@ -9,7 +9,7 @@ import tensord
 from harness import MIB, until
 from tensord import OutOfMemory
 from tensord_server import Server
-from tensord_server.store.snapshots.packs import PackWriter
+from tensord_server.persistence.snapshots.packs import PackWriter
 
 
 def mib(count, value=0):

@@ -122,7 +122,7 @@ def test_what_is_on_its_way_is_charged_to_a_space_that_comes_meanwhile(store, se
 
 
 def test_the_limit_of_spaces(store, monkeypatch):
-    monkeypatch.setattr("tensord_server.store.spaces.MAX_SPACES", 2)
+    monkeypatch.setattr("tensord_server.spaces.policies.MAX_SPACES", 2)
     for prefix in "abb":
         store.set_space(prefix)
     for prefix, options in [("c", {}), ("a", {"quota": -1}), ("a//b", {}), ("a", {"quota": 2**63})]:
@@ -134,7 +134,7 @@ def test_the_limit_of_spaces(store, monkeypatch):
 
 @pytest.mark.parametrize("nbytes", [KIB, SIZE])
 def test_a_cache_is_an_exact_lru(store, nbytes, monkeypatch):
-    monkeypatch.setattr("tensord_server.store.eviction._MIN_QUEUE", 4)
+    monkeypatch.setattr("tensord_server.spaces.eviction._MIN_QUEUE", 4)
     store.set_space("cache", quota=20 * nbytes, evict=True)
     model = collections.OrderedDict()
     for key in np.random.default_rng(0).zipf(1.2, 500) % 60:

@@ -12,7 +12,7 @@ from harness import MIB, ServerProcess, assert_same, random_bytes, until
 from tensord import Conflict, InvalidArgument, limits
 from tensord._common import chunks
 from tensord_server import Server
-from tensord_server.store.open_drafts import Writer
+from tensord_server.sets.drafts.draft import Writer
 
 GRID = np.arange(24).reshape(4, 6)
 

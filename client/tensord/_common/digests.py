@@ -1,18 +1,15 @@
 """The digest of a tensor. Writers are trusted, so it guards against accidents."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import xxhash
 
 from tensord._common.dtypes import Array, DType, Shape
 
 
-def digest(
-    dtype: DType, shape: Shape, arrays: Iterable[Array], kind: Callable[[], Any] = xxhash.xxh3_128
-) -> bytes:
-    """The arrays are flat, and make up the payload."""
-    state = kind()
+def digest(dtype: DType, shape: Shape, arrays: Iterable[Array]) -> bytes:
+    """Hashes a tensor, given the flat arrays that make up its payload."""
+    state = xxhash.xxh3_128()
     state.update(f"{dtype} {shape}\n".encode())
     for array in arrays:
         state.update(array.data)

@@ -1,14 +1,14 @@
-"""What a name, or a published prefix, is bound to."""
+"""What a name is bound to."""
 
 import itertools
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensord.errors import Conflict, NotAllocated
+from tensord.errors import Conflict, InvalidArgument, NotAllocated
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Pool
+from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.tensor import Blank, Tensor
 from tensord_server.untracked import untrack
 
@@ -74,16 +74,6 @@ class Attrs(dict[str, str]):
         return self
 
 
-class SetRecord(NamedTuple):
-    """What a published prefix has besides its members."""
-
-    attrs: Mapping[str, str]
-    expires: float | None = None
-    revision: int = 0  # Of the last publish.
-    version: str = ""  # For this server's replica of a cluster set.
-    keep: int = 1  # How many versions to retain, the newest included.
-
-
 class Status(NamedTuple):
     """A name's entry, and its revision at the moment it was looked at."""
 
@@ -97,3 +87,11 @@ def check_revision(name: str, actual: int, expected: int | None) -> None:
         found = f"is at revision {actual}" if actual else "is absent"
         wanted = f"revision {expected}" if expected else "it to be absent"
         raise Conflict(f"{name!r} {found}, but if_revision asks for {wanted}; read it again")
+
+
+def check_declared(name: str, declared: Blank | None, value: Tensor | Blank | Incoming) -> None:
+    if declared is not None and not declared.admits(value.dtype, value.shape):
+        raise InvalidArgument(
+            f"{name!r} is declared as {declared.dtype} {declared.shape}, but the value is "
+            f"{value.dtype} {value.shape}; convert the value, or delete the name"
+        )

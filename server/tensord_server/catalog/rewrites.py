@@ -7,7 +7,7 @@ it runs again, which costs a lookup for each leaf that has not changed meanwhile
 import bisect
 import functools
 import heapq
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter, itemgetter
@@ -54,7 +54,7 @@ class _Memory:
 class Merge:
     """Adds a version's members to the names under its prefix, and drops the names in `drop`."""
 
-    def __init__(self, version: Version, drop: Collection[str] = ()) -> None:
+    def __init__(self, version: Version, drop: Sequence[str] = ()) -> None:
         self.version, self.dropped = version, drop
         self.names = sorted([*version.members, *drop]) if drop else list(version.members)
         self._memory = _Memory()

@@ -2,233 +2,216 @@
 
 Whatever takes time in proportion to a set is done before the lock is taken, or after: building its
 leaves, taking references on its holders, and letting go of those that it replaces. The exception
-is freezing a version, which takes its references at one moment: some 5 ms for 100,000 members.
+is acquiring a present version, which takes its references at one moment: 5 ms for 100,000 members.
 """
 
 import math
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from typing import Any
 
-from tensord_server.catalog.changes import Change
-from tensord_server.catalog.entries import Entry, SetRecord, Status
-from tensord_server.catalog.frozen import Frozen
+from tensord_server.catalog.changes import Change, Contents
+from tensord_server.catalog.entries import Entry, Status
 from tensord_server.catalog.leaves import Leaf, Names
+from tensord_server.catalog.lookups import Lookups
 from tensord_server.catalog.names import common_parent, heap_bytes, parent, span
-from tensord_server.catalog.recorder import Commit
 from tensord_server.catalog.rewrites import Expiry, Merge, Renewal
-from tensord_server.catalog.state import State
 from tensord_server.catalog.table import Run
-from tensord_server.catalog.versions import Version
+from tensord_server.catalog.versions import SetRecord, Version
 from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
-from tensord_server.tensors.tensor import Tensor
 
 
 class Transaction:
     """Each method is one commit, which checks first, and so happens whole or not at all."""
 
-    __slots__ = ("_adding", "_catalog", "_commit", "_thawed", "_unread")
+    __slots__ = ("_adding", "_catalog", "_forgotten", "_removed", "_rows")
 
-    def __init__(self, catalog: State, adding: Version | None) -> None:
+    def __init__(self, catalog: Lookups, adding: Version | None) -> None:
         self._catalog = catalog
-        self._adding = adding
-        self._unread: list[Leaf] = []  # What it has removed, and no reader needs.
-        self._thawed: list[Leaf] = []
-        self._commit: Commit | None = None  # The next, as far as it is known, for a recorder.
+        self._adding = adding and adding.members  # Its references are ours until it is bound.
+        self._rows: Any = None  # The same, as the recorder has encoded them.
+        self._removed: list[Leaf] = []  # To let go of after the lock, as are the next.
+        self._forgotten: list[Version] = []
 
     def __enter__(self) -> "Transaction":
-        if self._adding is not None:
+        if self._adding:
             if recorder := self._catalog.recorder:
-                self._commit = Commit(rows=recorder.encode(self._adding.members.leaves))
-            self._catalog._ledger.retain(self._adding.members.holders())
-        self._catalog._lock.acquire()
+                self._rows = recorder.encode(self._adding.leaves)
+            self._catalog.pool.ledger.retain(self._adding.holders())
+        self._catalog.lock.acquire()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._catalog._lock.release()
-        if self._unread:
-            self._catalog._free(self._unread)
-        if self._thawed:
-            self._catalog._freezer.thaw(self._thawed)
-        if self._adding is not None:
-            self._catalog._ledger.release(self._adding.members.holders())
+        catalog = self._catalog
+        catalog.lock.release()
+        self._removed.reverse()
+        while self._removed:  # One at a time, since Python frees all that a leaf has with it.
+            catalog.pool.ledger.release(list(filter(None, self._removed.pop().holders)))
+        while self._forgotten:
+            catalog.versions.release(self._forgotten.pop())
+        if self._adding:
+            catalog.pool.ledger.release(self._adding.holders())
+
+    def restore(self, contents: Contents) -> int:
+        """Fills an empty catalog, at the revision that it returns. Each name keeps its own."""
+        catalog = self._catalog
+        assert not catalog.table.count
+        catalog.pool.ledger.retain(contents.names.holders())
+        catalog.revision = max(time.time_ns() // 1000, contents.revision) + 1
+        catalog.table.replace("", None, contents.names.leaves)
+        catalog.prefixes.removals.update(contents.removals)
+        catalog.spaces, catalog.name_bytes = contents.spaces, contents.names.heap_bytes
+        for prefix, record in contents.sets.items():
+            catalog.prefixes.publish(prefix, record, record.revision)
+        self._end(Change(prefixes=[""], expires=0.0, revision=catalog.revision))
+        return catalog.revision
 
     def bind(self, name: str, entry: Entry, *, sources: Collection[str] = ()) -> Status:
-        """If other names may be on the entry's holder, `sources` has one of them."""
-        return self._rebind(name, entry, sources, None)
+        """Binds a name. If other names may be on the entry's holder, `sources` has one of them."""
+        return self._rebind(name, entry, sources, ())
 
     def rename(self, name: str, new_name: str, entry: Entry) -> Status:
         holder = entry.holder  # A call that has it knows it by its old name.
-        return self._rebind(new_name, entry, [name] if holder and holder.refs > 1 else (), name)
+        return self._rebind(new_name, entry, [name] if holder and holder.refs > 1 else (), [name])
 
     def bind_grown(
         self, entries: Mapping[str, Entry], growths: Mapping[Holder, Callable[[], None]]
     ) -> int:
         """Binds present names anew, and calls the steps that lengthen their holders."""
-        catalog, table = self._catalog, self._catalog._table
+        catalog = self._catalog
         for name in entries if catalog.shared else ():
             catalog.check_unshared(parent(name))
         added = [Leaf.single(name, entry) for name, entry in entries.items()]
         removed = [Leaf.single(name, catalog.get(name)) for name in entries]
-        if (recorder := catalog.recorder) is not None:
-            self._commit = commit = Commit(grown=list(growths), lods_kept=(kept := list[str]()))
-            rows = []
-            for name, entry in entries.items():
-                if isinstance(old := catalog.get(name).tensor, Tensor) and old.lod:
-                    lod = tuple(
-                        x[len(had) :] for x, had in zip(entry.tensor.lod, old.lod, strict=True)
-                    )
-                    entry = replace(entry, tensor=replace(entry.tensor, lod=lod))
-                    kept.append(name)
-                rows.append(Leaf.single(name, entry))
-            commit.rows = recorder.encode(rows)
-        revision = self._begin(0, 0, texts=entries.keys())
+        change = Change(list(entries), (), added, removed, grown=growths.keys())
+        revision = self._begin(change, texts=entries.keys())
         for name, entry in entries.items():
             assert entry.holder is not None
             if entry.holder in growths:
                 self._mark_aliased(entry.holder, [name])
                 growths[entry.holder]()
             entry.binding.revision = revision
-            table.put(name, entry.untracked())
-            catalog._ledger.retain((entry.holder,))
-        self._end(Change(revision, list(entries), (), added, removed))
-        return revision
+            catalog.table.put(name, entry.untracked())
+            catalog.pool.ledger.retain((entry.holder,))
+        return self._end(change)
 
     def drop(self, name: str) -> None:
-        catalog = self._catalog
-        old = Leaf.single(name, catalog.get(name))
-        catalog.check_unshared(parent(name), removal=True)
-        if commit := self._recording():
-            commit.dropped.append(name)
-        revision = self._begin(0, -heap_bytes(name))
-        self._remove(name, revision)
-        self._end(Change(revision, (name,), removed=(old,)))
+        old = Leaf.single(name, self._catalog.get(name))
+        self._catalog.check_unshared(parent(name), removal=True)
+        change = Change((name,), removed=(old,), dropped=(name,))
+        self._remove(name, self._begin(change, 0, -heap_bytes(name)))
+        self._end(change)
 
     def touch(self, holder: Holder, name: str, *, resizes: bool = False) -> None:
         """Records a write in place through that name, which all the holder's aliases see."""
-        holder.revision = revision = self._begin(0, 0)
-        if recorder := self._catalog.recorder:
-            recorder.written(holder)
-        if leaf := self._catalog._table.leaf_with(name, holder):
+        holder.revision = revision = self._begin(change := Change((name,), written=holder))
+        if leaf := self._catalog.table.leaf_with(name, holder):
             leaf.latest = revision
             if resizes:
                 leaf.alias((holder,))
-        self._end(Change(revision, (name,), written=holder))
+        self._end(change)
 
     def renew(self, renewal: Renewal, *, itself: bool = True) -> int:
         """Gives all that the prefix covers the new deadline. Returns how many names those are."""
-        catalog, prefix, prefixes = self._catalog, renewal.prefix, self._catalog._prefixes
+        catalog, prefix, prefixes = self._catalog, renewal.prefix, self._catalog.prefixes
         catalog.check_unshared(parent(prefix))
         self._check_unshared(prefix, Names(), replacing=True)
-        names = catalog.covered(prefix) if itself else catalog.under(prefix)
-        leaves, sets = renewal.over(names), catalog.sets_at(prefix)
-        pending = self._commit  # That of a version which this transaction is about to bind.
-        self._commit = Commit(rows=catalog.recorder.encode(leaves)) if catalog.recorder else None
-        revision = self._begin(0, 0, texts=self._attrs_of(sets))
         own = int(itself and prefix in catalog)
+        leaves = renewal.over(catalog.covered(prefix) if own else catalog.under(prefix))
+        sets = {
+            p: prefixes.sets[p]._replace(expires=renewal.expires) for p in catalog.sets_at(prefix)
+        }
+        change = Change((), [prefix], expires=renewal.expires, renewed=leaves)
+        self._begin(change, sets=sets)
         if own:
-            catalog._table.replace(prefix, prefix + "\0", leaves[:1])
+            catalog.table.replace(prefix, prefix + "\0", leaves[:1])
         if leaves[own:]:
-            catalog._table.replace(*span(prefix), leaves[own:])
-        for one in sets:
-            prefixes.renew(one, renewal.expires)
-        self._end(Change(revision, (), [prefix], expires=renewal.expires, renewed=leaves))
-        self._commit = pending
+            catalog.table.replace(*span(prefix), leaves[own:])
+        self._end(change)
         return len(Names(leaves))
 
     def renew_sets_over(self, names: Iterable[str], expires: float | None) -> None:
         """Gives a deadline that is meant for some names to their sets, which expire whole."""
         catalog = self._catalog
-        if expires is not None and catalog._prefixes.soonest() < math.inf:
+        if expires is not None and catalog.prefixes.soonest() < math.inf:
             for prefix in filter(None, set(map(catalog.timed_set_over, set(map(parent, names))))):
                 self.renew(Renewal(prefix, expires), itself=False)
 
     def set_space(self, prefix: str, policy: Policy | None) -> None:
-        """None removes it."""
-        catalog = self._catalog
-        if commit := self._recording():
-            commit.spaces = {prefix: policy}
-        revision = self._begin(0, 0, texts=[prefix])
-        spaces = {**catalog.spaces, prefix: policy}
-        catalog.spaces = {other: one for other, one in spaces.items() if one is not None}
-        self._end(Change(revision))
+        """Sets a space's policy, or with None removes the space."""
+        self._begin(change := Change(spaces={prefix: policy}), texts=[prefix])
+        spaces = {**self._catalog.spaces, prefix: policy}
+        self._catalog.spaces = {other: one for other, one in spaces.items() if one is not None}
+        self._end(change)
 
     def detach(self, holder: Holder, copy: Holder) -> None:
-        """Gives the frozen versions a copy in place of a holder. The caller has both alone."""
+        """Gives the versions a copy in place of a holder. The caller has both alone."""
+        catalog = self._catalog
         # A mapped holder has no one value at its revision.
-        copy.revision = self._catalog.revision + 1 if holder.mappings else holder.revision
-        if recorder := self._catalog.recorder:
-            recorder.detach(holder, copy)
-        gained, lost = self._catalog._freezer.substitute(holder, copy)
+        copy.revision = catalog.revision + 1 if holder.mappings else holder.revision
+        if catalog.recorder:
+            catalog.recorder.detach(holder, copy)
+        gained, lost = catalog.versions.substitute({holder: copy}, catalog.versions)
         if gained or holder.mappings:
-            self._end(Change(self._begin(0, 0), retained=gained, forgotten=lost))
+            self._begin(change := Change(retained=gained, forgotten=lost))
+            self._end(change)
 
-    def forget(self, version: Frozen) -> None:
-        """Takes a version out of its set's history."""
-        others = [one for one in self._catalog.older(version.prefix) if one is not version]
-        self._recording()
-        revision = self._begin(0, 0, texts=self._attrs_of([version.prefix]))
-        self._catalog._prefixes.set_older(version.prefix, others)
-        self._end(Change(revision))
+    def forget(self, version: Version) -> None:
+        """Takes a version out of its set's history, if it is still there."""
+        if version.is_retained and (record := self._catalog.record(version.prefix)):
+            others = tuple(one for one in record.older if one is not version)
+            self._begin(change := Change(), sets={version.prefix: record._replace(older=others)})
+            self._end(change)
 
     def unshare(self) -> None:
-        prefixes = self._catalog._prefixes
-        shared = {
-            p: record._replace(version="") for p, record in prefixes.sets.items() if record.version
-        }
-        if shared and self._recording():
-            revision = self._begin(0, 0, texts=self._attrs_of(shared))
-            prefixes.sets.update(shared)
-            prefixes.changed_sets.update(shared)
-            self._end(Change(revision))
-        prefixes.sets.update(shared)
+        """Makes restored replicas of cluster sets this server's own, for one in no cluster."""
+        records = self._catalog.prefixes.sets.items()
+        if shared := {p: record._replace(version="") for p, record in records if record.version}:
+            self._begin(change := Change(), sets=shared)
+            self._end(change)
 
     def replace(self, version: Version) -> int:
         """Puts the version in place of all that lies under its prefix."""
         self._check_unshared(version.prefix, version.members, replacing=True)
-        return self._replace(version.prefix, version, None)
+        return self._replace(version.prefix, version)
 
     def replace_shared(self, prefix: str, version: Version | None, revision: int = 0) -> None:
-        """The same for a cluster set, or for nothing. Its revision may be below this store's."""
+        """Does the same for a cluster set, or for nothing. Its revision may be below ours."""
         self._catalog.revision = max(self._catalog.revision, revision - 1)
         self._replace(prefix, version, revision)
 
     def drop_all(self, prefix: str, *, itself: bool = True) -> int:
         """Unbinds the name itself and all under it, and returns how many those were."""
-        catalog = self._catalog
-        before = len(catalog)
+        before = len(self._catalog)
         self._check_unshared(prefix, Names(), replacing=True, removal=True)
-        self._replace(prefix, None, None, catalog.find(prefix) if itself else None)
-        return before - len(catalog)
+        self._replace(prefix, None, own=self._catalog.find(prefix) if itself else None)
+        return before - len(self._catalog)
 
     def merge(self, merge: Merge, *, as_set: bool = True, source: str = "") -> int:
-        """Without `as_set`, the prefix's record stays as it is. `source` is as for `bind`."""
+        """Adds a version to the names under its prefix. `source` is as for `bind`.
+
+        Without `as_set`, the prefix's record stays as it is.
+        """
         catalog, version = self._catalog, merge.version
-        prefix, added = version.prefix, version.members
+        prefix, added, expires = version.prefix, version.members, version.binding.expires
         self._check_unshared(prefix, added, replacing=False)
         outcome = merge.over(present := catalog.under(prefix))
-        gone, is_new = Names(outcome.removed), as_set and catalog.record(prefix) is None
-        growth = added.heap_bytes - gone.heap_bytes
-        keep, older, more = self._succession(version) if as_set else (1, [], 0)
-        count = len(added) - len(gone) + is_new + more
-        if commit := self._recording():
-            commit.dropped += merge.dropped
-        revision = self._begin(count, growth, prefix if is_new else "", _texts(version.attrs))
-        self._take_up(version, outcome.gaining, revision)
-        catalog._table.replace(outcome.low, outcome.high, outcome.leaves)
-        if as_set:
-            before = catalog.record(prefix)
-            # A set that was lasting stays so, unless the merge replaces all that it has.
+        gone, before = Names(outcome.removed), catalog.record(prefix)
+        change = Change([source] if source else (), [prefix], added.leaves, gone.leaves, expires)
+        change.dropped = merge.dropped
+        count, growth = len(added) - len(gone), added.heap_bytes - gone.heap_bytes
+        sets = {}
+        if as_set:  # A set that was lasting stays so, unless the merge replaces all that it has.
             is_all = len(present) == len(gone) and bool(gone or not before)
-            expires = version.binding.expires if is_all else None
-            expires = expires or (before.expires if before else None)
-            record = SetRecord(version.attrs, expires, revision, keep=keep)
-            catalog._prefixes.put(prefix, record, revision, older)
+            expires = (expires if is_all else None) or (before.expires if before else None)
+            sets[prefix] = self._next_record(version, change)._replace(expires=expires)
+        revision = self._begin(change, count, growth, sets=sets, publishes=True)
+        self._take_up(version, outcome.gaining, revision)
+        catalog.table.replace(outcome.low, outcome.high, outcome.leaves)
         for holder in added.aliased() if source else ():
             self._mark_aliased(holder, [source])
-        names, expires = [source] if source else (), version.binding.expires
-        self._end(Change(revision, names, [prefix], added.leaves, gone.leaves, expires=expires))
-        return revision
+        return self._end(change)
 
     def bind_all(self, merge: Merge, runs: Sequence[Run]) -> int:
         """Binds names that lie anywhere, each as `bind` does. The runs are the present ones."""
@@ -238,130 +221,104 @@ class Transaction:
                 catalog.check_unshared(shared)
         outcomes = merge.among(runs)
         gone = Names([leaf for _, outcome in outcomes for leaf in outcome.removed])
-        revision = self._begin(len(added) - len(gone), added.heap_bytes - gone.heap_bytes)
+        scope = common_parent(merge.names[0], merge.names[-1])
+        change = Change((), [scope], added.leaves, gone.leaves, version.binding.expires)
+        revision = self._begin(change, len(added) - len(gone), added.heap_bytes - gone.heap_bytes)
         self._take_up(version, [leaf for _, one in outcomes for leaf in one.gaining], revision)
-        catalog._table.exchange([(position, one.leaves) for position, one in outcomes])
-        scope, expires = common_parent(merge.names[0], merge.names[-1]), version.binding.expires
-        self._end(Change(revision, (), [scope], added.leaves, gone.leaves, expires=expires))
-        return revision
+        catalog.table.exchange([(position, one.leaves) for position, one in outcomes])
+        return self._end(change)
 
     def expire(self, expiry: Expiry) -> None:
-        table, prefixes = self._catalog._table, self._catalog._prefixes
-        outcome, sets = expiry.over(table.leaves), prefixes.due(expiry.now)
-        gone, scopes = Names(outcome.removed), list(sets)
-        if not (gone or sets):
+        table, prefixes = self._catalog.table, self._catalog.prefixes
+        outcome, due = expiry.over(table.leaves), prefixes.due(expiry.now)
+        gone, scopes = Names(outcome.removed), list(due)
+        if not (gone or due):
             return
-        if commit := self._recording():
-            commit.expired = expiry.now
-        texts = (
-            [*sets, *sets, *prefixes.known_among(expiry.prefixes), *outcome.losers]
-            if commit
-            else ()
-        )
-        revision = self._begin(0, -gone.heap_bytes, texts=texts)
-        for prefix in sets:
-            prefixes.drop(prefix)
+        # Of the prefixes that are now empty, only those with a record need anything done.
+        known = [p for p in prefixes.known_among(expiry.prefixes) if gone.between(*span(p))]
+        change = Change(prefixes=scopes, removed=gone.leaves, expired=expiry.now)
+        texts = [*due, *known, *outcome.losers]
+        revision = self._begin(change, 0, -gone.heap_bytes, texts, dict.fromkeys(due))
         if gone:
             table.replace(outcome.low, outcome.high, outcome.leaves)
             scopes.append(common_parent(gone.leaves[0].first, gone.leaves[-1].last))
-            # Of the prefixes that are now empty, only those with a record need anything done.
-            known = (p for p in prefixes.known_among(expiry.prefixes) if gone.between(*span(p)))
             prefixes.note_removal(outcome.losers.union(known), revision)
-        prefixes.note_removal(sets, revision, of_names=False)
-        self._end(Change(revision, prefixes=scopes, removed=gone.leaves))
+        prefixes.note_removal(due, revision, of_names=False)
+        self._end(change)
 
     def _rebind(
-        self, name: str, entry: Entry, sources: Collection[str], renamed: str | None
+        self, name: str, entry: Entry, sources: Collection[str], renamed: Sequence[str]
     ) -> Status:
-        catalog, table = self._catalog, self._catalog._table
+        catalog, table = self._catalog, self._catalog.table
         if catalog.shared:
             catalog.check_unshared(parent(name))
         if (timed := catalog.timed_set_over(parent(name))) is not None:
-            entry.binding.expires = catalog._prefixes.sets[timed].expires
+            entry.binding.expires = catalog.prefixes.sets[timed].expires
         added, old = Leaf.single(name, entry), table.get(name)
         removed, growth = ([], heap_bytes(name)) if old is None else ([Leaf.single(name, old)], 0)
-        if renamed is not None:
-            catalog.check_unshared(parent(renamed), removal=True)
-            removed.append(Leaf.single(renamed, catalog.get(renamed)))
-            growth -= heap_bytes(renamed)
-        if (recorder := catalog.recorder) is not None:
-            dropped = [] if renamed is None else [renamed]
-            self._commit = Commit(dropped=dropped, rows=recorder.encode((added,)))
-        entry.binding.revision = revision = self._begin(1 - len(removed), growth)
+        for other in renamed:
+            catalog.check_unshared(parent(other), removal=True)
+            removed.append(Leaf.single(other, catalog.get(other)))
+            growth -= heap_bytes(other)
+        change = Change([name, *sources, *renamed], (), (added,), removed, entry.binding.expires)
+        change.dropped = renamed
+        entry.binding.revision = revision = self._begin(change, 1 - len(removed), growth)
         table.put(name, entry.untracked())
         if (holder := added.holders[0]) is not None:
-            catalog._ledger.retain((holder,))
+            catalog.pool.ledger.retain((holder,))
             if sources:
                 self._mark_aliased(holder, [name, *sources])
-        names = [name, *sources]
-        if renamed is not None:
-            self._remove(renamed, revision)
-            names.append(renamed)
-        self._end(Change(revision, names, (), (added,), removed, None, entry.binding.expires))
-        return Status(name, entry, revision)
+        for other in renamed:
+            self._remove(other, revision)
+        return Status(name, entry, self._end(change))
 
     def _replace(
-        self,
-        prefix: str,
-        version: Version | None,
-        shared_at: int | None,
-        itself: Entry | None = None,
+        self, prefix: str, version: Version | None, bound_at: int = 0, own: Entry | None = None
     ) -> int:
-        catalog, prefixes = self._catalog, self._catalog._prefixes
+        """Replaces all under a prefix. `own` is the prefix's own entry, if that goes too."""
+        catalog, prefixes = self._catalog, self._catalog.prefixes
         added, under = version.members if version else Names(), catalog.under(prefix)
-        gone = Names([*under.leaves, *([Leaf.single(prefix, itself)] if itself else ())])
-        is_new = version is not None and catalog.record(prefix) is None
-        keep, older, more = self._succession(version) if version else (1, [], 0)
-        count = len(added) + is_new + more - len(gone) - len(prefixes.sets_under(prefix))
-        growth = added.heap_bytes - under.heap_bytes - (heap_bytes(prefix) if itself else 0)
-        if commit := self._recording():
-            commit.cleared, commit.bound_at = prefix, shared_at or 0
-            commit.dropped += [prefix] * (itself is not None)
-        texts = _texts(version.attrs) if version else []
-        for nested, (attrs, _) in version.nested.items() if version else ():
-            texts += [nested, *_texts(attrs)]
-            count += 1
-        revision = self._begin(count, growth, prefix if is_new else "", texts)
+        gone = Names([*under.leaves, *([Leaf.single(prefix, own)] if own else ())])
+        change = Change((), [prefix], added.leaves, gone.leaves, cleared=prefix, bound_at=bound_at)
+        change.dropped = [prefix] * (own is not None)
+        sets: dict[str, SetRecord] = {}
         if version is not None:
-            self._take_up(version, added.leaves, shared_at or revision)
-        catalog._table.replace(*span(prefix), added.leaves)
-        if itself is not None:
-            catalog._table.remove(prefix)
-        prefixes.clear(prefix)
-        expires = version.binding.expires if version else None
-        if version is not None:
-            record = SetRecord(version.attrs, expires, shared_at or revision, version.id, keep)
-            prefixes.put(prefix, record, revision, older)
+            change.expires = expires = version.binding.expires
+            sets[prefix] = self._next_record(version, change)
             for nested, (attrs, keep) in version.nested.items():
-                prefixes.put(nested, SetRecord(attrs, expires, revision, keep=keep), revision)
+                sets[nested] = SetRecord(attrs, expires, keep=keep)
+        count = len(added) - len(gone) - len(set(prefixes.sets_under(prefix)) - sets.keys())
+        growth = added.heap_bytes - under.heap_bytes - (heap_bytes(prefix) if own else 0)
+        revision = self._begin(change, count, growth, sets=sets, publishes=True)
+        if version is not None:
+            self._take_up(version, added.leaves, bound_at or revision)
+            version.revision = version.binding.revision
+        catalog.table.replace(*span(prefix), added.leaves)
+        if own is not None:
+            catalog.table.remove(prefix)
         if not added:
             prefixes.note_removal([parent(prefix)], revision, of_names=bool(gone))
-        self._end(Change(revision, (), [prefix], added.leaves, gone.leaves, expires=expires))
-        return revision
+        return self._end(change)
 
-    def _succession(self, version: Version) -> tuple[int, list[Frozen], int]:
-        """The set's `keep` and older versions once this is its newest, and the names that adds.
+    def _next_record(self, version: Version, change: Change) -> SetRecord:
+        """Returns the set's record once this is its newest version, with no revision yet.
 
         A set that becomes a cluster set starts its history anew.
         """
-        catalog, prefix = self._catalog, version.prefix
-        record, before = catalog.record(prefix), catalog.older(prefix)
-        keep, older = version.keep or (record.keep if record else 1), []
+        record, older = self._catalog.record(version.prefix), []
+        keep = version.keep or (record.keep if record else 1)
         if keep > 1 and record and bool(record.version) == bool(version.id):
-            last = catalog._freezer.newest(prefix, catalog.newest(prefix))
-            older = [last, *before[: keep - 2]]
-            if (commit := self._recording()) and catalog.recorder:
-                commit.retained = last, catalog.recorder.encode(last.names.leaves)
-        gained, lost = older[:1], before[max(0, len(older) - 1) :]
-        return keep, older, sum(len(v.names) for v in gained) - sum(len(v.names) for v in lost)
+            change.older = self._catalog.newest(version.prefix)
+            older = [change.older, *record.older[: keep - 2]]
+        return SetRecord(version.attrs, version.binding.expires, 0, version.id, keep, tuple(older))
 
     def _remove(self, name: str, revision: int) -> None:
-        self._catalog._table.remove(name)
-        self._catalog._prefixes.note_removal([parent(name)], revision)
+        self._catalog.table.remove(name)
+        self._catalog.prefixes.note_removal([parent(name)], revision)
 
     def _mark_aliased(self, holder: Holder, names: Collection[str]) -> None:
         for name in names:
-            if leaf := self._catalog._table.leaf_with(name, holder):
+            if leaf := self._catalog.table.leaf_with(name, holder):
                 leaf.alias((holder,))
 
     def _check_unshared(
@@ -377,54 +334,87 @@ class Transaction:
                     catalog.check_unshared(shared, removal=True)
 
     def _take_up(self, version: Version, leaves: Sequence[Leaf], revision: int) -> None:
-        """Gives the version its revision, and the catalog the references on its holders."""
-        assert self._adding is not None
+        """Gives the version's names their revision, and the catalog the references on them."""
         self._adding = None
         version.binding.revision = revision
         for leaf in leaves:
             leaf.latest = revision
 
-    def _recording(self) -> Commit | None:
-        if self._commit is None and self._catalog.recorder:
-            self._commit = Commit()
-        return self._commit
-
-    def _attrs_of(self, prefixes: Iterable[str]) -> list[str]:
-        sets = self._catalog._prefixes.sets
-        return [text for prefix in prefixes for text in (prefix, *_texts(sets[prefix].attrs))]
-
     def _begin(
-        self, added: int, heap_growth: int, new_set: str = "", texts: Collection[str] = ()
+        self,
+        change: Change,
+        count: int = 0,
+        heap_growth: int = 0,
+        texts: Collection[str] = (),
+        sets: Mapping[str, SetRecord | None] | None = None,
+        *,
+        publishes: bool = False,
     ) -> int:
-        """The last checks. From here on nothing fails. `texts` will be in the sets' records."""
-        catalog = self._catalog
-        if added > 0:
-            catalog.check_room(added)
-        if (wanted := heap_growth + (heap_bytes(new_set) if new_set else 0)) > 0:
-            catalog._heap.check_free(wanted)
-        if (commit := self._commit) is not None and catalog.recorder:
-            catalog.recorder.make_room(commit, texts, grows=bool(commit.rows))
-        catalog._name_bytes += heap_growth
-        catalog.revision += 1
-        return catalog.revision
+        """Makes the last checks, takes a revision, and gives `sets` their new records.
 
-    def _end(self, change: Change) -> None:
-        catalog = self._catalog
-        commit, self._commit = self._commit, None
-        if catalog._prefixes.changed_sets or catalog._prefixes.changed_removals:
-            catalog._prefixes.describe_changes(commit)
-        if commit is not None and catalog.recorder:
-            commit.revision = change.revision
-            catalog.recorder.record(commit)
-        if catalog._prefixes.turnover:
-            self._thawed += catalog._turn_over(change)
-        if growth := catalog._name_bytes + catalog._prefixes.heap_bytes - catalog._lent_bytes:
-            catalog._lent_bytes += growth
-            catalog._heap.allocator.lend(growth, force=True)
-        catalog._tell(change)
-        if change.removed and not (catalog._readers and catalog._keep(change)):
-            self._unread += change.removed
+        From here on nothing fails. `count` and `heap_growth` are what the names grow by, and
+        `texts` are other strings that the commit's record may have.
+        """
+        catalog, prefixes, wanted = self._catalog, self._catalog.prefixes, heap_growth
+        for prefix, record in sets.items() if sets else ():
+            old = prefixes.record(prefix)
+            count += _name_count(record) - _name_count(old)
+            wanted += 0 if old else heap_bytes(prefix)
+        if count > 0:
+            catalog.check_room(count)
+        if wanted > 0:
+            catalog.pool.heap.check_free(wanted)
+        if catalog.recorder:
+            change.sets = sets
+            catalog.recorder.prepare(change, self._rows if change.added else None, texts)
+        catalog.name_bytes += heap_growth
+        catalog.revision = change.revision = revision = catalog.revision + 1
+        if change.cleared is not None:
+            prefixes.clear(change.cleared)
+        for prefix, record in sets.items() if sets else ():
+            if publishes and record:
+                prefixes.publish(
+                    prefix, record._replace(revision=change.bound_at or revision), revision
+                )
+            else:
+                prefixes.put(prefix, record)
+        return revision
+
+    def _end(self, change: Change) -> int:
+        """Completes the change record, and gives it to the recorder and the followers."""
+        catalog, prefixes = self._catalog, self._catalog.prefixes
+        if prefixes.changed_sets or prefixes.changed_removals:
+            self._note_sets(change)
+        if catalog.recorder:
+            catalog.recorder.record(change)
+        if growth := catalog.name_bytes + prefixes.heap_bytes - catalog.lent_bytes:
+            catalog.lent_bytes += growth
+            catalog.pool.heap.allocator.lend(growth, force=True)
+        for follower in catalog.followers:
+            follower(change)
+        self._removed += change.removed
+        return change.revision
+
+    def _note_sets(self, change: Change) -> None:
+        """Adds the changed sets to the record, and has their histories acquire and release."""
+        catalog, prefixes = self._catalog, self._catalog.prefixes
+        change.sets = {prefix: prefixes.record(prefix) for prefix in prefixes.changed_sets}
+        change.removals = {p: prefixes.removals.get(p, 0) for p in prefixes.changed_removals}
+        before = {v for record in prefixes.changed_sets.values() if record for v in record.older}
+        after = {v for record in change.sets.values() if record for v in record.older}
+        for version in before ^ after:
+            version.is_retained = version in after
+            sign = 1 if version.is_retained else -1
+            catalog.older_names += sign * len(version.members)
+            catalog.name_bytes += sign * version.members.heap_bytes
+        gained = list(map(catalog.versions.acquire, after - before))
+        change.retained = [leaf for version in gained for leaf in version.members.leaves]
+        change.forgotten = [leaf for version in before - after for leaf in version.members.leaves]
+        self._forgotten += before - after
+        prefixes.changed_sets.clear()
+        prefixes.changed_removals.clear()
 
 
-def _texts(attrs: Mapping[str, str]) -> list[str]:
-    return [*attrs, *attrs.values()]
+def _name_count(record: SetRecord | None) -> int:
+    """Returns what a set counts against the limit on names, besides its present members."""
+    return 1 + sum(len(version.members) for version in record.older) if record else 0

@@ -13,7 +13,7 @@ def free(
     folder: Annotated[Path, Argument(metavar="DIR", help="As it was given to --memory-dir.")],
 ) -> None:
     """Delete all tensors in a memory folder, for good. Its server must have stopped."""
-    from tensord_server.store import memory_dir
+    from tensord_server.persistence import memory_dir
 
     freed, kept = memory_dir.free(folder)
     rest = f"; clients keep {format_size(kept)} until they drop their arrays" if kept else ""

@@ -3,7 +3,7 @@
 import zlib
 
 from tensord.errors import TensordError, Unavailable
-from tensord_server.catalog import Binding, Version
+from tensord_server.catalog import Version
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.sources import Sources
@@ -47,6 +47,7 @@ class Descriptions:
             _Elsewhere(base | number, value.nbytes, record.place)
             for number, value in enumerate(members.values)
         ]
-        version = members.version(holders, {}, Binding(None, record.revision), record.version)
+        version = members.version(holders, {})
+        version.binding.revision = record.revision
         self._last = record, version
         return version

@@ -6,13 +6,14 @@ from tensord.errors import NotFound
 from tensord.results import Traffic
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server.catalog.names import check_prefix
+from tensord_server.cluster.manifests import manifest_of
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.serving import Serving
 from tensord_server.rpc.calls import Caller
-from tensord_server.store.reads import Readings
+from tensord_server.store.readings import Readings
 from tensord_server.store.store import Store
 
 
@@ -34,7 +35,8 @@ class Handlers:
         self._serving = serving
 
     def describe(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.Manifest:
-        return self._replicas.manifest(request.version)
+        with self._replicas.using(request.version) as version:
+            return manifest_of(version)
 
     def cluster(self, _: Store, __: pb.ClusterRequest, caller: Caller) -> pb.ClusterResponse:
         sent = self._serving.sent_bytes, self._serving.sent_for_bytes

@@ -4,16 +4,15 @@ from tensord.v1.cluster_service_pb2 import Manifest
 from tensord_server.catalog import Version
 from tensord_server.memory.holders import Holder
 from tensord_server.rpc.encode import lod_levels
-from tensord_server.tensors.tensor import Tensor
 
 
 def manifest_of(version: Version) -> Manifest:
-    """Its holders must have their digests."""
+    """Describes a sealed version."""
     manifest = Manifest(set={"prefix": version.prefix, "attrs": dict(version.attrs)})
     positions: dict[Holder, int] = {}
-    for position, (key, tensor) in enumerate(version.tensors()):
+    for position, (key, tensor) in enumerate(version.tensors().items()):
         member = manifest.set.members.add(key=key, lod=lod_levels(tensor.lod))
-        manifest.digests.append(tensor.holder.digest)
+        manifest.digests.append(version.digests[tensor.holder])
         if (first := positions.setdefault(tensor.holder, position)) < position:
             member.same_as = first
         else:
@@ -22,9 +21,7 @@ def manifest_of(version: Version) -> Manifest:
     return manifest
 
 
-def distinct(version: Version) -> dict[str, Tensor]:
-    """The first member on each holder, by key."""
-    firsts: dict[Holder, tuple[str, Tensor]] = {}
-    for key, tensor in version.tensors():
-        firsts.setdefault(tensor.holder, (key, tensor))
-    return dict(firsts.values())
+def digests_in(manifest: Manifest) -> dict[str, bytes]:
+    """Returns the digest of each holder, by the first key that has it."""
+    named = zip(manifest.set.members, manifest.digests, strict=True)
+    return {member.key: digest for member, digest in named if member.HasField("value")}

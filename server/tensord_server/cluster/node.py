@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from tensord.credentials import Tls
 from tensord.errors import InvalidArgument
+from tensord_server.catalog import Version
 from tensord_server.cluster.descriptions import Descriptions
 from tensord_server.cluster.etcd import Etcd
 from tensord_server.cluster.handlers import Handlers
@@ -34,6 +35,7 @@ class Node:
     def __init__(
         self,
         store: Store,
+        staged: Sequence[tuple[Version, bool]],
         urls: Sequence[str],
         *,
         name: str,
@@ -51,7 +53,7 @@ class Node:
         etcd = Etcd(urls, name, etcd_tls)
         self._woken = woken = threading.Event()
         self._peers = peers = Peers(peer_token, peer_tls)
-        self.replicas = replicas = Replicas(store)
+        self.replicas = replicas = Replicas(store, staged)
         self.mirror = mirror = Mirror(etcd, self._on_change)
         self.pulls = pulls = Pulls(store, replicas, mirror, peers, woken.set)
         self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)

@@ -15,27 +15,24 @@ from dataclasses import replace
 from functools import partial
 
 from tensord._common.parallel import run_all
-from tensord.errors import Conflict, InvalidArgument, TensordError, Unavailable
+from tensord.errors import Conflict, InvalidArgument, NotFound, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
-from tensord.v1.cluster_service_pb2 import VersionRequest
-from tensord_server.catalog import Attrs, check_revision
+from tensord.v1.cluster_service_pb2 import Manifest, VersionRequest
+from tensord_server.catalog import Version, check_revision
 from tensord_server.catalog.names import overlap
-from tensord_server.cluster.digests import seal
-from tensord_server.cluster.encoding import encoding
 from tensord_server.cluster.etcd import Etcd, Put, Refused
-from tensord_server.cluster.manifests import manifest_of
+from tensord_server.cluster.manifests import digests_in, manifest_of
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import LOST_AND_FOUND, Replica, Replicas
 from tensord_server.cluster.view import CLOCK, Record, View, draft_key, set_key, state_key, to_json
-from tensord_server.memory.place import Place
-from tensord_server.store.drafts import Draft, check_attrs
-from tensord_server.store.members import Members
+from tensord_server.sets.deltas import making
+from tensord_server.sets.digests import seal
 from tensord_server.store.resolver import PublishOptions
 from tensord_server.store.store import Store
-from tensord_server.tensors.incoming import Receiver
+from tensord_server.tensors.deltas import Deltas
 
 _MAX_TTL_S = 9_000_000_000  # The longest lease that etcd grants.
 
@@ -61,7 +58,7 @@ class Publisher:
         self._peers = peers
         self._reconciler = reconciler
 
-    def plan(self, prefix: str, request: PublishOptions) -> tuple[View, Place]:
+    def place_for(self, prefix: str, request: PublishOptions) -> str:
         """Refuses a publish that is bound to fail, and says where its tensors go here."""
         replicas = request.replicas or 0
         if not 1 <= replicas <= MAX_REPLICAS:
@@ -70,7 +67,6 @@ class Publisher:
             raise InvalidArgument(f"{LOST_AND_FOUND!r} is reserved; choose another prefix")
         if request.merge:
             raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")
-        check_attrs(request.attrs)
         view = self._mirror.refresh()
         self._check(view, prefix, request)
         if replicas > len(view.servers):
@@ -80,41 +76,54 @@ class Publisher:
             )
         pool = self._store.pool
         present = view.sets[prefix].place if prefix in view.sets else ""
-        return view, pool.place(request.place or (present if present in pool.places else ""))
+        return pool.place(request.place or (present if present in pool.places else "")).name
 
-    def publish(self, members: Members, receiver: Receiver, request: PublishOptions) -> int:
-        prefix, pool = members.prefix, self._store.pool
-        view, place = self.plan(prefix, request)
-        self._replicas.check_room(prefix, len(members))
+    def publish(self, version: Version, request: PublishOptions) -> int:
+        """Seals a version that the caller uses, spreads it, and names it the newest."""
+        store, view, prefix = self._store, self._mirror.view, version.prefix
         last = view.sets.get(prefix)
-        record = Record(
-            prefix,
-            view.new_version(),
-            self._membership.address,
-            request.replicas or 0,
-            place.name if request.place or not last else last.place,
-            len(members),
-            members.nbytes,
-            keep=request.keep or (last.keep if last else 1),
-        )
-        base = last.version if last and len(view.servers) > 1 else ""
-        with self._drafting(record), ExitStack() as encoder:
-            with Draft(pool, members, Attrs(request.attrs)) as draft, ExitStack() as sealed:
-                draft.put([place.name] * len(members.values), receiver)
-                sealed.enter_context(self._replicas.sealing(draft.holders))
-                with draft.reading():
-                    seal(tensors := members.on(draft.holders))
-                digests = {key: tensor.holder.digest for key, tensor in tensors.items()}
-                with self._replicas.unchanged(prefix, place.name, digests) as kept:
-                    draft.holders = [kept.get(key, x.holder) for key, x in tensors.items()]
-                    replica = Replica(
-                        draft.finish(id=record.version, keep=record.keep), is_own=True
-                    )
-                    encoder.enter_context(encoding(pool, self._replicas, base, replica))
-                    base = "" if replica.deltas is None else base
-                    record = replace(record, digest=replica.digest, base=base)
-                    self._stage(replica, record)
+        version.id, version.keep = view.new_version(), version.keep or (last.keep if last else 1)
+        seal(store, version)
+        if not all(tensor.is_whole for tensor in version.tensors().values()):
+            raise NotFound("that was no version of the cluster set; publish it again")
+        self._reuse_holders(version, manifest := manifest_of(version))
+        if (size := manifest.ByteSize()) > MAX_MESSAGE_BYTES - (1 << 20):
+            raise InvalidArgument(
+                f"the set's keys, shapes and LoDs take {size} bytes, more than one message holds"
+            )
+        replica, deltas = Replica(version, is_own=True), Deltas(store.pool)
+        with self._drafting(version.id), ExitStack() as encoder:
+            if last and len(view.servers) > 1:
+                with suppress(NotFound), self._replicas.using(last.version) as base:
+                    encoder.enter_context(making(store, deltas, base, version))
+            version.deltas_from = deltas
+            record = Record(
+                prefix,
+                version.id,
+                self._membership.address,
+                request.replicas or 0,
+                last.place if last and not request.place else store.pool.place(request.place).name,
+                len(version.members),
+                version.info().nbytes,
+                keep=version.keep,
+                digest=replica.digest,
+                base=last.version if last and deltas else "",
+            )
+            draft = Put(draft_key(record.version), to_json(record), self._membership.lease)
+            with self._mirror.reaching():
+                revision = self._etcd.transact((), [draft])
+            self._mirror.catch_up(revision or 0)
+            self._replicas.stage(replica)
             return self._commit(record, request)
+
+    def _reuse_holders(self, version: Version, manifest: Manifest) -> None:
+        """Gives the members that have not changed the holders that they have now."""
+        catalog, tensors = self._store.catalog, version.tensors()
+        place = next((tensor.place for tensor in tensors.values()), "")
+        with self._replicas.unchanged(version.prefix, place, digests_in(manifest)) as kept:
+            own = set(version.members.holders())
+            swaps = {tensors[key].holder: old for key, old in kept.items() if old not in own}
+            catalog.versions.substitute(swaps, [version])
 
     def delete(self, prefix: str, if_revision: int | None) -> int:
         """Deletes a set on every server, or an orphan here. Returns the number of its members."""
@@ -143,13 +152,13 @@ class Publisher:
             check_revision(prefix, actual, request.if_revision)
 
     @contextmanager
-    def _drafting(self, record: Record) -> Iterator[None]:
-        """However it is left, the reconciler removes what is left of the draft."""
-        self._reconciler.drafts.add(record.version)
+    def _drafting(self, version: str) -> Iterator[None]:
+        """Keeps a version's key in `drafts/` for the block, and has the reconciler remove it."""
+        self._reconciler.drafts.add(version)
         try:
             yield
         finally:
-            self._reconciler.drafts.remove(record.version)
+            self._reconciler.drafts.remove(version)
             with suppress(Unavailable):
                 self._reconciler.report()
 
@@ -163,17 +172,6 @@ class Publisher:
             raise
         except Unavailable as error:
             raise Unavailable(f"{error}; whether the change took effect is unknown") from None
-
-    def _stage(self, replica: Replica, record: Record) -> None:
-        if (size := manifest_of(replica.version).ByteSize()) > MAX_MESSAGE_BYTES - (1 << 20):
-            raise InvalidArgument(
-                f"the set's keys, shapes and LoDs take {size} bytes, more than one message holds"
-            )
-        draft = Put(draft_key(record.version), to_json(record), self._membership.lease)
-        with self._mirror.reaching():
-            revision = self._etcd.transact((), [draft])
-        self._mirror.catch_up(revision or 0)
-        self._replicas.stage(replica)
 
     def _commit(self, draft: Record, request: PublishOptions) -> int:
         self._reconciler.report()

@@ -17,6 +17,7 @@ from tensord._common.places import DEFAULT_PLACE
 from tensord._common.sizes import format_size
 from tensord._common.threads import ElasticThreads
 from tensord.errors import NotFound, TensordError, Unavailable
+from tensord_server.cluster.manifests import digests_in
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.replicas import Replica, Replicas
@@ -26,12 +27,12 @@ from tensord_server.cluster.transfers import Transfer
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Fragmented, Place
-from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import Target
 from tensord_server.rpc import decode
-from tensord_server.store.deltas import Deltas
-from tensord_server.store.drafts import Draft, check_attrs
+from tensord_server.sets.building import build, check_attrs
+from tensord_server.sets.claims import claimed
 from tensord_server.store.store import Store
+from tensord_server.tensors.deltas import Deltas
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.tensor import on_holder
 
@@ -70,7 +71,7 @@ class Pulls:
         self._stopped = False
 
     def start(self, record: Record, cause: str) -> Future[None]:
-        """The job ends well once the version is staged, or is no longer wanted."""
+        """Starts a pull, which succeeds once the version is staged or is no longer wanted."""
         with self._changed:
             if self._stopped:
                 raise Unavailable("this server is stopping")
@@ -79,7 +80,7 @@ class Pulls:
             return self._jobs[record.version]
 
     def finish(self, record: Record, cause: str, caller_is_there: Callable[[], bool]) -> None:
-        """`start`, and waits. The pull goes on if the caller leaves."""
+        """Starts a pull and waits for it. It goes on if the caller leaves."""
         job = self.start(record, cause)
         while not wait([job], _CALLER_CHECK_S).done:
             if not caller_is_there():
@@ -127,14 +128,16 @@ class Pulls:
     def _pull(self, record: Record, cause: str) -> None:
         started, prefix = time.monotonic(), record.prefix
         self._replicas.check_free(prefix)
-        self._replicas.check_room(prefix, record.tensors)
+        catalog = self._store.catalog
+        catalog.check_room(
+            record.tensors + (not catalog.record(prefix)) - len(catalog.under(prefix))
+        )
         place = self._pool.place(
             record.place if record.place in self._pool.places else DEFAULT_PLACE
         )
         place.check_fits(record.nbytes)
         sources = Sources(self._mirror, self._peers, record)
-        with Scope(self._pool) as scope:
-            self._store.evictor.spare(scope, [prefix])
+        with self._store.request(uses=[prefix]):
             while (nbytes := self._try(record, place, sources, cause, started)) is None:
                 continue
         sizes = format_size(nbytes), format_size(record.nbytes)
@@ -149,8 +152,7 @@ class Pulls:
         failed_before, deltas = sources.failures.copy(), Deltas(self._pool)
         members = decode.members(prefix, manifest.set)
         attrs, keys = check_attrs(manifest.set.attrs), members.first_keys()
-        named = zip(manifest.set.members, manifest.digests, strict=True)
-        digests = {member.key: digest for member, digest in named if member.HasField("value")}
+        digests, versions = digests_in(manifest), self._store.catalog.versions
         with self._replicas.unchanged(prefix, place.name, digests) as kept:
             reused = {number: kept[key] for number, key in enumerate(keys) if key in kept}
             lacking = {k: v for k, v in zip(keys, members.values, strict=True) if k not in kept}
@@ -162,17 +164,22 @@ class Pulls:
             make_room(sum(sizes))
             place.warm_up(nbytes)
             transfer = Transfer(record, sources, digests, deltas, self._count_mismatch)
-            with Draft(self._pool, members, attrs) as draft:
-                fill = partial(self._fill, record, transfer, lacking)
-                try:
-                    draft.put([place.name] * len(lacking), fill, reused)
-                except Fragmented:  # Readers' pins keep Compact from filling the place.
-                    spare_bytes = int(place.allocator.capacity_bytes - place.sure_bytes)
-                    if make_room(place.free_bytes + spare_bytes):
-                        return None
-                    raise
-                version = Replica(draft.finish(id=record.version, keep=record.keep), deltas)
-                if record.digest not in ("", version.digest):
+            fill, places = (
+                partial(self._fill, record, transfer, lacking),
+                [place.name] * len(lacking),
+            )
+            try:
+                version = build(self._store, members, attrs, places, fill, reused=reused)
+            except Fragmented:  # Readers' pins keep Compact from filling the place.
+                spare_bytes = int(place.allocator.capacity_bytes - place.sure_bytes)
+                if make_room(place.free_bytes + spare_bytes):
+                    return None
+                raise
+            with versions.releasing(version):
+                version.id, version.keep, version.deltas_from = record.version, record.keep, deltas
+                version.digests = {x.holder: digests[k] for k, x in version.tensors(keys).items()}
+                replica = Replica(version)
+                if record.digest not in ("", replica.digest):
                     sources.failures = failed_before  # The others were held to wrong digests.
                     sources.failures[described_by] = transfer.mismatch(described_by, "the set")
                     return None
@@ -185,7 +192,7 @@ class Pulls:
                     self.pulled_for_bytes += nbytes
                     self.reused_bytes += record.nbytes - nbytes
                     self.seconds += time.monotonic() - started
-                self._replicas.stage(version, record.revision)
+                self._replicas.stage(replica, record.revision)
         return transfer.nbytes
 
     def _count_mismatch(self) -> None:
@@ -201,6 +208,10 @@ class Pulls:
     ) -> None:
         pairs = zip(values.items(), cast(Sequence[Holder], targets), strict=True)
         transfer.want({key: on_holder(v.dtype, v.shape, holder) for (key, v), holder in pairs})
-        with self._replicas.members(record.base) as bases:
+        with (
+            suppress(NotFound),
+            self._replicas.using(record.base) as base,
+            claimed(self._store, base, keys=values) as (bases,),
+        ):
             transfer.patch(bases, self._patchers)
         transfer.finish()

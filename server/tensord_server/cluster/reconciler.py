@@ -171,7 +171,7 @@ class Reconciler:
             version=version.id,
             publisher=self._membership.address,
             tensors=len(version.members),
-            nbytes=sum(holder.nbytes for holder in set(replica.holders())),
+            nbytes=version.info().nbytes,
             revision=replica.revision,
             keep=version.keep or older.keep,
             digest=replica.digest,

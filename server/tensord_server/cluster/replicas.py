@@ -11,30 +11,18 @@ way of another set, it moves under `lost+found/`, and back once it is in its own
 import logging
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 
 from tensord.errors import Conflict, NotFound, TensordError
-from tensord.v1.cluster_service_pb2 import Manifest
-from tensord_server.catalog import Binding, Version, check_revision
+from tensord_server.catalog import Names, Version, check_revision
 from tensord_server.catalog.names import overlap
-from tensord_server.catalog.versions import rebound
-from tensord_server.cluster.digests import (
-    DIGEST_BYTES,
-    digests_of,
-    mismatches,
-    seal,
-    version_digest,
-)
-from tensord_server.cluster.manifests import distinct, manifest_of
 from tensord_server.cluster.view import Record, View, origin_of
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.pool import Scope
-from tensord_server.store.deltas import Deltas
-from tensord_server.store.reads import Reading, Readings
+from tensord_server.sets.claims import claimed
+from tensord_server.sets.digests import digests_of, seal, version_digest
 from tensord_server.store.store import Store
-from tensord_server.tensors.tensor import Tensor
 
 LOST_AND_FOUND = "lost+found"
 _MOVING = "moving"  # The id of a set that is partway through a move.
@@ -44,10 +32,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    """Each member of the version is all of its holder, which has its digest."""
+    """This server's use of a sealed version, each of whose members is all of its holder."""
 
     version: Version
-    deltas: Deltas | None = None  # From the base that its record names.
     is_own: bool = False  # It was published here, and so replaces this server's local names.
     successor: Record | None = None  # The last that etcd has named in its place.
     is_orphan: bool = False  # etcd knows nothing of it.
@@ -62,26 +49,24 @@ class Replica:
 
     @property
     def revision(self) -> int:
-        return self.version.binding.revision
+        return self.version.revision
 
     def outdates(self, record: Record) -> bool:
         """Says whether etcd has lost this version, and names an older one of the same set."""
         is_later = self.is_orphan and self.revision > record.revision
         return is_later and origin_of(self.id) == origin_of(record.version)
 
-    def holders(self) -> list[Holder]:
-        return list(self.version.members.holders())
-
 
 class Replicas:
-    def __init__(self, store: Store) -> None:
-        """The copies that a snapshot brought back are held until etcd has had its say."""
+    def __init__(self, store: Store, staged: Sequence[tuple[Version, bool]]) -> None:
+        """Holds the restored copies until etcd has had its say, and releases the staged versions.
+
+        Each of those comes with whether it was published here.
+        """
         self._store = store
         self._catalog = catalog = store.catalog
-        self._ledger = store.pool.ledger
         self._lock = threading.Lock()
         self._versions: dict[str, Replica] = {}
-        self._sealed: Counter[Holder] = Counter()  # How often the replicas have each.
         self._view = View()
         self._origins: set[str] = set()  # Those that this server's etcd has had.
         self._readers: Counter[str] = Counter()  # By prefix.
@@ -89,23 +74,20 @@ class Replicas:
         self.damaged = 0  # The copies dropped for that.
         for prefix, record in catalog.contents().sets.items():
             if record.version == _MOVING or record.version in self._versions:
-                with catalog.transaction() as transaction:  # The last server died in a move.
-                    transaction.replace_shared(prefix, None)
+                self._unbind(prefix)  # The last server died in a move.
             elif record.version:
-                terms = record.attrs, Binding(None, record.revision), record.version, record.keep
-                version = Version(prefix, catalog.under(prefix), *terms)
-                with self._claimed(members := distinct(version)):
-                    seal(members)
-                self._add(Replica(version))
+                with catalog.versions.releasing(catalog.open(prefix)) as version:
+                    version.id, version.keep = record.version, record.keep
+                    seal(store, version)
+                    self._add(Replica(version))
         catalog.announce({replica.prefix: 0 for replica in self._versions.values()})
-        for version, is_own in store.durability.take_staged():
-            if version.id in self._versions:  # It was bound, just before the last server died.
-                store.durability.unstage(version.id)
-            else:
-                with self._claimed(members := distinct(version)):
-                    seal(members)
-                self._add(Replica(version, is_own=is_own))
-            self._ledger.release(version.members.holders())
+        for version, is_own in staged:
+            with catalog.versions.releasing(version):
+                if version.id in self._versions:  # It was bound, just before the last server died.
+                    self._unstage(version.id)
+                else:
+                    seal(store, version)
+                    self._add(Replica(version, is_own))
 
     def ids(self, *, leaving: bool = True) -> set[str]:
         with self._lock:
@@ -123,17 +105,18 @@ class Replicas:
             raise NotFound(f"this server does not hold the version {version!r:.80}")
         return found
 
-    def manifest(self, version: str) -> Manifest:
-        with self._borrowed(version) as found:
-            return manifest_of(found.version)
+    @contextmanager
+    def using(self, id: str) -> Iterator[Version]:
+        """Uses a replica's version for the block, even if the replica is dropped meanwhile."""
+        with self._lock:
+            version = self._catalog.versions.acquire(self.find(id).version)
+        with self._catalog.versions.releasing(version):
+            yield version
 
-    def verify(self, version: str) -> bool:
+    def verify(self, id: str) -> bool:
         """Reads a copy, and drops it if it fails its digests. Returns whether it was sound."""
-        with self._borrowed(version) as found:
-            wrong = self._damaged_among(distinct(found.version))
-        if wrong:
-            self._drop_damaged(found, wrong[0])
-        return not wrong
+        with self.using(id) as version:
+            return not self._drop_if_damaged(version)
 
     def discard(self, version: Replica) -> None:
         """Drops a version once the calls on it have ended. New ones wait, and then pull it."""
@@ -146,12 +129,12 @@ class Replicas:
                     self._drop(version)
 
     def bound(self) -> dict[str, Replica]:
-        """By prefix, the versions that the catalog shows."""
+        """Returns the replicas that the catalog shows, by prefix."""
         with self._lock:
             return {v.prefix: v for v in self._versions.values() if self._is_bound(v)}
 
     def enter(self, prefix: str, revision: int) -> bool:
-        """Whether the catalog has the set at this revision or a later one, or is right to lack it.
+        """Says whether the catalog has the set at this revision or later, or is right to lack it.
 
         If so, the set stays bound until `leave`, unless it is deleted. A staged version that could
         not be bound before is bound now, or raises why it still cannot.
@@ -174,11 +157,6 @@ class Replicas:
             self._readers -= Counter([prefix])
             self._unread.notify_all()
 
-    def check_room(self, prefix: str, tensors: int) -> None:
-        """Refuses a set whose names would not fit in place of the prefix's."""
-        catalog = self._catalog
-        catalog.check_room(tensors + (not catalog.record(prefix)) - len(catalog.under(prefix)))
-
     def check_free(self, prefix: str) -> None:
         if name := self._catalog.own_name_under(prefix):
             raise Conflict(
@@ -187,11 +165,11 @@ class Replicas:
             )
 
     def stage(self, version: Replica, revision: int = 0) -> None:
-        """With its revision, a version is bound even if a newer one has been named meanwhile."""
+        """Adds a replica. Given its revision, it is bound even if a newer one has been named."""
         with self._lock:
             # etcd may name it the newest before it is bound here, and this may be its only copy.
-            if not revision and version.id not in self._versions:
-                self._store.durability.stage(version.version, version.is_own)
+            if not revision and version.id not in self._versions and self._catalog.recorder:
+                self._catalog.recorder.stage(version.version, version.is_own)
             self._add(version)
             if revision and version.prefix in self._view.sets:
                 with suppress(TensordError):
@@ -226,101 +204,47 @@ class Replicas:
             if version is None or not version.is_orphan:
                 raise NotFound(f"there is no cluster set {prefix!r}; it has just been deleted")
             check_revision(prefix, self._catalog.set_revision(prefix), if_revision)
+            count = len(version.version.members)
             self._drop(version)
             self._settle()
-            return len(version.version.members)
+            return count
 
     @contextmanager
     def unchanged(
         self, prefix: str, place: str, digests: Mapping[str, bytes]
     ) -> Iterator[dict[str, Holder]]:
-        """By key, the holders that are seen to have these bytes. They live until the block ends.
+        """Gives, by key, the holders that are seen to have these bytes. They last for the block.
 
         A holder serves its own key alone: equal tensors that were not tied must not become so.
         """
-        candidates: dict[Holder, tuple[str, Tensor, Replica]] = {}
-        with self._lock:
-            for replica in self._versions.values():
-                for key, tensor in replica.version.tensors() if replica.prefix == prefix else ():
-                    wanted, holder = digests.get(key, b""), tensor.holder
-                    may_match = wanted == holder.digest or len(wanted) > DIGEST_BYTES
-                    if may_match and holder.place == place:
-                        candidates[holder] = key, tensor, replica
-            homes = {key: replica for key, _, replica in candidates.values()}
-            tensors = {key: tensor for key, tensor, _ in candidates.values()}
-            kept = [tensor.holder for tensor in tensors.values()]
-            self._retain(kept)
-        try:
-            for key in self._damaged_among(tensors):
-                self._drop_damaged(homes[key], key)
-                del tensors[key]
-            with self._claimed(tensors):
-                others = set(mismatches(tensors, digests))
-            yield {key: tensor.holder for key, tensor in tensors.items() if key not in others}
-        finally:
-            with self._lock:
-                self._release(kept)
-
-    @contextmanager
-    def members(self, version: str, others: Iterable[Tensor] = ()) -> Iterator[dict[str, Tensor]]:
-        """A version's tensors by key, or none if it is not here. It claims them with the others."""
-        tensors: dict[str, Tensor] = {}
-        with Scope(self._store.pool) as scope:
-            with suppress(NotFound), self._borrowed(version) as found:
-                tensors = dict(found.version.tensors())
-                scope.share({x.holder for x in (*tensors.values(), *others)}, is_use=False)
-            yield tensors
-
-    def pin(self, version: str, keys: Sequence[str], readings: Readings) -> None:
-        """Fills `readings` with those members."""
-        with self._borrowed(version) as found:
-            members = dict(found.version.tensors())
-            if strays := [key for key in keys if key not in members]:
-                raise NotFound(f"the version has no member {strays[0]!r:.200}")
-            tensors = [members[key] for key in keys]
-            labelled = [(members[key].holder, f"{found.prefix}/{key}") for key in keys]
-            with self._claimed(dict(zip(keys, tensors, strict=True)), is_use=True):
-                readings.pins = self._ledger.pin_all(labelled, readings.owner)
-        for tensor, pin in zip(tensors, readings.pins, strict=True):
-            readings.items.append(Reading(tensor, nbytes=tensor.nbytes, pin=pin))
-
-    @contextmanager
-    def sealing(self, holders: Collection[Holder]) -> Iterator[None]:
-        """Keeps the holders' digests for the block, even if every version with them goes."""
-        with self._lock:
-            self._retain(holders)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._release(holders)
-
-    @contextmanager
-    def _borrowed(self, version: str) -> Iterator[Replica]:
-        with self._lock:
-            found = self.find(version)
-            self._retain(found.holders())
-        try:
+        versions, found = self._catalog.versions, dict[str, Holder]()
+        with ExitStack() as stack:
+            for id in self.ids(leaving=False):
+                with suppress(NotFound), self.using(id) as whole:
+                    if whole.prefix == prefix:
+                        seen, part = whole.members, _part_with(whole, place, digests, found)
+                        with self._catalog.transaction():
+                            if whole.members is not seen:
+                                continue
+                            versions.acquire(part)
+                        stack.enter_context(versions.releasing(part))
+                        part.is_sealed = True
+                        if not self._drop_if_damaged(part):
+                            found |= {key: x.holder for key, x in part.tensors().items()}
             yield found
-        finally:
-            with self._lock:
-                self._release(found.holders())
 
-    @contextmanager
-    def _claimed(self, tensors: Mapping[str, Tensor], *, is_use: bool = False) -> Iterator[None]:
-        with Scope(self._store.pool) as scope:
-            scope.share({tensor.holder for tensor in tensors.values()}, is_use=is_use)
-            yield
-
-    def _damaged_among(self, tensors: Mapping[str, Tensor]) -> list[str]:
-        with self._claimed(tensors):
-            found = zip(tensors.items(), digests_of(list(tensors.values())), strict=True)
-        return [key for (key, tensor), digest in found if digest != tensor.holder.digest]
-
-    def _drop_damaged(self, version: Replica, key: str) -> None:
-        if not version.is_leaving:
-            self._report_damage(version, repr(key))
-        self.discard(version)
+    def _drop_if_damaged(self, version: Version) -> bool:
+        """Checks all or a part of a replica's version. Returns whether it failed its digests."""
+        with claimed(self._store, version) as (tensors,):
+            found = digests_of(tensors.values())
+            wrong = [
+                key for key, x in tensors.items() if found[x.holder] != version.digests[x.holder]
+            ]
+        if wrong and (replica := self._versions.get(version.id)):
+            if not replica.is_leaving:
+                self._report_damage(replica, repr(wrong[0]))
+            self.discard(replica)
+        return bool(wrong)
 
     def _report_damage(self, version: Replica, what: str) -> None:
         self.damaged += 1
@@ -330,7 +254,7 @@ class Replicas:
         return any(v.is_leaving and v.prefix == prefix for v in self._versions.values())
 
     def _settle(self) -> None:
-        """A replaced version stays bound until its successor is here, to spare what they share."""
+        """Binds and drops versions as the view says. A replaced one stays until its successor."""
         view = self._view
         if not view.revision:
             return
@@ -396,28 +320,22 @@ class Replicas:
     def _move(self, old: Replica, prefix: str) -> None:
         """Gives a bound version and its history another prefix. If that fails, they stay."""
         catalog = self._catalog
-        revisions = [one.revision for one in reversed(catalog.older(old.prefix))]
         try:
-            for revision in (*revisions, old.revision):
-                frozen = catalog.freeze(old.prefix, revision)
-                try:
-                    id = old.id if revision == old.revision else _MOVING
-                    version = replace(rebound(frozen.now(), old.prefix, prefix), id=id)
-                    version = replace(version, keep=old.version.keep)
+            for revision in reversed(catalog.revisions(old.prefix)):
+                with catalog.versions.releasing(catalog.open(old.prefix, revision)) as source:
+                    version = source.rebound(prefix)
+                    version.id = old.id if source is old.version else _MOVING
+                    version.keep, version.digests = old.version.keep, dict(source.digests)
                     with catalog.transaction(version) as transaction:
                         transaction.replace_shared(prefix, version, revision)
-                finally:
-                    catalog.thaw(frozen)
         except TensordError as error:
             log.error("cannot move this server's copy of %r to %r: %s", old.prefix, prefix, error)
             if catalog.version_at(prefix) == _MOVING:
-                with catalog.transaction() as transaction:
-                    transaction.replace_shared(prefix, None)
+                self._unbind(prefix)
             return
         log.warning("this server's copy of %r now lies at %r", old.prefix, prefix)
-        self._retain((new := Replica(version)).holders())
         self._drop(old)
-        self._versions[new.id] = new
+        self._add(Replica(version))
 
     def _is_bound(self, version: Replica) -> bool:
         return self._catalog.version_at(version.prefix) == version.id
@@ -442,40 +360,51 @@ class Replicas:
             if not version.is_own:
                 self.check_free(prefix)
             transaction.replace_shared(prefix, version.version, revision)
-            self._store.durability.unstage(version.id)
+            self._unstage(version.id)
         if before:
             self._drop(self._versions[before])
 
-    def _add(self, version: Replica) -> None:
-        if self._versions.setdefault(version.id, version) is version:
-            self._retain(version.holders())
+    def _add(self, replica: Replica) -> None:
+        if self._versions.setdefault(replica.id, replica) is replica:
+            self._catalog.versions.acquire(replica.version).is_sealed = True
 
-    def _drop(self, version: Replica) -> None:
-        if self._is_bound(version):
-            with self._catalog.transaction() as transaction:
-                transaction.replace_shared(version.prefix, None)
-        self._store.durability.unstage(version.id)
-        del self._versions[version.id]
-        if version.deltas is not None:
-            version.deltas.drop()
-        self._release(version.holders())
+    def _drop(self, replica: Replica) -> None:
+        """Ends a replica. Aliases of its holders may then be written to, after a copy."""
+        if self._is_bound(replica):
+            self._unbind(replica.prefix)
+        self._unstage(replica.id)
+        version = self._versions.pop(replica.id).version
+        if version.deltas_from is not None:
+            version.deltas_from.drop()
+        version.is_sealed = False
+        self._catalog.versions.release(version)
         self._unread.notify_all()
 
-    def _retain(self, holders: Collection[Holder]) -> None:
-        self._ledger.retain(holders)
-        self._sealed.update(holders)
+    def _unbind(self, prefix: str) -> None:
+        with self._catalog.transaction() as transaction:
+            transaction.replace_shared(prefix, None)
 
-    def _release(self, holders: Collection[Holder]) -> None:
-        """A holder that no version has any more is an ordinary one, which its aliases may write."""
-        for holder in holders:
-            self._sealed[holder] -= 1
-            if not self._sealed[holder]:
-                del self._sealed[holder]
-                holder.digest = b""
-        self._ledger.release(holders)
+    def _unstage(self, id: str) -> None:
+        if self._catalog.recorder:
+            self._catalog.recorder.unstage(id)
 
 
 def _home_of(prefix: str) -> str:
     """Returns the prefix from which a set in lost+found came, or "" for any other."""
     top, _, rest = prefix.partition("/")
     return rest.partition("/")[2] if top == LOST_AND_FOUND else ""
+
+
+def _part_with(
+    version: Version, place: str, digests: Mapping[str, bytes], found: Mapping[str, Holder]
+) -> Version:
+    """Returns a version of the members on that place with those digests, but for those `found`."""
+    rows, kept, taken = [], dict[Holder, bytes](), set(found.values())
+    for name, entry, holder in version.members.rows():
+        key = name[len(version.prefix) + 1 :]
+        is_free = holder not in kept and holder not in taken and key not in found
+        if holder and is_free and holder.place == place:  # noqa: SIM102
+            if (digest := version.digests.get(holder)) and digest == digests.get(key):
+                rows.append((name, entry, holder))
+                kept[holder] = digest
+    return Version(version.prefix, Names.of(rows), {}, id=version.id, digests=kept)

@@ -20,10 +20,8 @@ from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.sources import Unwanted
-from tensord_server.store.members import Members
 from tensord_server.store.resolver import PublishOptions, Resolver, Wanted
 from tensord_server.store.store import Store
-from tensord_server.tensors.incoming import Receiver
 
 _DROP_WAIT_S = 2.0
 
@@ -67,7 +65,7 @@ class ClusterResolver(Resolver):
         )
 
     def place_for(self, prefix: str, options: PublishOptions) -> str:
-        return self._publisher.plan(prefix, options)[1].name
+        return self._publisher.place_for(prefix, options)
 
     def options_of(self, prefix: str) -> PublishOptions | None:
         if not self._catalog.version_at(prefix):
@@ -77,8 +75,8 @@ class ClusterResolver(Resolver):
         ttl_s = max(1.0, record.expires - time.time()) if record.expires else None
         return PublishOptions("", False, {}, ttl_s, None, record.replicas)
 
-    def publish(self, members: Members, receiver: Receiver, options: PublishOptions) -> int:
-        return self._publisher.publish(members, receiver, options)
+    def commit(self, version: Version, options: PublishOptions) -> int:
+        return self._publisher.publish(version, options)
 
     def is_surplus(self, prefix: str) -> bool:
         record = (view := self._mirror.view).sets.get(prefix)

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from tensord_server.catalog import Frozen
+from tensord_server.catalog import Version
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
@@ -42,8 +42,7 @@ def shed(
                 log.info("dropping %d versions of %r to make room for its next", count, prefix)
                 for version in older[::-1][:count]:
                     with catalog.transaction() as transaction:
-                        if version.is_retained:
-                            transaction.forget(version)
+                        transaction.forget(version)
                 if count > len(older):
                     replicas.drop_replaced(prefix)
                 return catalog.older(prefix) != older or not catalog.version_at(prefix)
@@ -53,11 +52,11 @@ def shed(
     return False
 
 
-def _gains(older: list[Frozen], shown: set[Holder], reused: Collection[Holder]) -> list[int]:
+def _gains(older: Sequence[Version], shown: set[Holder], reused: Collection[Holder]) -> list[int]:
     """Returns the bytes that each version's end frees, oldest first, once the older have gone."""
     staying, gains = set(reused), []
-    staying.update(holder for one in older if one.users > 1 for holder in one.names.holders())
-    for holders in (shown, *(set(one.names.holders()) for one in older)):
+    staying.update(holder for one in older if one.users > 1 for holder in one.members.holders())
+    for holders in (shown, *(set(one.members.holders()) for one in older)):
         gains.append(sum(h.block.size for h in holders - staying if not h.block.pins))
         staying |= holders
     return gains[::-1]

@@ -9,7 +9,8 @@ from tensord.errors import Conflict, InvalidArgument, NotFound
 from tensord.v1.cluster_service_pb2 import PullRequest
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.memory.holders import Owner
-from tensord_server.store.reads import Reading, Readings
+from tensord_server.sets.claims import claimed
+from tensord_server.store.readings import Reading, Readings
 from tensord_server.store.store import Store
 
 MAX_PULLS_SERVED = 2  # At once. More would only share the same link, and all finish late.
@@ -47,28 +48,39 @@ class Serving:
             raise Conflict(f"this server is sending {MAX_PULLS_SERVED} pulls; ask another replica")
         try:
             readings = _Served(self._store, owner, done=self._sending.release)
-            self._replicas.pin(request.version, keys, readings)
+            self._pin(request.version, keys, readings)
         except BaseException:
             self._sending.release()
             raise
         return self._counted(readings)
 
+    def _pin(self, id: str, keys: Sequence[str], readings: Readings) -> None:
+        with (
+            self._replicas.using(id) as version,
+            claimed(self._store, version, keys=keys, is_use=True) as (tensors,),
+        ):
+            if strays := [key for key in keys if key not in tensors]:
+                raise NotFound(f"the version has no member {strays[0]!r:.200}")
+            labelled = [(x.holder, f"{version.prefix}/{key}") for key, x in tensors.items()]
+            readings.pins = self._store.pool.ledger.pin_all(labelled, readings.owner)
+        for tensor, pin in zip(tensors.values(), readings.pins, strict=True):
+            readings.items.append(Reading(tensor, nbytes=tensor.nbytes, pin=pin))
+
     def deltas(self, request: PullRequest, owner: Owner) -> Readings:
-        keys, replica = _keys(request), self._replicas.find(request.version)
-        if not (deltas := replica.deltas):
+        with self._replicas.using(request.version) as version:
+            tensors, deltas = version.tensors(_keys(request)), version.deltas_from
+            digests = {key: version.digests[tensor.holder] for key, tensor in tensors.items()}
+        if not deltas:
             raise NotFound(f"this server has no deltas of the version {request.version!r:.80}")
         self._take_turn(request)
         readings = _Served(self._store, owner, done=lambda: self._take_turn(request, force=True))
         sent = sent_for = 0
-        for key in keys:
+        for key, tensor in tensors.items():
             if sent >= _BATCH_BYTES or (sent_for >= _BATCH_BYTES and deltas.is_pending(key)):
                 break
             if frames := deltas.get(key):
-                entry = replica.version.members.get(name := f"{replica.prefix}/{key}")
-                assert entry is not None
-                tensor = entry.allocated(name)
                 readings.items.append(reading := Reading(tensor, key))
-                reading.send_as(frames, tensor.holder.digest)
+                reading.send_as(frames, digests[key])
                 sent, sent_for = sent + reading.nbytes, sent_for + tensor.nbytes
         return self._counted(readings)
 

@@ -17,10 +17,10 @@ from tensord._transport.link import Link
 from tensord.errors import TensordError, Unavailable
 from tensord.v1.cluster_service_pb2 import VersionRequest
 from tensord.v1.tensor_service_pb2 import Item
-from tensord_server.cluster.digests import mismatches, seal
 from tensord_server.cluster.sources import Sources
 from tensord_server.cluster.view import Record
-from tensord_server.store.deltas import MAX_SIZE, Deltas, can_be_base, pair_of, patch_all
+from tensord_server.sets.digests import mismatches
+from tensord_server.tensors.deltas import MAX_SIZE, Deltas, can_be_base, pair_of, patch_all
 from tensord_server.tensors.tensor import Tensor
 
 _DELTA_KEYS = 4096  # In one request.
@@ -56,7 +56,7 @@ class Transfer:
         self._lacking: dict[str, Tensor] = {}
 
     def want(self, tensors: Mapping[str, Tensor]) -> None:
-        """They lie on new holders, which the caller has alone."""
+        """Sets the tensors to fill. They lie on new holders, which the caller has alone."""
         self._lacking = dict(tensors)
 
     def patch(self, bases: Mapping[str, Tensor], threads: Executor) -> None:
@@ -145,7 +145,7 @@ class Transfer:
             finally:
                 wrong = self._accept(arrived)
             if wrong:
-                with suppress(TensordError):  # The first release cannot check its copy.
+                with suppress(TensordError):
                     link.call("Verify", VersionRequest(version=self._record.version))
                 raise self.mismatch(link.options.address, repr(wrong[0]))
 
@@ -169,7 +169,7 @@ class Transfer:
 
     def _accept(self, keys: Sequence[str]) -> list[str]:
         """Checks tensors that have been filled. Returns the keys of those that are wrong."""
-        seal(tensors := {key: self._lacking[key] for key in keys})
+        tensors = {key: self._lacking[key] for key in keys}
         wrong = mismatches(tensors, self._digests)
         for key in tensors.keys() - wrong:
             del self._lacking[key]

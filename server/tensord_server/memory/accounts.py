@@ -78,7 +78,7 @@ class Accounts:
         self.table: Mapping[str, Account] = {}  # By prefix. It is replaced, and never changed.
         self.is_used = False
         # Given a space and the bytes that it lacks, frees those and says whether it did.
-        self.evict: Callable[[Account, int], bool] = lambda *_: False
+        self.evict: Callable[[Account, int, int], bool] = lambda *_: False
         self.can_evict: Callable[[Account, int], bool] = lambda *_: False
         self.evicts = False  # Whether any space does.
         self._lock = threading.Lock()
@@ -148,7 +148,7 @@ class Accounts:
             self.check_fits(account, nbytes)
             if is_trial and self.can_evict(full, nbytes - free):
                 return None
-            if may_evict and not is_trial and self.evict(full, nbytes - free):
+            if may_evict and not is_trial and self.evict(full, nbytes - free, nbytes - free):
                 continue
             deadline = deadline or time.monotonic() + _CACHE_WAIT_S
             if not (evicts := full.policy.evicts and may_evict) or time.monotonic() >= deadline:
@@ -184,9 +184,9 @@ class Accounts:
                 self._shard(holder.block)[id(holder.block)] = charge
 
     def adopt(self, named: Iterable[tuple[str, Any]]) -> None:
-        """For a few holders that were made before their names' spaces. No quota stops this."""
-        with self._lock:
-            for name, holder in named:
+        """Charges holders that were made before their names' spaces, even past the quotas."""
+        for name, holder in named:
+            with self._lock:
                 block = holder and holder.block
                 if block and block.holder is holder and (account := self.of(name)):
                     shard = self._shard(block)

@@ -30,6 +30,7 @@ from tensord_server.untracked import untrack
 _ALONE = -1  # As a count of readers.
 _SLICE = 512  # The holders or pins that one hold of the lock deals with, where it may let go.
 
+_mappings: dict["Holder", int] = {}  # Few holders have any, and a field would cost them all.
 _ids, _ids_lock = itertools.count(1), threading.Lock()
 
 T = TypeVar("T")
@@ -39,11 +40,9 @@ class Holder:
     __slots__ = (
         "_id",
         "block",
-        "digest",
-        "frozen",
-        "mappings",
         "nbytes",
         "place",
+        "read_only_refs",
         "readers",
         "refs",
         "revision",
@@ -58,12 +57,10 @@ class Holder:
         self.used = now  # When it was last claimed, on the ledger's counter.
         self.nbytes = nbytes  # Every one of these was fed or zeroed; the block's padding was not.
         self.revision = 0  # Of the last write in place. The catalog sets it.
-        self.digest = b""  # Set while it is in a cluster set, and so must not be written.
         self.slot = 0  # Its number in a memory folder, once the journal has named it.
         self.refs = 1
-        self.frozen = 0  # Of those references, the ones that older or open versions have.
+        self.read_only_refs = 0  # Those among them that need a copy before a write.
         self.readers = _ALONE
-        self.mappings = 0
         block.holder = self
         untrack(self)
 
@@ -74,6 +71,11 @@ class Holder:
             with _ids_lock:
                 self._id = self._id or next(_ids)
         return self._id
+
+    @property
+    def mappings(self) -> int:
+        """The count of live mappings, through which clients write with no call."""
+        return _mappings.get(self, 0)
 
     @property
     def writing(self) -> bool:
@@ -94,9 +96,9 @@ class Holder:
         return not (self.readers or self.block.pins)
 
     @property
-    def is_history(self) -> bool:
-        """Whether only frozen versions have it, apart from the calls that are reading it."""
-        return self.frozen >= self.refs - abs(self.readers) and self.frozen > 0
+    def is_read_only(self) -> bool:
+        """Says whether all of its references are read-only, apart from those of calls under way."""
+        return 0 < self.read_only_refs >= self.refs - abs(self.readers)
 
     def view(self) -> Array:
         """The bytes, valid for as long as the caller's claim."""
@@ -212,23 +214,22 @@ class Ledger:
             with self._lock:
                 self._drop(some)
 
-    def freeze(self, holders: Iterable[Holder]) -> set[Holder]:
-        """Adds to each a reference of a frozen version. Returns those that are mapped."""
-        mapped = set()
+    def retain_read_only(self, holders: Iterable[Holder]) -> set[Holder]:
+        """Adds a read-only reference to each. Returns those that have live mappings."""
+        mapped: set[Holder] = set()
         for some in _slices(holders):
             with self._lock:
                 for holder in some:
                     holder.refs += 1
-                    holder.frozen += 1
-                    if holder.mappings:
-                        mapped.add(holder)
+                    holder.read_only_refs += 1
+                mapped.update(filter(_mappings.__contains__, some if _mappings else ()))
         return mapped
 
-    def thaw(self, holders: Collection[Holder]) -> None:
+    def release_read_only(self, holders: Collection[Holder]) -> None:
         """Drops such a reference to each of a few holders."""
         with self._lock:
             for holder in holders:
-                holder.frozen -= 1
+                holder.read_only_refs -= 1
             self._drop(holders)
 
     def claim(self, claim: Claim) -> bool:
@@ -263,8 +264,9 @@ class Ledger:
             return True
 
     def wait(self, claim: Claim) -> None:
-        assert claim.turn is not None
-        claim.turn.acquire()
+        """Returns once a claim has been granted. Call it at most once."""
+        if claim.turn is not None:
+            claim.turn.acquire()
 
     def claim_to_move(self, block: Block) -> Holder | None:
         """Takes the block's holder alone, unless the block is pinned, in use or gone."""
@@ -361,7 +363,7 @@ class Ledger:
         if owner.is_server:
             self._own_pins[block] += 1
         if mapped is not None:
-            mapped.mappings += 1
+            _mappings[mapped] = mapped.mappings + 1
             mapped.refs += 1
         nbytes = block.holder.nbytes if block.holder else block.size
         pin = Pin(next(self._numbers), block, owner, label, time.monotonic(), mapped, nbytes)
@@ -381,7 +383,10 @@ class Ledger:
         elif block.holder is None and self.has_only_own_pins(block):
             self.accounts.settle([block])
         if pin.mapped is not None:
-            pin.mapped.mappings -= 1
+            if left := pin.mapped.mappings - 1:
+                _mappings[pin.mapped] = left
+            else:
+                del _mappings[pin.mapped]
             self._drop((pin.mapped,))
 
     def _drop(self, holders: Iterable[Holder]) -> None:

@@ -127,7 +127,7 @@ class Scope:
         self.uncharged_bytes = 0  # It may still take so many for free. No name may get them.
         self._spaces = pool.accounts.table
         self.is_wanted = is_wanted
-        self._contexts: list[AbstractContextManager[object]] = []
+        self._last_steps: list[Callable[[], object]] = []
         self._next_check = 0.0
         self._disk = pool.places.get("disk") if overflow else None
         self.claim: Claim | None = None
@@ -143,13 +143,16 @@ class Scope:
             if self._spaces is not self.pool.accounts.table and self.name is not None:
                 self.pool.accounts.adopt((self.name, holder) for holder in self.made)
             self.trim(())
-        while self._contexts:
-            self._contexts.pop().__exit__(None, None, None)
+        while self._last_steps:
+            self._last_steps.pop()()
+
+    def on_exit(self, step: Callable[[], object]) -> None:
+        self._last_steps.append(step)
 
     def enter(self, context: AbstractContextManager[object]) -> None:
         """Enters a context, to leave it with the scope."""
         context.__enter__()
-        self._contexts.append(context)
+        self.on_exit(lambda: context.__exit__(None, None, None))
 
     def checkpoint(self) -> None:
         """Long work calls this between its steps. It raises once nobody waits for the result."""
@@ -295,8 +298,8 @@ class Scope:
     def share(self, holders: Collection[Holder], *, is_use: bool = True) -> None:
         """Claims holders that the caller keeps alive, and waits for its turn."""
         self.claim = claim = Claim(holders, is_use=is_use)
-        if not self.pool.ledger.claim(claim):
-            self.pool.ledger.wait(claim)
+        self.pool.ledger.claim(claim)
+        self.pool.ledger.wait(claim)
 
     def unclaim(self) -> None:
         if (claim := self.claim) is not None:

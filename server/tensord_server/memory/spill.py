@@ -28,7 +28,7 @@ class Spill:
         victims: list[Block] = []
         total = 0
         idle = (holder for holder in holders if holder and holder.is_idle)
-        for holder in sorted(idle, key=lambda h: (not h.is_history, h.used)):
+        for holder in sorted(idle, key=lambda h: (not h.is_read_only, h.used)):
             if total >= wanted_bytes:
                 break
             block = holder.block

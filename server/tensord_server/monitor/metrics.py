@@ -17,9 +17,10 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tensord_server.catalog import Frozen
+from tensord_server.catalog import Version
 from tensord_server.rpc.service import Service
-from tensord_server.store import spaces, usage
+from tensord_server.sets.drafts.draft import open_drafts
+from tensord_server.spaces import policies, usage
 
 if TYPE_CHECKING:
     from tensord_server.cluster import Node
@@ -98,13 +99,13 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "tensord_direct_reads", "Local reads that made no call.", store.direct_reads
         )
-        yield GaugeMetricFamily("tensord_drafts", "Open drafts.", len(list(store.drafts)))
-        retained, opened = store.catalog.older(), store.leases.with_subjects(Frozen)
+        yield GaugeMetricFamily("tensord_drafts", "Open drafts.", len(open_drafts(store)))
+        retained, opened = store.catalog.retained(), store.leases.with_subjects(Version)
         yield GaugeMetricFamily("tensord_retained_versions", "Older versions.", len(retained))
         yield GaugeMetricFamily("tensord_open_versions", "Readers' open versions.", len(opened))
         yield GaugeMetricFamily("tensord_clients", "Clients.", len(self._service.clients.all()))
         yield from self._place_metrics()
-        described = spaces.describe_all(store)
+        described = policies.describe_all(store)
         for field, (kind, name, text) in _SPACE_METRICS.items():
             family = kind(f"tensord_space_{name}", text, labels=["space"])
             for space in described:

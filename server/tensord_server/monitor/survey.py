@@ -18,7 +18,8 @@ from tensord_server.memory.holders import Pin
 from tensord_server.memory.place import Place
 from tensord_server.memory.ranges import Range
 from tensord_server.pin_summary import Reader, by_reader
-from tensord_server.store import prefix_usage, spaces, usage
+from tensord_server.sets.drafts.draft import open_drafts
+from tensord_server.spaces import policies, usage
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import Tensor
 
@@ -88,11 +89,11 @@ class Surveyor:
             once = {(pin.owner.pid, pin.owner.process, pin.block): pin for pin in reversed(pins)}
             infos = [pin.info() for pin in reversed(once.values())]
             readers += by_reader(place.name, infos + usage.version_pins(store, place))
-        history = store.catalog.history()
+        history = store.catalog.retained()
         is_partial = len(store.catalog) >= SCAN_NAMES
         if not is_partial:
             self._cursor = ""
-        described = spaces.describe_all(store)
+        described = policies.describe_all(store)
         fullest = heapq.nlargest(MAX_ROWS, described, key=lambda space: space.charged_bytes)
         return Survey(
             places,
@@ -102,10 +103,10 @@ class Surveyor:
             is_partial=is_partial,
             readers=heapq.nlargest(MAX_ROWS, readers, key=lambda reader: reader.nbytes),
             reader_count=len(readers),
-            drafts=[draft.info() for draft in store.drafts],
-            retained=[version.info(prefix) for prefix, version in history[:MAX_ROWS]],
+            drafts=[draft.info() for draft in open_drafts(store)],
+            retained=[version.info() for version in history[:MAX_ROWS]],
             retained_count=len(history),
-            spaces=[(s, prefix_usage.usage(store, s.prefix, [s.prefix], 0)) for s in fullest],
+            spaces=[(s, usage.usage(store, s.prefix, [s.prefix], 0)) for s in fullest],
             space_count=len(described),
         )
 

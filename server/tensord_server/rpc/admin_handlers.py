@@ -9,7 +9,7 @@ from tensord_server.memory.heap import trim_heap
 from tensord_server.memory.pool import Scope
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
-from tensord_server.store import usage
+from tensord_server.spaces import usage
 from tensord_server.store.store import Store
 
 _PAGE_PINS = 2000

@@ -19,11 +19,11 @@ from tensord.limits import (
     MAX_SET_MEMBERS,
 )
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
+from tensord_server.calls.feeds import Feed
 from tensord_server.catalog.names import check_layout
 from tensord_server.ops.program import Constant, Program, Result, Stored
 from tensord_server.ops.registry import operation
-from tensord_server.store.feeds import Feed
-from tensord_server.store.members import Members
+from tensord_server.sets.members import Members
 from tensord_server.store.resolver import PublishOptions
 from tensord_server.tensors.geometry import BasicIndex, check_rank, check_shape
 from tensord_server.tensors.incoming import Incoming

@@ -9,7 +9,7 @@ from tensord.v1 import local_pb2
 from tensord.v1 import version_service_pb2 as pb
 from tensord_server.catalog.names import check_name, check_names
 from tensord_server.rpc import decode
-from tensord_server.store.assembly import Form, Part
+from tensord_server.sets.drafts.layout import BoxLayout, Part
 from tensord_server.tensors.boxes import Box, check_box
 from tensord_server.tensors.geometry import check_shape
 from tensord_server.tensors.incoming import Incoming
@@ -19,7 +19,9 @@ from tensord_server.tensors.tensor import payload_floor
 
 def parts(prefix: str, rank: int, messages: Sequence[pb.DraftPart]) -> list[Part]:
     found: list[Part] = []
-    forms: dict[bytes, Form] = {}  # Those of streamed parts, by the part's bytes without its key.
+    forms: dict[
+        bytes, BoxLayout
+    ] = {}  # Those of streamed parts, by the part's bytes without its key.
     for message in messages:
         key = message.key
         try:
@@ -57,7 +59,9 @@ def _part(key: str, rank: int, message: pb.DraftPart) -> Part:
         if box != Box(form.box.start, whole.shape):
             if given.dtype.is_string:
                 raise InvalidArgument("strings can only be put whole")
-            form = Form(whole, box, box.within(whole.shape, given.dtype.itemsize), given.nbytes)
+            form = BoxLayout(
+                whole, box, box.within(whole.shape, given.dtype.itemsize), given.nbytes
+            )
     lod = check_lod(decode.levels(message.lod), given.dtype, form.whole.shape)
     return Part(key, form, rank, given.data, message.same_as, message.like, lod)
 
@@ -67,6 +71,6 @@ def _bare(dtype: DType, dims: Sequence[int]) -> Incoming:
     return Incoming(dtype, shape, payload_floor(dtype, shape), None)
 
 
-def _whole(value: Incoming) -> Form:
+def _whole(value: Incoming) -> BoxLayout:
     meta = Incoming(value.dtype, value.shape, value.nbytes, None)
-    return Form(meta, Box((0,) * len(value.shape), value.shape), None, value.nbytes)
+    return BoxLayout(meta, Box((0,) * len(value.shape), value.shape), None, value.nbytes)

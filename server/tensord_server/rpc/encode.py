@@ -11,7 +11,7 @@ from tensord._common.dtypes import Array
 from tensord.v1 import tensor_pb2, tensor_service_pb2
 from tensord_server.catalog import Status
 from tensord_server.rpc.decode import list_dtype, list_field
-from tensord_server.store.reads import Reading, Readings
+from tensord_server.store.readings import Reading, Readings
 from tensord_server.tensors.lod import Lod
 from tensord_server.tensors.tensor import Tensor
 

@@ -18,7 +18,7 @@ from tensord_server.rpc.calls import failure
 from tensord_server.rpc.direct_lane import DirectLane, Ticket
 from tensord_server.rpc.service import Service
 from tensord_server.store.leases import Lease
-from tensord_server.store.reads import Reading, Readings
+from tensord_server.store.readings import Reading, Readings
 
 
 class GrpcCaller:

@@ -8,9 +8,9 @@ from typing import Any
 
 from tensord.errors import PermissionDenied
 from tensord.v1.expression_pb2 import Expression
-from tensord_server.catalog import Frozen
+from tensord_server.catalog import Version
 from tensord_server.rpc.access import Grant
-from tensord_server.store.open_drafts import Writer
+from tensord_server.sets.drafts.draft import Writer
 from tensord_server.store.store import Store
 
 
@@ -31,7 +31,7 @@ class _Check:
 
     def lease(self, id: bytes) -> None:
         subject, grant = self._store.leases.subject_of(id), self._grant
-        if (isinstance(subject, Frozen) and not grant.may_read(subject.prefix)) or (
+        if (isinstance(subject, Version) and not grant.may_read(subject.prefix)) or (
             isinstance(subject, Writer) and not grant.may_write(subject.draft.terms.prefix)
         ):
             raise PermissionDenied("that lease is for a set outside this token's prefixes")

@@ -11,7 +11,7 @@ from tensord.v1 import local_pb2 as pb
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.device import DeviceBacking
 from tensord_server.memory.pool import Pool
-from tensord_server.store.reads import Reading
+from tensord_server.store.readings import Reading
 
 
 class LocalGpus:

@@ -25,20 +25,20 @@ from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import Section, Target, inlets
 from tensord_server.memory.views import is_packed
 from tensord_server.periodic import Periodic
+from tensord_server.persistence.memory_dir import MemoryDir
+from tensord_server.persistence.memory_dir.pins import locked_copy
 from tensord_server.rpc import encode
 from tensord_server.rpc.access import Grant, digest
 from tensord_server.rpc.calls import failure
 from tensord_server.rpc.local_gpus import LocalGpus, gpu_of, is_mappable
 from tensord_server.rpc.parsing import parse
+from tensord_server.rpc.revision_table import RevisionTable
 from tensord_server.rpc.service import Service
 from tensord_server.rpc.sessions import Session, Sessions
+from tensord_server.rpc.shared_index import SharedIndex
 from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.leases import Lease
-from tensord_server.store.memory_dir import MemoryDir
-from tensord_server.store.memory_dir.pins import locked_copy
-from tensord_server.store.reads import Reading, Readings
-from tensord_server.store.revision_table import RevisionTable
-from tensord_server.store.shared_index import SharedIndex
+from tensord_server.store.readings import Reading, Readings
 
 MAX_CONNECTIONS = 4096
 LANE = "local"

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -19,7 +20,8 @@ from tensord_server.rpc.calls import Caller, Handler
 from tensord_server.rpc.clients import Clients
 from tensord_server.rpc.guard import check_limits
 from tensord_server.rpc.refusals import RefusalLog
-from tensord_server.store.prefix_usage import advice
+from tensord_server.sets.drafts.table import Drafts
+from tensord_server.spaces.usage import advice
 from tensord_server.store.resolver import outside_cluster
 from tensord_server.store.store import Store
 
@@ -41,6 +43,7 @@ class Service:
         self.store = store
         self.access = access
         self.clients = Clients()
+        self.drafts = Drafts(store)
         self._refusals = RefusalLog()
         self.problem = ""  # Why the server is unhealthy.
         self.notice = ""  # What a health check adds when it is not.
@@ -53,6 +56,7 @@ class Service:
         self._handlers: dict[str, Handler] = {
             "Hello": self._greet,
             "Snapshot": self._take_snapshot,
+            "BeginDraft": partial(version_handlers.begin_draft, self.drafts),
             "Map": admin_handlers.page_map,  # Python has its own `map` and `list`.
             "List": tensor_handlers.list_page,
         }

@@ -15,10 +15,10 @@ from tensord_server.crash_points import reach
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import Section, Target
+from tensord_server.persistence.memory_dir import MemoryDir
+from tensord_server.persistence.memory_dir.pins import CALLS, Client
 from tensord_server.rpc import clients
 from tensord_server.store.leases import GONE, Lease
-from tensord_server.store.memory_dir import MemoryDir
-from tensord_server.store.memory_dir.pins import CALLS, Client
 from tensord_server.store.store import Store
 
 _ABANDONED_CALLS = 4096  # How many are remembered, in case they have yet to make their pins.

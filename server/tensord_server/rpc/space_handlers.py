@@ -8,12 +8,13 @@ from tensord.errors import InvalidArgument
 from tensord.limits import MAX_CHILDREN
 from tensord.v1 import admin_service_pb2 as pb
 from tensord.v1.tensor_service_pb2 import TouchRequest, TouchResponse
+from tensord_server.calls import edits
 from tensord_server.catalog.names import check_prefix
 from tensord_server.memory.accounts import Policy
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
-from tensord_server.store import prefix_usage
-from tensord_server.store import spaces as policies
+from tensord_server.spaces import policies
+from tensord_server.spaces.usage import usage as usage_of
 from tensord_server.store.store import Store
 
 _DEFAULT_CHILDREN = 500
@@ -26,7 +27,7 @@ def usage(store: Store, request: pb.UsageRequest, caller: Caller) -> pb.UsageRes
     most = request.max_children if request.HasField("max_children") else _DEFAULT_CHILDREN
     if most > MAX_CHILDREN:
         raise InvalidArgument(f"{most} children are over the limit of {MAX_CHILDREN}")
-    found = prefix_usage.usage(store, prefix, caller.grant.roots(prefix), most)
+    found = usage_of(store, prefix, caller.grant.roots(prefix), most)
     prefixes, tensors, held, history, drafts, deleted, *_ = zip(
         found, *found.children.values(), strict=True
     )
@@ -64,6 +65,4 @@ def remove_space(
 
 
 def touch(store: Store, request: TouchRequest, caller: Caller) -> TouchResponse:
-    return TouchResponse(
-        touched=policies.touch(store, request.name, optional(request, "ttl_seconds"))
-    )
+    return TouchResponse(touched=edits.touch(store, request.name, optional(request, "ttl_seconds")))

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
 
@@ -12,14 +11,16 @@ from tensord.errors import InvalidArgument, PermissionDenied
 from tensord.v1 import local_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1.tensor_pb2 import TensorInfo
+from tensord_server.calls import appends, batches, edits, feeds, reads, writes
 from tensord_server.catalog.names import check_layout, check_prefix
 from tensord_server.ops.registry import write as write_operations
 from tensord_server.rpc import decode, encode
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
-from tensord_server.store import appends, batches, edits, feeds, reads, set_reads, sets, writes
-from tensord_server.store.reads import Readings
-from tensord_server.store.set_deltas import use_deltas
+from tensord_server.sets import publishing
+from tensord_server.sets import reads as set_reads
+from tensord_server.sets.deltas import send_deltas
+from tensord_server.store.readings import Readings
 from tensord_server.store.store import Store
 from tensord_server.tensors import geometry
 from tensord_server.tensors.tensor import DEFAULT_LAYOUT, Blank
@@ -109,7 +110,7 @@ def list_page(store: Store, request: pb.ListRequest, caller: Caller) -> pb.ListR
 def delete(store: Store, request: pb.DeleteRequest, caller: Caller) -> pb.DeleteResponse:
     if_revision = optional(request, "if_revision")
     if request.recursive:
-        return pb.DeleteResponse(deleted=sets.delete_all(store, request.name, if_revision))
+        return pb.DeleteResponse(deleted=publishing.delete_all(store, request.name, if_revision))
     feeds.delete(store, request.name, if_revision)
     return pb.DeleteResponse(deleted=1)
 
@@ -190,19 +191,20 @@ def rename(store: Store, request: pb.RenameRequest, caller: Caller) -> TensorInf
 def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.PublishResponse:
     members = decode.members(check_prefix(request.prefix), request)
     options = decode.publish_options(request)
-    return pb.PublishResponse(revision=sets.publish(store, members, caller.receive, options))
+    return pb.PublishResponse(revision=publishing.publish(store, members, caller.receive, options))
 
 
 def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Readings:
     known = request.known if request.known_instance in ("", store.instance) else {}
-    wanted = request.prefix, optional(request, "revision"), known, request.known_tags
-    with ExitStack() as cleanup:
-        readings = set_reads.fetch_all(store, caller.owner, *wanted, caller.is_there)
-        cleanup.enter_context(readings)
+    revision = optional(request, "revision")
+    version = set_reads.open_version(store, request.prefix, revision, caller.is_there, lasts=False)
+    with (
+        store.catalog.versions.releasing(version),
+        Readings(store, caller.owner).filling() as readings,
+    ):
+        set_reads.WholeRead(readings, version, known, request.known_tags).run()
         if request.deltas_from and caller.lane != "local":
-            prefix = check_prefix(request.prefix)
-            use_deltas(store, readings, prefix, request.deltas_from, request.known)
-        cleanup.pop_all()
+            send_deltas(store, readings, version, request.deltas_from, request.known)
     return readings
 
 

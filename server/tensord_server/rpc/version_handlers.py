@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from tensord._common import dtypes
@@ -13,23 +13,27 @@ from tensord.limits import MAX_INFOS
 from tensord.v1 import local_pb2
 from tensord.v1 import version_service_pb2 as pb
 from tensord.v1.tensor_service_pb2 import ListResponse, PublishResponse
-from tensord_server.catalog import Frozen
+from tensord_server.catalog import Version
 from tensord_server.catalog.names import check_prefix
 from tensord_server.rpc import decode, draft_parts, encode
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
-from tensord_server.store import sets, versions
-from tensord_server.store.attempts import Arrival
+from tensord_server.sets import history as set_history
+from tensord_server.sets import reads
+from tensord_server.sets.drafts.draft import Writer, open_drafts
+from tensord_server.sets.drafts.meeting import Terms
+from tensord_server.sets.drafts.table import Arrival, Drafts
 from tensord_server.store.leases import GONE, Lease
-from tensord_server.store.open_drafts import Terms, Writer
-from tensord_server.store.reads import Reading, Readings
+from tensord_server.store.readings import Reading, Readings
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import on_holder
 
 _CAUSE_CHARS = 300
 
 
-def begin_draft(store: Store, request: pb.BeginDraftRequest, caller: Caller) -> pb.Lease:
+def begin_draft(
+    table: Drafts, store: Store, request: pb.BeginDraftRequest, caller: Caller
+) -> pb.Lease:
     if request.set.members:
         raise InvalidArgument("a draft begins with no members; send them with PutDraft")
     terms = Terms(
@@ -43,8 +47,8 @@ def begin_draft(store: Store, request: pb.BeginDraftRequest, caller: Caller) -> 
         now = time.monotonic()
         process_age_s = optional(request, "process_age_seconds") or math.inf
         arrival = Arrival(request.rank, now - process_age_s, now - request.client_age_seconds)
-        writer = sets.begin_draft(store, terms, arrival, optional(request, "timeout_seconds"))
-        store.leases.attach(lease, writer, partial(writer.draft.abandon, writer))
+        writer = table.begin(terms, arrival, optional(request, "timeout_seconds"))
+        store.leases.attach(lease, writer, partial(writer.draft.abandon, writer.rank))
     return reply
 
 
@@ -86,7 +90,7 @@ def finish_draft(store: Store, request: pb.FinishDraftRequest, caller: Caller) -
 
 
 def drafts(store: Store, request: pb.DraftsRequest, caller: Caller) -> pb.DraftsResponse:
-    visible = (draft for draft in store.drafts if caller.grant.may_read(draft.terms.prefix))
+    visible = (draft for draft in open_drafts(store) if caller.grant.may_read(draft.terms.prefix))
     return pb.DraftsResponse(drafts=[asdict(draft.info()) for draft in visible])
 
 
@@ -94,10 +98,12 @@ def open_version(
     store: Store, request: pb.OpenVersionRequest, caller: Caller
 ) -> pb.OpenVersionResponse:
     with _granting(store, request.lease, caller) as (lease, reply):
-        wanted = request.prefix, optional(request, "revision")
-        with versions.frozen(store, *wanted, caller.is_there) as version:
-            store.catalog.reuse(version)
-            store.leases.attach(lease, version, lambda _: store.catalog.thaw(version))
+        versions, revision = store.catalog.versions, optional(request, "revision")
+        version = reads.open_version(store, request.prefix, revision, caller.is_there)
+        with versions.releasing(version):
+            store.leases.attach(
+                lease, versions.acquire(version), lambda _: versions.release(version)
+            )
             return pb.OpenVersionResponse(
                 lease=reply, revision=version.revision, attrs=version.attrs, page=_page(version, "")
             )
@@ -113,36 +119,36 @@ def read_version(store: Store, request: pb.ReadVersionRequest, caller: Caller) -
         raise InvalidArgument(f"a read of {count} parts is over the limit of {MAX_INFOS}")
     parts = [(p.key, decode.basic_index(p.index) if p.index else ()) for p in request.parts]
     with _reading(store, request.lease) as version:
-        return versions.read(store, caller.owner, version, parts)
+        return reads.read_parts(store, caller.owner, version, parts)
 
 
 def history(store: Store, request: pb.HistoryRequest, caller: Caller) -> pb.HistoryResponse:
     prefix = check_prefix(request.prefix)
     response, filled = pb.HistoryResponse(), 0
-    for version in versions.history(store, prefix, caller.is_there):
+    for version in set_history.history(store, prefix, caller.is_there):
         if filled > encode.PAGE_BYTES:
             response.next_page_token = response.versions[-1].revision
             break
         if not request.page_token or version.revision < request.page_token:
-            filled += response.versions.add(**asdict(version.info(prefix))).ByteSize()
+            filled += response.versions.add(**asdict(version.info())).ByteSize()
     return response
 
 
 def retained(store: Store, request: pb.RetainedRequest, caller: Caller) -> pb.RetainedResponse:
     response, filled, last = pb.RetainedResponse(), 0, request.page_token
-    for prefix, version in store.catalog.history():
-        if prefix > last and filled > encode.PAGE_BYTES:
+    for version in store.catalog.retained():
+        if (prefix := version.prefix) > last and filled > encode.PAGE_BYTES:
             response.next_page_token = last
             break
         if prefix > request.page_token and caller.grant.may_read(prefix):
-            info, last = version._replace(attrs={}).info(prefix), prefix
+            info, last = replace(version, attrs={}).info(), prefix
             filled += response.versions.add(**asdict(info)).ByteSize()
     return response
 
 
 def rollback(store: Store, request: pb.RollbackRequest, caller: Caller) -> PublishResponse:
     terms = request.prefix, request.revision, optional(request, "if_revision")
-    return PublishResponse(revision=versions.rollback(store, *terms, caller.is_there))
+    return PublishResponse(revision=set_history.rollback(store, *terms, caller.is_there))
 
 
 def renew_lease(store: Store, request: pb.RenewLeaseRequest, caller: Caller) -> pb.LeaseResponse:
@@ -165,21 +171,17 @@ def _granting(
 
 
 @contextmanager
-def _reading(store: Store, lease_id: bytes) -> Iterator[Frozen]:
-    """The version stays for the block, even if another call ends the lease."""
+def _reading(store: Store, lease_id: bytes) -> Iterator[Version]:
+    """Uses a lease's version for the block, even if another call ends the lease."""
     catalog = store.catalog
-    with store.leases.using(lease_id, Frozen) as (_, version):
+    with store.leases.using(lease_id, Version) as (_, version):
         with catalog.transaction():
             if not version.users:
                 raise Conflict(f"{version.label} has just been closed")
-            catalog.reuse(version)
-        try:
+            catalog.versions.acquire(version)
+        with catalog.versions.releasing(version):
             yield version
-        finally:
-            catalog.thaw(version)
 
 
-def _page(version: Frozen, after: str) -> ListResponse:
-    return encode.list_page(
-        map(encode.info, versions.listing(version, after, encode.PAGE_NAMES + 1))
-    )
+def _page(version: Version, after: str) -> ListResponse:
+    return encode.list_page(map(encode.info, reads.listing(version, after, encode.PAGE_NAMES + 1)))

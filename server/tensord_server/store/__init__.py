@@ -1,1 +1,1 @@
-"""Names, revisions, waits and expiry, and each call's effect on them. It knows no protobuf."""
+"""What every call works with: the store, its claims, leases and waits."""

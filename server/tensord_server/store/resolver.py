@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from tensord.errors import Unavailable
 from tensord_server.catalog import Version
 from tensord_server.defaults import NO_CLUSTER
-from tensord_server.store.members import Members
-from tensord_server.tensors.incoming import Receiver
 
 Wanted = Callable[[], bool]  # Whether the caller still waits.
 
@@ -61,8 +59,8 @@ class Resolver:
         """Where a publish with `replicas` would put its tensors, unless it is bound to fail."""
         raise outside_cluster()
 
-    def publish(self, members: Members, receiver: Receiver, options: PublishOptions) -> int:
-        """A publish with `replicas`."""
+    def commit(self, version: Version, options: PublishOptions) -> int:
+        """Publishes a version that the caller uses, with `replicas`."""
         raise outside_cluster()
 
     def options_of(self, prefix: str) -> PublishOptions | None:

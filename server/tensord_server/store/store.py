@@ -1,22 +1,20 @@
 """The store: a catalog of names over a pool of memory, and how a call claims what it works on."""
 
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from tensord.errors import Conflict
 from tensord_server.catalog import Catalog, Entry
+from tensord_server.catalog.names import parent, prefixes
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.holders import Claim, Holder, Pin
 from tensord_server.memory.pool import Pool, Scope
 from tensord_server.store.charges import Charges
-from tensord_server.store.durability import Durability
-from tensord_server.store.eviction import Evictor
 from tensord_server.store.expiry import Reaper
 from tensord_server.store.leases import Leases
-from tensord_server.store.open_drafts import OpenDrafts
-from tensord_server.store.resolver import NOTHING, Resolver
+from tensord_server.store.resolver import NOTHING, Resolver, Wanted
 from tensord_server.store.waits import Waits
 
 
@@ -38,18 +36,45 @@ class Store:
         backings: Mapping[str, Callable[[int], Backing]] | None = None,
     ) -> None:
         self.pool = Pool(capacities, disk_folder, backings)
-        self.durability = Durability()
         self.instance = secrets.token_hex(16)  # A revision means something only together with this.
         self.catalog = Catalog(self.pool, max_tensors)
         self.resolver = Resolver()
-        self.evictor = Evictor(self.pool, self.catalog, lambda: self.resolver)
         self.charges = Charges(self.pool.accounts, self.catalog)
         self.waits = Waits(self.catalog)
         self.index: Index | None = None
         self.direct_reads = 0  # Those that local clients have made with no round trip.
         self.leases = Leases()
-        self.drafts = OpenDrafts(self.pool, self.catalog)
+        self._spared: dict[Scope, tuple[set[str], set[str]]] = {}  # Roots, and the sets above.
         self._reaper = Reaper(self.catalog)
+
+    def request(
+        self,
+        payer: str | None = None,
+        is_wanted: Wanted = lambda: True,
+        *,
+        uses: Iterable[str] | None = None,
+        replaces: Iterable[str] = (),
+        overflow: bool = False,
+    ) -> Scope:
+        """Returns the scope of a call, which is charged to the space of the name `payer`.
+
+        While it lasts, nothing is evicted at, above or under a name that it `uses`, by default the
+        payer. Of the names that it `replaces` whole, only the sets above them are spared.
+        """
+        scope = Scope(self.pool, is_wanted, overflow=overflow, name=payer)
+        if self.pool.accounts.table:
+            roots = set(filter(None, [payer]) if uses is None else uses)
+            above = {p for name in {*roots, *map(parent, replaces)} for p in prefixes(name)}
+            self._spared[scope] = roots, above
+            scope.on_exit(lambda: self._spared.pop(scope))
+        return scope
+
+    def is_spared(self, name: str) -> bool:
+        """Says whether a call under way builds on this tensor or set."""
+        return any(
+            name in above or not roots.isdisjoint(prefixes(name))
+            for roots, above in list(self._spared.values())
+        )
 
     def claim(
         self,
@@ -95,7 +120,9 @@ class Store:
                 for name in alone:
                     if (holder := entries[name].holder) is not None:
                         exclusive.add(holder)
-                        if holder.digest:
+                        if any(
+                            version.is_sealed for version in self.catalog.versions.having(holder)
+                        ):
                             raise Conflict(
                                 f"{name!r} has the bytes of a cluster set, which cannot be "
                                 "changed; save a copy() under another name, and change that"
@@ -139,7 +166,6 @@ class Store:
     def end_waiting(self) -> None:
         """Ends the calls that wait for others, and refuses later ones."""
         self.waits.close()
-        self.drafts.close()
         self.leases.close()
 
     def close(self) -> None:

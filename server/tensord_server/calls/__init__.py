@@ -1,0 +1,1 @@
+"""The calls on names: feeds, reads, edits, writes and appends."""

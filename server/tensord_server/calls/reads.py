@@ -1,0 +1,94 @@
+"""The calls that read names: their values, expressions of them, and their meta."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from tensord.errors import NotFound
+from tensord_server.catalog import Entry, Status
+from tensord_server.catalog.names import check_prefix, span
+from tensord_server.memory.holders import Owner
+from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
+from tensord_server.ops.program import Evaluation, Program
+from tensord_server.store.readings import Reading, Readings
+from tensord_server.store.resolver import Wanted
+from tensord_server.store.store import Store
+from tensord_server.tensors.tensor import Tensor
+
+
+def fetch(
+    store: Store, owner: Owner, name: str, is_wanted: Wanted, *, with_status: bool = False
+) -> Readings:
+    readings = Readings(store, owner)
+    with Scope(store.pool, is_wanted, overflow=True) as scope:
+        entry = store.claim_names(scope, (name,))[name]
+        if with_status:
+            readings.status = Status(name, entry, entry.revision)
+        reading = Reading(entry.allocated(name))
+        holder = reading.tensor.holder
+        reading.revision = 0 if holder.mappings or holder.read_only_refs else entry.revision
+        readings.items.append(reading)
+        readings.read(scope, ((reading, name),))
+    return readings
+
+
+@packs_if_need_be
+def evaluate(
+    store: Store,
+    owner: Owner,
+    program: Program,
+    is_wanted: Callable[[], bool],
+    may_write: Callable[[str], bool],
+) -> Readings:
+    """It is charged by its first operand's name, and evicts there if the caller could delete."""
+    readings = Readings(store, owner)
+    used = program.names()
+    with store.request(next(iter(used), ""), is_wanted, uses=used, overflow=True) as scope:
+        scope.uncharged_bytes = UNCHARGED_SCRATCH_BYTES
+        scope.may_evict = scope.account is None or may_write(scope.name or "")
+        stored = operands(store.claim_names(scope, used))
+        evaluation = Evaluation(program, scope, stored)
+        evaluation.run()
+        names = {tensor.holder: name for name, tensor in stored.items()}
+        readings.items = [Reading(result) for result in evaluation.results()]
+        readings.read(scope, [(r, names.get(r.tensor.holder, "")) for r in readings.items])
+    return readings
+
+
+def operands(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
+    return {name: entry.allocated(name) for name, entry in entries.items()}
+
+
+def stat(store: Store, names: Sequence[str]) -> list[Status]:
+    """All of one moment."""
+    catalog = store.catalog
+
+    def status(name: str) -> Status:
+        for version in absent:
+            is_own = name in catalog and not catalog.version_at(version.prefix)
+            if name.startswith(f"{version.prefix}/") and not is_own:
+                if (entry := version.members.get(name)) is None:
+                    raise NotFound(
+                        f"no tensor is named {name!r}; list {version.prefix!r} to see them"
+                    )
+                return Status(name, entry, entry.revision)
+        return catalog.status(name)
+
+    with store.resolver.describing(names) as absent, catalog.transaction():
+        return [status(name) for name in names]
+
+
+def listing(store: Store, prefix: str, after: str, count: int) -> list[Status]:
+    """The first `count` names that the prefix covers and that sort after `after`."""
+    catalog, prefix = store.catalog, prefix and check_prefix(prefix)
+    low, high = span(prefix)
+    low = max(low, after + "\0")
+    with store.resolver.describing_under(prefix) as absent, catalog.transaction():
+        itself, names = catalog.find(prefix), catalog.between(low, high, count)
+        for version in absent:
+            names = version.members.between(low, high)
+            if prefix != version.prefix:  # A tensor of the set's very name is this server's own.
+                itself = version.members.get(prefix)
+        first = [(prefix, itself)] if itself and prefix > after else []
+        items = itertools.islice(itertools.chain(first, names.items()), count)
+        return [Status(name, entry, entry.revision) for name, entry in items]

@@ -1,0 +1,1 @@
+"""The calls on sets: building a version, publishing it, reading it and going back to it."""

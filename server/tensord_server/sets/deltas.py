@@ -1,0 +1,92 @@
+"""Makes the deltas between two versions, for the servers that pull one and for remote readers."""
+
+import logging
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from tensord._common.digests import digest
+from tensord.errors import NotFound
+from tensord_server.catalog import Version
+from tensord_server.memory.transfer import outlets
+from tensord_server.sets.claims import claimed
+from tensord_server.store.readings import Readings
+from tensord_server.store.store import Store
+from tensord_server.tensors.deltas import MIN_BYTES, Deltas, can_be_base, pair_of
+
+_SLICE_KEYS = 512  # Claimed at once for a reader.
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def making(
+    store: Store,
+    deltas: Deltas,
+    base: Version,
+    target: Version,
+    keys: Collection[str] | None = None,
+) -> Iterator[None]:
+    """Makes the deltas that are worth it during the block, and waits for them at its end.
+
+    The caller uses both versions until the block begins. Each delta can be taken once it is made.
+    """
+    with ExitStack() as claims:
+        olds, news = claims.enter_context(claimed(store, base, target, keys=keys))
+        firsts = {new.holder: (key, new) for key, new in reversed(news.items())}
+        make = deltas.plan(
+            {
+                key: pair_of(old, new.holder.block)
+                for key, new in reversed(firsts.values())
+                if (old := olds.get(key)) and old.holder is not new.holder and can_be_base(old, new)
+                if new.is_row_major and not (new.geometry.offset or new.holder.mappings)
+            }
+        )
+        held = claims.pop_all()
+
+    def run() -> None:
+        with held:
+            try:
+                make()
+            except Exception:
+                log.exception("making deltas failed, so whole tensors are sent")
+
+    thread = threading.Thread(target=run, name="tensord-deltas")
+    try:
+        thread.start()
+    except RuntimeError:
+        run()
+    try:
+        yield
+    finally:
+        if thread.ident:
+            thread.join()
+
+
+def send_deltas(
+    store: Store, readings: Readings, target: Version, since: int, known: Collection[str]
+) -> None:
+    """Turns readings into deltas from the version at `since`, of which the reader has those keys.
+
+    They are made for the first reader that asks, and kept with that older version for the others.
+    """
+    catalog = store.catalog
+    large = (x for x in readings.items if x.pin and x.pin.block.holder and x.nbytes >= MIN_BYTES)
+    if not (wanted := {x.key: x for x in large if x.key in known}) or since == target.revision:
+        return
+    with suppress(NotFound), catalog.versions.releasing(catalog.open(target.prefix, since)) as base:
+        with catalog.transaction():
+            if base.deltas_to is None or base.deltas_to.revision != target.revision:
+                base.deltas_to = Deltas(store.pool, target.revision)
+            deltas = base.deltas_to
+        with deltas.making:
+            keys = [key for key in wanted if key not in deltas.digests]
+            for start in range(0, len(keys), _SLICE_KEYS):
+                with making(store, deltas, base, target, some := keys[start:][:_SLICE_KEYS]):
+                    for key in some:
+                        x, pin = wanted[key].tensor, wanted[key].pin
+                        arrays = outlets(pin.block, x.nbytes) if pin and deltas.get(key) else None
+                        deltas.digests[key] = digest(x.dtype, x.shape, arrays) if arrays else b""
+        for key, reading in wanted.items():
+            if frames := deltas.get(key):
+                reading.send_as(frames, deltas.digests[key])

@@ -1,0 +1,1 @@
+"""Versions that several writers build over many calls."""

@@ -1,0 +1,1 @@
+"""Spaces and their eviction, and the reports of who holds the memory."""

@@ -1,0 +1,181 @@
+"""The deltas that turn one version's tensors into another's: making, keeping and applying them.
+
+They only save time, so they lie in a cache. Whoever finds none takes the whole tensor.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensord._common import deltas as codec
+from tensord._common.dtypes import Array
+from tensord._common.parallel import run_all, threads_for_coding
+from tensord_server.memory.blocks import Block
+from tensord_server.memory.pool import Pool
+from tensord_server.tensors.incoming import Incoming
+from tensord_server.tensors.tensor import Tensor
+
+MIN_BYTES = 16 << 10  # A smaller tensor crosses even 1 Gbit/s faster than it is encoded.
+MAX_SIZE = 1 / 2  # Of a delta, beside its tensor.
+
+_MAX_CHANGED = 1 / 3  # Of the elements in the sample.
+_SAMPLE_RUNS, _RUN_BYTES = 8, 1024
+_OVERHEAD_BYTES = 200  # Of a frame on the heap.
+
+Frames = Sequence[Any]  # Buffers, which end to end are one delta.
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A dense tensor's bytes in two versions. The caller keeps both blocks as they are."""
+
+    old: Block
+    new: Block
+    nbytes: int
+    width: int
+
+    def window(self, start: int, length: int) -> tuple[Array, Array]:
+        old, new = self.old, self.new
+        return (
+            old.backing.window(old.offset + start, length),
+            new.backing.window(new.offset + start, length),
+        )
+
+    def is_worth_a_delta(self) -> bool:
+        stride = self.nbytes // _SAMPLE_RUNS // _RUN_BYTES * _RUN_BYTES
+        runs = (self.window(run * stride, _RUN_BYTES) for run in range(_SAMPLE_RUNS))
+        old, new = (np.concatenate(side).view(f"u{self.width}") for side in zip(*runs, strict=True))
+        return bool(np.count_nonzero(old != new) <= _MAX_CHANGED * len(old))
+
+
+def can_be_base(old: Tensor, new: Tensor | Incoming) -> bool:
+    return (
+        new.nbytes >= MIN_BYTES
+        and (old.dtype, old.shape) == (new.dtype, new.shape)
+        and not old.dtype.is_string
+        and old.is_whole
+    )
+
+
+def pair_of(old: Tensor, new: Block) -> Pair:
+    """Pairs a claimed tensor with the block of one that it `can_be_base` of."""
+    return Pair(old.holder.block, new, old.nbytes, codec.width_of(old.dtype))
+
+
+@dataclass(slots=True)
+class _Progress:
+    frames: list[bytes]
+    missing: int
+    nbytes: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Deltas:
+    """The deltas from one version to another, by key. Some may still be in the making."""
+
+    def __init__(self, pool: Pool, revision: int = 0) -> None:
+        # For a client: the version that they lead to, and the digest of each key that was tried.
+        self.revision = revision
+        self.digests: dict[str, bytes] = {}
+        self.making = threading.Lock()
+        self._cache = pool.heap.caches.new()
+        self._changed = threading.Condition()
+        self._pending: dict[str, _Progress] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._pending or len(self._cache))
+
+    def is_pending(self, key: str) -> bool:
+        return key in self._pending
+
+    def get(self, key: str) -> Frames | None:
+        """Returns a delta, after a wait if it is being made."""
+        with self._changed:
+            self._changed.wait_for(lambda: key not in self._pending)
+        frames: Frames | None = self._cache.get(key)
+        return frames
+
+    def put(self, key: str, frames: Frames) -> bool:
+        """Keeps a delta. Returns False if there is no room."""
+        return self._cache.put(key, frames, sum(len(one) + _OVERHEAD_BYTES for one in frames))
+
+    def remove(self, key: str) -> None:
+        self._cache.remove(key)
+
+    def drop(self) -> None:
+        """Drops all deltas, and ends their making."""
+        self._cache.drop()
+
+    def plan(self, pairs: Mapping[str, Pair]) -> Callable[[], None]:
+        """Samples the pairs. The function that it returns makes the deltas, and must be called."""
+        chosen = {key: pair for key, pair in pairs.items() if pair.is_worth_a_delta()}
+        jobs: list[Callable[[], None]] = []
+        for key, pair in chosen.items():
+            windows = codec.windows(pair.nbytes)
+            self._pending[key] = _Progress([b""] * len(windows), len(windows))
+            jobs += (partial(self._encode, key, pair, *one) for one in enumerate(windows))
+
+        def make() -> None:
+            try:
+                run_all(jobs, threads_for_coding(sum(pair.nbytes for pair in chosen.values())))
+            finally:
+                self._settle(chosen)
+
+        return make
+
+    def _encode(self, key: str, pair: Pair, number: int, window: tuple[int, int]) -> None:
+        if (progress := self._pending.get(key)) is None or self._cache.is_dropped:
+            return
+        frame = codec.encode(*pair.window(*window), pair.width)
+        with progress.lock:
+            if key not in self._pending:
+                return
+            progress.frames[number] = frame
+            progress.missing -= 1
+            progress.nbytes += len(frame)
+            # It counts against the capacity as it grows.
+            nbytes = progress.nbytes + _OVERHEAD_BYTES * len(progress.frames)
+            is_small = progress.nbytes <= MAX_SIZE * pair.nbytes
+            if not (
+                is_small and self._cache.put(key, progress.frames, nbytes) and progress.missing
+            ):
+                self._settle([key], is_whole=is_small)
+
+    def _settle(self, keys: Iterable[str], *, is_whole: bool = False) -> None:
+        with self._changed:
+            for key in keys:
+                if key in self._pending and not is_whole:
+                    self._cache.remove(key)
+                self._pending.pop(key, None)
+            self._changed.notify_all()
+
+
+def patch_all(patches: Mapping[str, tuple[Pair, Array]]) -> set[str]:
+    """Fills each pair's new block from its delta. Returns the keys of those that are malformed."""
+    bad: set[str] = set()
+
+    def patch(key: str, pair: Pair, frame: memoryview, start: int, length: int) -> None:
+        old, new = pair.old, pair.new
+        try:
+            with new.backing.new_window(new.offset + start, length) as target:
+                source = old.backing.window(old.offset + start, length)
+                codec.decode(frame, source, target, pair.width)
+        except codec.BadDelta:
+            bad.add(key)
+
+    def jobs() -> Iterator[Callable[[], None]]:
+        for key, (pair, delta) in patches.items():
+            try:
+                frames = codec.frames(delta, pair.nbytes, pair.width)
+            except codec.BadDelta:
+                bad.add(key)
+                continue
+            for frame, window in zip(frames, codec.windows(pair.nbytes), strict=True):
+                yield partial(patch, key, pair, frame, *window)
+
+    run_all(list(jobs()), threads_for_coding(sum(pair.nbytes for pair, _ in patches.values())))
+    return bad
