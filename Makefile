@@ -27,8 +27,8 @@ TORCH ?= torch==2.13.0
 test-torch:
 	mkdir -p build
 	$(MAKE) test ARGS="--list-skipped build/skipped $(ARGS)"
-	$(MAKE) test VENV=.venv-torch EXTRAS=dev PINS="$(TORCH) transformers accelerate peft" \
-		ARGS="$$(xargs < build/skipped)"
+	[ ! -s build/skipped ] || $(MAKE) test VENV=.venv-torch EXTRAS=dev \
+		PINS="$(TORCH) transformers accelerate peft" ARGS="$$(xargs < build/skipped)"
 
 # Today's code beside the first release's, which it takes from git history.
 test-released: install

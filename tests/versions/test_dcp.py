@@ -71,7 +71,7 @@ def test_a_killed_job_resumes_on_any_number_of_ranks(store, launch):
     assert torch.equal(model(PROMPT).logits, store.fetch("logits/4", framework="torch"))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="this PyTorch cannot cut a tensor with no collective")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this PyTorch has no src_data_rank")
 def test_every_placement_of_a_dtensor_gives_torchs_own_boxes(store):
     import torch.distributed as dist
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
