@@ -153,7 +153,8 @@ def test_a_replaced_version_is_not_dropped_under_a_call(cluster, monkeypatch):
     def overtaken(*arguments):
         revisions.append(publisher.store.publish("a/m", weights(2, 8), replicas=1))
         until(lambda: reader.server._store.catalog.shared["a/m"] == revisions[0])
-        until(lambda: reader.server._node.replicas._unread._waiters)
+        until(lambda: reader.metric("pull_failures_total"))
+        assert reader.server._store.catalog.version_at("a/m")
         return fetch_all(*arguments)
 
     with monkeypatch.context() as patch:

@@ -198,4 +198,7 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
     assert version.startswith(stored.pop("origin"))
     assert json.loads(stored.pop("gaps")) == [[0, revision]]
     assert stored == {"clock": str(revision), f"marks/{version}/{member.address}": "held"}
-    assert f'["versions",[["a/m","{version}"]]]' in (tmp_path / "manifest").read_text().splitlines()
+    assert (
+        f'{{"sets":{{"a/m":[{revision},null,{{}},"{version}",1,[]]}}}}'
+        in (tmp_path / "manifest").read_text().splitlines()
+    )

@@ -1,10 +1,9 @@
 """The catalog as the store sees it: transactions, followers, and opening a version."""
 
 import math
-from contextlib import suppress
 from operator import attrgetter
 
-from tensord.errors import Conflict, NotFound
+from tensord.errors import NotFound
 from tensord_server.catalog.changes import Change, Follower
 from tensord_server.catalog.lookups import Lookups
 from tensord_server.catalog.rewrites import Expiry
@@ -64,9 +63,9 @@ class Catalog(Lookups):
         with self.lock:
             due = self.prefixes.due(now)
         for prefix in due:
-            with self.transaction() as transaction, suppress(Conflict):  # It has a cluster set.
+            with self.transaction() as transaction:
                 if (record := self.record(prefix)) and (record.expires or math.inf) <= now:
-                    transaction.drop_all(prefix, itself=False)
+                    transaction.expire_set(prefix)
         (expiry := Expiry(now)).over(self.under("").leaves)
         with self.transaction() as transaction:
             transaction.expire(expiry)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from tensord.errors import Conflict
 from tensord_server.catalog.changes import Change, Contents
 from tensord_server.catalog.entries import Entry, Status
 from tensord_server.catalog.leaves import Leaf, Names
@@ -230,21 +231,25 @@ class Transaction:
 
     def expire(self, expiry: Expiry) -> None:
         table, prefixes = self._catalog.table, self._catalog.prefixes
-        outcome, due = expiry.over(table.leaves), prefixes.due(expiry.now)
-        gone, scopes = Names(outcome.removed), list(due)
-        if not (gone or due):
+        if not (gone := Names((outcome := expiry.over(table.leaves)).removed)):
             return
         # Of the prefixes that are now empty, only those with a record need anything done.
         known = [p for p in prefixes.known_among(expiry.prefixes) if gone.between(*span(p))]
-        change = Change(prefixes=scopes, removed=gone.leaves, expired=expiry.now)
-        texts = [*due, *known, *outcome.losers]
-        revision = self._begin(change, 0, -gone.heap_bytes, texts, dict.fromkeys(due))
-        if gone:
-            table.replace(outcome.low, outcome.high, outcome.leaves)
-            scopes.append(common_parent(gone.leaves[0].first, gone.leaves[-1].last))
-            prefixes.note_removal(outcome.losers.union(known), revision)
-        prefixes.note_removal(due, revision, of_names=False)
+        scope = common_parent(gone.leaves[0].first, gone.leaves[-1].last)
+        change = Change(prefixes=[scope], removed=gone.leaves, expired=expiry.now)
+        revision = self._begin(change, 0, -gone.heap_bytes, losers := outcome.losers.union(known))
+        table.replace(outcome.low, outcome.high, outcome.leaves)
+        prefixes.note_removal(losers, revision)
         self._end(change)
+
+    def expire_set(self, prefix: str) -> None:
+        """Removes a set with all under it, or only its record if a cluster set lies inside."""
+        try:
+            self.drop_all(prefix, itself=False)
+        except Conflict:
+            revision = self._begin(change := Change(prefixes=[prefix]), sets={prefix: None})
+            self._catalog.prefixes.note_removal([prefix], revision, of_names=False)
+            self._end(change)
 
     def _rebind(
         self, name: str, entry: Entry, sources: Collection[str], renamed: Sequence[str]

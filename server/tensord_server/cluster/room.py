@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 
 from tensord_server.catalog import Version
+from tensord_server.catalog.names import overlap
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
@@ -33,9 +34,11 @@ def shed(
     deadline = time.monotonic() + place.room_wait_s
     while lack := Scope(store.pool, name=prefix).shortfall(place, nbytes):
         with catalog.transaction():
-            older = catalog.older(prefix)
-            shown = catalog.under(prefix) if catalog.version_at(prefix) else None
-        gains = _gains(older, set(shown.holders()) if shown else set(), reused)
+            own = [catalog.versions.find(prefix, at) for at in catalog.revisions(prefix)]
+            read = [
+                x for x in catalog.versions if x.users > (x in own) and overlap(prefix, x.prefix)
+            ]
+        gains, older = _gains(own, read, reused), catalog.older(prefix)
         freed = 0
         for count, gain in enumerate(gains[: len(older) + bool(record.revision)], 1):
             if (freed := freed + gain) >= lack:
@@ -46,17 +49,18 @@ def shed(
                 if count > len(older):
                     replicas.drop_replaced(prefix)
                 return catalog.older(prefix) != older or not catalog.version_at(prefix)
-        if shown is None or time.monotonic() >= deadline:  # Until then, readers may let go.
+        if not own or time.monotonic() >= deadline:  # Until then, readers may let go.
             break
         time.sleep(_RETRY_S)
     return False
 
 
-def _gains(older: Sequence[Version], shown: set[Holder], reused: Collection[Holder]) -> list[int]:
+def _gains(
+    own: Sequence[Version | None], read: list[Version], reused: Collection[Holder]
+) -> list[int]:
     """Returns the bytes that each version's end frees, oldest first, once the older have gone."""
-    staying, gains = set(reused), []
-    staying.update(holder for one in older if one.users > 1 for holder in one.members.holders())
-    for holders in (shown, *(set(one.members.holders()) for one in older)):
+    staying, gains = {*reused, *(holder for one in read for holder in one.members.holders())}, []
+    for holders in (set(one.members.holders()) for one in own if one):
         gains.append(sum(h.block.size for h in holders - staying if not h.block.pins))
         staying |= holders
     return gains[::-1]

@@ -6,7 +6,6 @@ others, and nothing is evicted under it.
 
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,10 +14,11 @@ from typing import Any, NamedTuple
 from tensord._common.sizes import format_size, format_sizes
 from tensord.errors import OutOfMemory
 from tensord_server.memory.blocks import Block
+from tensord_server.memory.ladder import make_room
 from tensord_server.untracked import untrack
 
 # A cache may be full of other requests' bytes, which it can evict as soon as they have a name.
-_CACHE_WAIT_S, _RETRY_S = 0.25, 0.01
+_CACHE_WAIT_S = 0.25
 _SHARD_BITS = 18  # As in a `HolderMap`, and for its reasons.
 _EMPTY: dict[int, Any] = {}
 
@@ -41,7 +41,7 @@ class Account:
     refusals: int = 0
 
     def chain(self) -> Iterator["Account"]:
-        """Itself and the spaces above it, as far as they still exist."""
+        """Yields this space and those above it, as far as they still exist."""
         account: Account | None = self
         while account is not None:
             if not account.is_removed:
@@ -86,14 +86,14 @@ class Accounts:
         self._charges: dict[int, dict[int, tuple[Account, int]]] = {}  # By the block's id.
 
     def of(self, name: str) -> Account | None:
-        """The nearest space that covers a name."""
+        """Returns the nearest space that covers a name."""
         table = self.table
         while (account := table.get(name)) is None and name and table:
             name = name.rpartition("/")[0]
         return account
 
     def set(self, prefix: str, policy: Policy | None) -> None:
-        """None removes the space. A new one has no charges until it is given some to `adopt`."""
+        """Sets a space's policy, or with None removes it. A new one has no charges yet."""
         with self._lock:
             table, self.is_used = dict(self.table), True
             if policy is not None:
@@ -135,36 +135,47 @@ class Accounts:
         They must fit the quotas `among` the spaces of its chain, by default all of them. A trial
         only refuses what could not be taken, and neither charges nor evicts.
         """
-        deadline = None
-        while True:
+        spaces, full = list(account.chain() if among is None else among), list[Account]()
+
+        def attempt() -> bool | None:
             self.catch_up()
             with self._lock:
-                for full in (account.chain() if among is None else among) if nbytes else ():
-                    quota = full.policy.quota_bytes
-                    if quota is not None and (free := quota - full.charged_bytes) < nbytes:
-                        break
-                else:
-                    return None if is_trial else self._add(account, nbytes)
-            self.check_fits(account, nbytes)
-            if is_trial and self.can_evict(full, nbytes - free):
-                return None
-            if may_evict and not is_trial and self.evict(full, nbytes - free, nbytes - free):
-                continue
-            deadline = deadline or time.monotonic() + _CACHE_WAIT_S
-            if not (evicts := full.policy.evicts and may_evict) or time.monotonic() >= deadline:
-                needed, left, whole = format_sizes(nbytes, max(0, free), quota)
-                problem = f"needs {needed} but {left} of its quota of {whole} are free"
-                raise self._refusal(
-                    full, problem + ", and the rest is in use or has a name elsewhere" * evicts
-                )
-            time.sleep(_RETRY_S)
+                full[:] = [space for space in spaces if nbytes and space.free_bytes < nbytes]
+                if not (full or is_trial):
+                    self._add(account, nbytes)
+            if full:
+                self.check_fits(account, nbytes)
+            return not full or (is_trial and self.can_evict(full[0], lack())) or None
+
+        def lack() -> int:
+            return max(1, nbytes - int(min(nbytes, full[0].free_bytes)))
+
+        def refusal() -> OverQuota:
+            policy = full[0].policy
+            needed, left, whole = format_sizes(
+                nbytes, max(0, nbytes - lack()), policy.quota_bytes or 0
+            )
+            rest = ", and the rest is in use or has a name elsewhere" * (
+                policy.evicts and may_evict
+            )
+            return self._refusal(
+                full[0], f"needs {needed} but {left} of its quota of {whole} are free{rest}"
+            )
+
+        if not attempt():
+            rungs = (
+                [lambda: self.evict(full[0], lack(), lack())] if may_evict and not is_trial else []
+            )
+            make_room(
+                attempt, rungs, _CACHE_WAIT_S * (may_evict and full[0].policy.evicts), refusal
+            )
 
     def give_back(self, account: Account, nbytes: int) -> None:
         with self._lock:
             self._add(account, -nbytes)
 
     def repay(self, account: Account, nbytes: int) -> None:
-        """As `give_back` for a finalizer, which may take no lock. `catch_up` does the rest."""
+        """Queues bytes for `catch_up` to give back, since a finalizer may take no lock."""
         self._repaid.append((account, nbytes))
 
     def catch_up(self) -> None:
@@ -186,49 +197,27 @@ class Accounts:
     def adopt(self, named: Iterable[tuple[str, Any]]) -> None:
         """Charges holders that were made before their names' spaces, even past the quotas."""
         for name, holder in named:
-            with self._lock:
-                block = holder and holder.block
-                if block and block.holder is holder and (account := self.of(name)):
-                    shard = self._shard(block)
-                    old, nbytes = shard.get(id(block), (None, holder.nbytes))
-                    payer = next(old.chain(), None) if old else None
-                    if payer is None or (payer is not account and payer in account.chain()):
-                        if payer is not None:
-                            self._add(payer, -nbytes)
-                        self._add(account, nbytes)
-                        untrack(charge := (account, nbytes))
-                        shard[id(block)] = charge
+            if holder and (account := self.of(name)):
+                payer = self.payer_of(holder.block)
+                if payer is None or (payer is not account and payer in account.chain()):
+                    self.move(holder, account)
+
+    def move(self, holder: Any, account: Account | None, taken_bytes: int = 0) -> None:
+        """Charges a live holder to that space alone, even past the quota. Some may be paid for."""
+        with self._lock:
+            if (block := holder.block).holder is holder:
+                self._settle(block)
+                if account is not None:
+                    self._add(account, holder.nbytes - taken_bytes)
+                    untrack(charge := (account, holder.nbytes))
+                    self._shard(block)[id(block)] = charge
 
     def payer_of(self, block: Block) -> Account | None:
         charge = self._charges.get(id(block) >> _SHARD_BITS, _EMPTY).get(id(block))
         return charge and next(charge[0].chain(), None)
 
-    def move(self, holder: Any, account: Account | None) -> None:
-        """Charges a live holder to that space in place of its present one, even past the quota."""
-        with self._lock:
-            if (block := holder.block).holder is holder:
-                if old := self._shard(block).pop(id(block), None):
-                    self._add(old[0], -old[1])
-                if account is not None:
-                    self._add(account, holder.nbytes)
-                    self._shard(block)[id(block)] = account, holder.nbytes
-
-    def paid_by(self, account: Account | None, block: Block) -> int:
-        """What that very space is charged for the block."""
-        charge = self._charges.get(id(block) >> _SHARD_BITS, _EMPTY).get(id(block))
-        return charge[1] if charge and next(charge[0].chain(), None) is account else 0
-
-    def reassign(self, account: Account | None, holder: Any, taken_bytes: int) -> None:
-        """Has a holder that has grown count against that space alone, for those bytes too."""
-        with self._lock:
-            if old := self._shard(holder.block).pop(id(holder.block), None):
-                self._add(old[0], -old[1])
-            if account is not None:
-                self._add(account, holder.nbytes - taken_bytes)
-                self._shard(holder.block)[id(holder.block)] = account, holder.nbytes
-
     def transfer(self, source: Block, target: Block) -> None:
-        """A holder has moved from one block to another."""
+        """Moves a charge along with a holder, from one block to another."""
         if self.is_used:
             with self._lock:
                 if id(source) in (old := self._shard(source)):  # noqa: SIM102
@@ -236,14 +225,17 @@ class Accounts:
                         new[id(target)] = old.pop(id(source))
 
     def settle(self, blocks: Iterable[Block]) -> None:
-        """These are being freed."""
+        """Ends the charges of blocks that are being freed."""
         with self._lock:
-            for key in map(id, blocks):
-                if charge := self._charges.get(key >> _SHARD_BITS, _EMPTY).pop(key, None):
-                    self._add(charge[0], -charge[1])
+            for block in blocks:
+                self._settle(block)
+
+    def _settle(self, block: Block) -> None:
+        if charge := self._charges.get(id(block) >> _SHARD_BITS, _EMPTY).pop(id(block), None):
+            self._add(charge[0], -charge[1])
 
     def charge_of(self, block: Block, account: Account) -> int:
-        """What freeing the block would take off that space."""
+        """Returns what freeing the block would take off that space."""
         charge = self._charges.get(id(block) >> _SHARD_BITS, _EMPTY).get(id(block))
         return charge[1] if charge and account in charge[0].chain() else 0
 

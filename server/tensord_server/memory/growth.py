@@ -37,14 +37,17 @@ def growing(scope: Scope, holder: Holder, nbytes: int) -> Iterator[Callable[[], 
     """
     pool, place = scope.pool, _place_of(scope.pool, holder)
     make_way(scope, holder, nbytes)
-    taken = nbytes - pool.accounts.paid_by(scope.account, holder.block)
+    payer = pool.accounts.payer_of(holder.block)
+    taken = nbytes - (
+        pool.accounts.charge_of(holder.block, payer) if payer and payer is scope.account else 0
+    )
     account = scope.take(place, taken)
 
     def finish() -> None:
         nonlocal taken
         pool.ledger.grow(holder, nbytes)
         if pool.accounts.is_used:
-            pool.accounts.reassign(account, holder, taken)
+            pool.accounts.move(holder, account, taken)
         taken = 0
 
     try:

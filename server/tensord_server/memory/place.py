@@ -8,7 +8,6 @@ import bisect
 import functools
 import itertools
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,6 +26,7 @@ from tensord_server.memory.blocks import Block
 from tensord_server.memory.caches import Caches
 from tensord_server.memory.compaction import Compaction
 from tensord_server.memory.holders import Holder, Ledger, Pin
+from tensord_server.memory.ladder import make_room
 from tensord_server.memory.ranges import Range
 from tensord_server.memory.rescue import prepare_rescue
 from tensord_server.memory.rooms import MIGRATION_PAGES, GrowingAllocator
@@ -89,7 +89,7 @@ class Place:
         self._starved = False  # A request is compacting: the pages that it frees are its own.
 
     def allocate(self, nbytes: int, *, wait: bool = True) -> Holder:
-        """A holder of unwritten bytes, which the caller has alone."""
+        """Returns a holder of unwritten bytes, which the caller has alone."""
         allocator = self.allocator
         self.check_fits(nbytes)
         try:
@@ -104,7 +104,7 @@ class Place:
         return self._ledger.adopt(block, nbytes)
 
     def allocate_all(self, sizes: Sequence[int]) -> Iterator[list[Holder]]:
-        """As `allocate` for each size. It yields the holders in order, some at a time."""
+        """Allocates for each size, and yields the holders in order, some at a time."""
         allocator, start = self.allocator, 0
         aligned = {nbytes: allocator.aligned(nbytes) for nbytes in set(sizes)}
         while start < len(sizes):
@@ -160,10 +160,9 @@ class Place:
         weakref.finalize(owner, self.allocator.repay, nbytes).atexit = False
 
     def check_free(self, nbytes: int) -> None:
-        """For a caller that holds a lock, and so cannot make room. It then lends by force."""
-        while nbytes > self.free_bytes:
-            if not self.caches.drop_one():
-                raise self._out_of_memory(nbytes, "")
+        """Refuses bytes that are not free. It never waits, so its caller may hold a lock."""
+        refusal = functools.partial(self._out_of_memory, nbytes, "")
+        make_room(lambda: nbytes <= self.free_bytes or None, [self.caches.drop_one], 0, refusal)
 
     def shortfall(self, nbytes: int) -> int:
         """Returns how many of these bytes would find no room, even after eviction and spill."""
@@ -175,11 +174,8 @@ class Place:
     def check_reachable(self, nbytes: int) -> None:
         """Refuses bytes for which no eviction or spill could make room. It evicts nothing."""
         self.check_fits(nbytes)
-        deadline = time.monotonic() + self.room_wait_s
-        while self.shortfall(nbytes):
-            if time.monotonic() >= deadline:
-                raise self._out_of_memory(nbytes, "")
-            self.allocator.wait_for_free(_RETRY_S)
+        refusal = functools.partial(self._out_of_memory, nbytes, "")
+        make_room(lambda: not self.shortfall(nbytes) or None, (), self.room_wait_s, refusal)
 
     def check_fits(self, nbytes: int) -> None:
         """Refuses at once what no amount of freeing could make room for."""
@@ -191,7 +187,7 @@ class Place:
             )
 
     def set_capacity(self, capacity_bytes: int) -> None:
-        """Requests go on meanwhile. A smaller capacity holds from when the rest fits it."""
+        """Changes the capacity while requests go on. A smaller one holds once the rest fits it."""
         allocator = self.allocator
         check_capacity(self.name, capacity_bytes, allocator.page_bytes)
         capacity_bytes -= capacity_bytes % allocator.page_bytes
@@ -278,7 +274,7 @@ class Place:
         self._compact_for(lambda: None, waste)
 
     def pins(self, after: int = 0, count: int | None = None) -> list[Pin]:
-        """Oldest first: up to `count` of those whose id is above `after`."""
+        """Returns pins, oldest first: up to `count` of those whose id is above `after`."""
         pins = self._ledger.pins()
         later = itertools.islice(pins, bisect.bisect(pins, after, key=attrgetter("id")), None)
         mine = (pin for pin in later if pin.block.allocator is self.allocator)
@@ -320,31 +316,38 @@ class Place:
         *,
         wait: bool = True,
     ) -> T:
-        allocator = self.allocator
-        deadline = None
-        spill_failure = "Nothing more can be spilled to disk" if self.disk else ""
-        while True:
-            while not self._starved:
-                if (result := attempt(nbytes)) is not None:
-                    return result
-                if not (allocator.release(shortfall(nbytes)) or self.caches.drop_one()):
-                    break
+        allocator, found = self.allocator, list[T]()  # Compact makes its own attempts.
+        failure = ["Nothing more can be spilled to disk" if self.disk else ""]
+
+        def give_way() -> bool:
             try:
-                if self._give_way(nbytes):
-                    continue
+                return self._give_way(nbytes)
             except OutOfMemory as error:
-                spill_failure = f"A spill failed: {error}"
-            if nbytes <= self.free_bytes:
-                result = self._compact_for(lambda: attempt(nbytes), lambda: shortfall(nbytes))
-                if result is not None:
-                    return result
-                if self._evict_past_pins(lack := shortfall(nbytes), lack):
-                    continue
-            # The clock starts after the first round, which may have moved a great deal.
-            deadline = deadline or time.monotonic() + self.room_wait_s
-            if time.monotonic() >= deadline or not wait:
-                raise self._out_of_memory(nbytes, spill_failure)
-            allocator.wait_for_free(_RETRY_S)
+                failure[0] = f"A spill failed: {error}"
+                return False
+
+        def compact() -> bool:
+            if nbytes > self.free_bytes:
+                return False
+            found.extend(
+                filter(
+                    None, [self._compact_for(lambda: attempt(nbytes), lambda: shortfall(nbytes))]
+                )
+            )
+            return bool(found) or self._evict_past_pins(lack := shortfall(nbytes), lack)
+
+        return make_room(
+            lambda: found[0] if found else None if self._starved else attempt(nbytes),
+            [
+                lambda: not self._starved and allocator.release(shortfall(nbytes)),
+                lambda: not self._starved and self.caches.drop_one(),
+                give_way,
+                compact,
+            ],
+            self.room_wait_s * wait,
+            lambda: self._out_of_memory(nbytes, failure[0]),
+            lambda _: allocator.wait_for_free(_RETRY_S),
+        )
 
     def _compact_for(
         self, attempt: Callable[[], T | None], shortfall: Callable[[], int]
@@ -384,7 +387,7 @@ class Place:
         return is_evicted or self.spill(self, wanted, needed)
 
     def _evict_past_pins(self, wanted: int, needed: int) -> bool:
-        """For a packed place. What lies on a page that a pin keeps would free nothing."""
+        """Evicts from a packed place, but not what lies on pages that pins keep anyway."""
         page, pinned = self.allocator.page_bytes, functools.cache(self._pinned_pages)
 
         def gain(holder: Holder) -> int:
@@ -398,7 +401,7 @@ class Place:
         return holder.block.size if holder.block.allocator is self.allocator else 0
 
     def _pinned_pages(self) -> Counter[int]:
-        """By their numbers, the bytes that are pinned on each."""
+        """Returns the bytes that are pinned on each page, by its number."""
         ranges = ((b.offset, b.offset + b.size) for b in {pin.block for pin in self.pins()})
         return _bytes_by_page(ranges, self.allocator.page_bytes)
 

@@ -117,14 +117,14 @@ class Scope:
         overflow: bool = False,
         name: str | None = None,
     ) -> None:
-        """With `overflow`, what finds no room on a host place starts out spilled, if it can.
+        """Charges new holders and loans to the space of `name`.
 
-        Its holders and loans are charged to the space of `name`.
+        With `overflow`, what finds no room on a host place starts out spilled, if it can.
         """
         self.pool = pool
         self.name = name
         self.may_evict = True  # From that space, to stay within its quota.
-        self.uncharged_bytes = 0  # It may still take so many for free. No name may get them.
+        self.uncharged_bytes = 0  # Scratch that is exempt from the quota. Never give it a name.
         self._spaces = pool.accounts.table
         self.is_wanted = is_wanted
         self._last_steps: list[Callable[[], object]] = []
@@ -155,7 +155,7 @@ class Scope:
         self.on_exit(lambda: context.__exit__(None, None, None))
 
     def checkpoint(self) -> None:
-        """Long work calls this between its steps. It raises once nobody waits for the result."""
+        """Raises once nobody waits for the result. Long work calls it between its steps."""
         if (now := time.monotonic()) >= self._next_check:
             if self._next_check and not self.is_wanted():
                 raise Unavailable("the caller has gone, or the server is stopping")
@@ -176,7 +176,7 @@ class Scope:
         return holder
 
     def allocate_all(self, place: str, sizes: Sequence[int]) -> Iterator[list[Holder]]:
-        """As `allocate` for each size. It yields the holders in order, some at a time."""
+        """Allocates for each size, and yields the holders in order, some at a time."""
         if self._disk is not None:
             yield from ([self.allocate(place, nbytes)] for nbytes in sizes)
             return
@@ -214,10 +214,10 @@ class Scope:
         accounts, lack = self.pool.accounts, home.shortfall(nbytes)
         accounts.catch_up()
         for space in account.chain() if (account := self.account) else ():
-            quota = space.policy.quota_bytes
-            over = 0 if quota is None else space.charged_bytes + nbytes - quota
-            if over > lack and not accounts.can_evict(space, over):
-                lack = over
+            if (over := nbytes - space.free_bytes) > lack and not accounts.can_evict(
+                space, int(over)
+            ):
+                lack = int(over)
         return lack
 
     def expect(self, needs: Iterable[tuple[str, str, int]]) -> None:
@@ -307,20 +307,18 @@ class Scope:
             self.pool.ledger.unclaim(claim.shared, claim.exclusive)
 
     def relocate(self, holder: Holder, place: str) -> None:
-        """Moves a holder that this scope has alone to a copy. Readers keep the old block."""
-        copy = self.allocate(place, holder.nbytes)
-        copy_block(copy.block, holder.block, holder.nbytes)
-        holder.place = copy.place
-        self.pool.ledger.swap(holder, copy)
+        """Moves a holder that this scope has alone to a copy. Readers keep the old block.
 
-    def _relocate_uncharged(self, holder: Holder) -> None:
-        """Moves the charge along, since no space pays for a block that only the server keeps."""
-        name, self.name = self.name, None
+        If no client does, the holder's charge moves along and nothing more is charged.
+        """
+        name, is_read = self.name, not self.pool.ledger.has_only_own_pins(holder.block)
         try:
-            copy = self.allocate(holder.place, holder.nbytes)
+            self.name = name if is_read else None
+            copy = self.allocate(place, holder.nbytes)
         finally:
             self.name = name
         copy_block(copy.block, holder.block, holder.nbytes)
+        holder.place = copy.place
         self.pool.ledger.swap(holder, copy)
         self.pool.accounts.transfer(copy.block, holder.block)
 
@@ -332,10 +330,7 @@ class Scope:
         if not holder.block.pins or holder.mappings:
             return
         try:
-            if self.pool.ledger.has_only_own_pins(holder.block):
-                self._relocate_uncharged(holder)
-            else:
-                self.relocate(holder, holder.place)
+            self.relocate(holder, holder.place)
         except OutOfMemory as error:
             if not holder.block.pins:  # They ended during the wait for room.
                 return

@@ -16,8 +16,7 @@ from tensord_server.persistence.memory_dir.folder import (
 )
 from tensord_server.persistence.memory_dir.journal import replay
 from tensord_server.persistence.memory_dir.pins import is_locked, listed_pins
-
-_PAGE_BYTES = 2 << 20
+from tensord_server.persistence.memory_dir.survey import whole_pages
 
 
 def free(path: str | os.PathLike[str]) -> tuple[int, int]:
@@ -64,11 +63,4 @@ def _pinned(folder: Folder) -> list[tuple[int, int]] | None:
     if not folder.has(PINS):
         return None
     alive = {lock for lock in {pin.lock for pin in pins} if is_locked(folder, lock)}
-    runs: list[tuple[int, int]] = []
-    for start, end in sorted((p.offset, p.offset + p.size) for p in pins if p.lock in alive):
-        start, end = start - start % _PAGE_BYTES, end + -end % _PAGE_BYTES
-        if runs and start <= runs[-1][1]:
-            start, reached = runs.pop()
-            end = max(end, reached)
-        runs.append((start, end))
-    return runs
+    return whole_pages((p.offset, p.offset + p.size) for p in pins if p.lock in alive)

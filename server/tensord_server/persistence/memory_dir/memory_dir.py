@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensord._common.mapping import HUGE_PAGE_BYTES
 from tensord._common.places import parse_place
 from tensord._common.revision_table import TABLE_BYTES
 from tensord._common.sizes import format_size, parse_size
@@ -33,7 +32,7 @@ from tensord_server.persistence.memory_dir.losses import Losses, remove_lost
 from tensord_server.persistence.memory_dir.pins import Pins
 from tensord_server.persistence.memory_dir.recorder import JournalRecorder
 from tensord_server.persistence.memory_dir.slides import Slide, Slider
-from tensord_server.persistence.memory_dir.survey import Survey, check_fit, survey
+from tensord_server.persistence.memory_dir.survey import Survey, check_fit, survey, whole_pages
 from tensord_server.persistence.memory_dir.writes import Writes
 from tensord_server.persistence.records import Record, encode
 from tensord_server.persistence.replay import State
@@ -161,10 +160,8 @@ class MemoryDir(Witness):
         return {**self._folder.files, self.path / JOURNAL: self._recorder.journal_fd}
 
     def _note_pins(self) -> None:
-        cpu, page = self._store.pool.place("cpu"), HUGE_PAGE_BYTES
-        blocks = {pin.block for pin in cpu.pins()}
-        ends = ((block.offset, block.offset + block.size) for block in blocks)
-        self._pinned = sorted({(at - at % page, end + -end % page) for at, end in ends})
+        blocks = {pin.block for pin in self._store.pool.place("cpu").pins()}
+        self._pinned = whole_pages((block.offset, block.offset + block.size) for block in blocks)
 
     def _rescue(self) -> None:
         if missing := rescue.missing(files := self._files()):

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,7 +111,7 @@ def check_fit(folder: Folder, found: Survey, capacities: Mapping[str, int], most
         if blocks and (not file or folder.size(file) < blocks[-1][1]):
             raise folder.refusal(file, "it is missing or truncated")
         page = HUGE_PAGE_BYTES
-        pages = _joined([(start - start % page, end + -end % page) for start, end in blocks])
+        pages = whole_pages(blocks)
         reserved, allocated = (sum(end - start for start, end in x) for x in (pages, blocks))
         capacity = capacities.get(name, 0) // page * page
         if allocated > capacity or reserved > capacity + OVERSHOOT_PAGES * page:
@@ -148,6 +148,12 @@ def _lies_within(meta: Blank, view: View, nbytes: int) -> bool:
     except InvalidArgument:
         return 0 in meta.shape and min(meta.shape) == 0
     return room <= nbytes
+
+
+def whole_pages(ranges: Iterable[Range]) -> list[Range]:
+    """Returns the runs of pages that some ranges touch, in order."""
+    page = HUGE_PAGE_BYTES
+    return _joined(sorted((start - start % page, end + -end % page) for start, end in ranges))
 
 
 def _joined(ranges: list[Range]) -> list[Range]:
