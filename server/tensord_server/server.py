@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class _Options:
-    """Those of `Server`, checked."""
+    """The options of `Server`, checked."""
 
     places: Mapping[str, int | str]
     listen: str

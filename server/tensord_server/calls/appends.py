@@ -93,7 +93,7 @@ def _reserving(store: Store, parts: Sequence[Feed], is_wanted: Wanted) -> Iterat
 
 @packs_if_need_be
 def _reserve(store: Store, name: str, rows: Incoming | None, is_wanted: Wanted) -> None:
-    """With no rows, it gives back what has been reserved and not used."""
+    """Reserves a table's memory for some rows, or with none gives back what was not used."""
     with Scope(store.pool, is_wanted, name=name) as scope:
         if isinstance(x := store.claim_names(scope, [name], alone=[name])[name].tensor, Tensor):
             growth.reserve(scope, x.holder, added_bytes(x, rows) if rows else 0)
@@ -111,7 +111,7 @@ def _target(store: Store, part: Feed) -> Tensor | Blank:
 
 
 def _need(x: Tensor | Blank, part: Feed) -> int:
-    """The size for which its holder lacks a room, or 0."""
+    """Returns the size for which its holder lacks a room, or 0."""
     if isinstance(x, Blank) or not (more := added_bytes(x, part.value)):
         return 0
     return x.holder.nbytes + more if growth.lacks_room(x.holder, x.holder.nbytes + more) else 0
@@ -133,7 +133,7 @@ def _make_way(store: Store, parts: Sequence[Feed], is_wanted: Wanted) -> None:
 
 @packs_if_need_be
 def _try_append(store: Store, rows: dict[str, Tensor], is_wanted: Wanted) -> list[Appended] | None:
-    """None if a name was bound anew or retained meanwhile, in which case nothing has changed."""
+    """Appends, or changes nothing and returns None if a name has changed meanwhile."""
     catalog = store.catalog
     with Scope(store.pool, is_wanted) as scope, ExitStack() as stack:
         entries = store.claim_names(scope, rows, alone=rows)
@@ -176,7 +176,7 @@ def _try_append(store: Store, rows: dict[str, Tensor], is_wanted: Wanted) -> lis
 
 
 def _no_rows(name: str, x: Tensor | Blank, rows: Tensor) -> Tensor:
-    """An empty list has no dtype or width of its own."""
+    """Gives an empty list of rows the table's dtype and width."""
     if x.dtype.is_string:
         raise InvalidArgument(f"{name!r} holds {x.dtype}, and only a dense tensor can have a LoD")
     if -1 in x.shape[1:]:
@@ -185,7 +185,7 @@ def _no_rows(name: str, x: Tensor | Blank, rows: Tensor) -> Tensor:
 
 
 def _allocated(scope: Scope, x: Tensor | Blank, rows: Tensor) -> Tensor:
-    """A tensor with no memory has no rows yet."""
+    """Returns the table, or one with no rows if it has no memory yet."""
     return (
         x if isinstance(x, Tensor) else zeros(scope, replace(x, shape=(0, *rows.shape[1:]), lod=()))
     )

@@ -46,7 +46,7 @@ def feed_many(
 
 
 def _commit(store: Store, version: Version) -> int | None:
-    """None if one of the names was declared meanwhile, and nothing has changed."""
+    """Binds the names, or returns None if one of them was declared meanwhile."""
     catalog, merge = store.catalog, Merge(version)
     runs = catalog.runs(merge.names)
     if declarations := Names([run.leaf for run in runs]).declarations():
@@ -61,7 +61,7 @@ def _commit(store: Store, version: Version) -> int | None:
 
 
 def fetch_many(store: Store, owner: Owner, names: Sequence[str], is_wanted: Wanted) -> Readings:
-    """Each reading says which of the names it is for. Small values of one form come stacked."""
+    """Reads many names. Each reading lists those it is for, and small equal ones are stacked."""
     readings = Readings(store, owner)
     with Scope(store.pool, is_wanted, overflow=True) as scope:
         scope.enter(store.resolver.holding(names, is_wanted))
@@ -90,7 +90,7 @@ def fetch_many(store: Store, owner: Owner, names: Sequence[str], is_wanted: Want
 
 
 def _claim(store: Store, scope: Scope, names: Sequence[str]) -> list[tuple[Entry, Holder | None]]:
-    """Each name's row, of one moment. As a rule none is being written, or is spilled."""
+    """Claims the names' holders and returns their rows, quickly if none is busy or spilled."""
     ledger = store.pool.ledger
     with store.catalog.transaction():
         rows = store.catalog.rows(names)

@@ -56,7 +56,7 @@ def _edit(
 
 
 def _successor(entry: Entry, tensor: Tensor | Blank) -> Entry:
-    """A change of meta that breaks a declaration is deliberate, so it replaces the declaration."""
+    """Returns a name's next entry. New meta that breaks its declaration replaces that."""
     declared = entry.declared
     if declared is not None and not declared.admits(tensor.dtype, tensor.shape):
         declared = replace(declared, dtype=tensor.dtype, shape=tensor.shape)
@@ -94,7 +94,7 @@ def resize(store: Store, name: str, dims: Sequence[int]) -> Status:
 
 
 def _grown(work: Workspace, old: Tensor, new: Tensor) -> Tensor:
-    """A tensor of the new shape: the old elements, and then zeros or empty strings."""
+    """Returns a tensor of the new shape: the old elements, and then zeros or empty strings."""
     if isinstance(old, DenseTensor):
         grown = work.empty(new.shape, old.dtype)
         copy_range(grown.holder.block, 0, old.holder.block, old.geometry.offset, old.nbytes)
@@ -219,7 +219,7 @@ def save(
     is_wanted: Callable[[], bool],
     may_alias: Callable[[str], bool],
 ) -> Status:
-    """A view of a name that it may not alias is copied, since a write would reach that name."""
+    """Binds an expression's result. A view of a name that it may not alias is copied."""
     catalog = store.catalog
     catalog.check_changeable(name)
     check_revision(check_name(name), catalog.name_revision(name), if_revision)

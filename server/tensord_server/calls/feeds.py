@@ -28,7 +28,7 @@ class Feed:
 def check_target(
     catalog: Catalog, name: str, value: Tensor | Incoming, if_revision: int | None
 ) -> Entry | None:
-    """The name's entry, if it has one, once the value is seen to be allowed in its place."""
+    """Returns the name's entry, if it has one, or refuses the value in its place."""
     entry = catalog.find(name)
     if if_revision is not None:
         check_revision(name, entry.revision if entry else 0, if_revision)

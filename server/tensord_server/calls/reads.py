@@ -40,7 +40,7 @@ def evaluate(
     is_wanted: Callable[[], bool],
     may_write: Callable[[str], bool],
 ) -> Readings:
-    """It is charged by its first operand's name, and evicts there if the caller could delete."""
+    """Reads an expression's results. Its first operand's space pays for the temporaries."""
     readings = Readings(store, owner)
     used = program.names()
     with store.request(next(iter(used), ""), is_wanted, uses=used, overflow=True) as scope:
@@ -60,7 +60,7 @@ def operands(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
 
 
 def stat(store: Store, names: Sequence[str]) -> list[Status]:
-    """All of one moment."""
+    """Returns the names' entries, all of one moment."""
     catalog = store.catalog
 
     def status(name: str) -> Status:
@@ -79,7 +79,7 @@ def stat(store: Store, names: Sequence[str]) -> list[Status]:
 
 
 def listing(store: Store, prefix: str, after: str, count: int) -> list[Status]:
-    """The first `count` names that the prefix covers and that sort after `after`."""
+    """Returns the first `count` names that the prefix covers and that sort after `after`."""
     catalog, prefix = store.catalog, prefix and check_prefix(prefix)
     low, high = span(prefix)
     low = max(low, after + "\0")

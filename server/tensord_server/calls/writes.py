@@ -61,7 +61,7 @@ def _try_write(
     if_revision: int | None,
     is_wanted: Callable[[], bool],
 ) -> Status | None:
-    """None if the name was bound anew or opened meanwhile, in which case nothing has changed."""
+    """Writes, or changes nothing and returns None if the name has changed meanwhile."""
     catalog = store.catalog
     with Scope(store.pool, is_wanted, overflow=True, name=name) as scope:
         entries = store.claim_names(scope, [name, *program.names()], alone=(name,))

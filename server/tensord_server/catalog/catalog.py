@@ -49,8 +49,9 @@ class Catalog(Lookups):
             news = [prefix for prefix, _ in shared.items() ^ self.shared.items()]
             self.shared = shared
             self.revision = max([self.revision, *shared.values()])  # A wait may return any.
-            for follower in self.followers if news else ():
-                follower(Change(prefixes=news, revision=self.revision))
+            if news:
+                for follower in self.followers:
+                    follower(Change(prefixes=news, revision=self.revision))
 
     def next_expiry(self) -> float:
         """Returns the next deadline on the monotonic clock, from a look at every leaf."""

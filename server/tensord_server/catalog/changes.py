@@ -15,7 +15,7 @@ from tensord_server.memory.pool import Scope
 
 @dataclass(slots=True)
 class Change:
-    """All that one commit changes. A name that is bound anew is in both `added` and `removed`."""
+    """The record of one commit. A name that is bound anew is in both `added` and `removed`."""
 
     names: Sequence[str] = ()  # The single names that it concerns.
     prefixes: Sequence[str] = ()  # Anything at or under these may have changed.

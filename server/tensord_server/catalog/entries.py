@@ -23,7 +23,7 @@ class Binding:
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """It never changes once committed. A name that is bound anew gets another `binding`."""
+    """What a name is bound to. Once committed it never changes, and a new one takes its place."""
 
     tensor: Tensor | Blank
     declared: Blank | None = None
@@ -49,7 +49,7 @@ class Entry:
         return self.tensor
 
     def on(self, holder: Holder | None) -> "Entry":
-        """The same meta on that holder. So one entry can be stored for many names."""
+        """Returns the same meta on that holder, so that one entry can serve many names."""
         tensor = self.tensor
         if holder is None or isinstance(tensor, Blank) or tensor.holder is holder:
             return self

@@ -70,7 +70,7 @@ class Leaf:
 
     @staticmethod
     def single(name: str, entry: Entry) -> "Leaf":
-        """For a change record, which needs no summary."""
+        """Returns a leaf of one name for a change record, with no summary."""
         return Leaf(f"\n{name}\n", (entry,), (entry.holder,))
 
     def __len__(self) -> int:
@@ -98,11 +98,11 @@ class Leaf:
         return self.entries[at].on(self.holders[at])
 
     def state(self) -> tuple[object, ...]:
-        """Work that was done on a leaf holds for any with the same text and state."""
+        """Returns what must be equal, beside the text, for work on one leaf to hold for another."""
         return self.entries, self.holders, self.latest, self.aliased
 
     def between(self, low: str, high: str | None) -> "Leaf | None":
-        """The names from `low` on and below `high`, if there are any."""
+        """Returns the names from `low` on and below `high`, if there are any."""
         last = self.last
         if last < low or (low <= self.first and (high is None or last < high)):
             return None if last < low else self
@@ -151,7 +151,7 @@ class Leaf:
         return leaf.untracked()
 
     def are_small(self, after: "Leaf") -> bool:
-        """Whether two neighbours should be joined."""
+        """Says whether two neighbours should be joined."""
         return len(self.entries) + len(after.entries) <= LEAF_NAMES // 2
 
     def joined(self, after: "Leaf") -> "Leaf":
@@ -197,7 +197,7 @@ class Names:
 
     @staticmethod
     def of(rows: Iterable[Row], aliased: Collection[Holder] = (), count: int = 0) -> "Names":
-        """From rows in the order of their names. Given their count, it makes even leaves."""
+        """Makes leaves of rows that are sorted by name, and even ones if it has their count."""
         size = math.ceil(count / math.ceil(count / LEAF_NAMES)) if count else LEAF_NAMES
         remaining, leaves = iter(rows), []
         while batch := list(itertools.islice(remaining, size)):
@@ -221,7 +221,7 @@ class Names:
         return ((name, entry.on(holder)) for name, entry, holder in self.rows())
 
     def holders(self) -> Iterator[Holder]:
-        """One for each name that has memory."""
+        """Yields the holder of each name that has memory."""
         return (holder for leaf in self.leaves for holder in leaf.holders if holder is not None)
 
     def distinct_holders(self) -> Iterator[Holder]:
@@ -251,7 +251,7 @@ class Names:
         return _NONE.union(*filter(None, map(attrgetter("aliased"), self.leaves)))
 
     def revision(self) -> int:
-        """The highest that one of the names has now."""
+        """Returns the highest revision that one of the names has now."""
         latest: int = max(map(attrgetter("latest"), self.leaves), default=0)
         aliased = itertools.chain.from_iterable(map(attrgetter("aliased"), self.leaves))
         return max(latest, max(map(_revision, aliased), default=0))
@@ -263,8 +263,9 @@ class Names:
 
 def trimmed(leaves: list[Leaf], low: str, high: str | None) -> list[Leaf]:
     """Cuts what lies outside the bounds off the first and the last leaf."""
-    for end in sorted({0, len(leaves) - 1}, reverse=True) if leaves else ():
-        leaves[end : end + 1] = filter(None, [leaves[end].between(low, high)])
+    if leaves:
+        for end in sorted({0, len(leaves) - 1}, reverse=True):
+            leaves[end : end + 1] = filter(None, [leaves[end].between(low, high)])
     return leaves
 
 

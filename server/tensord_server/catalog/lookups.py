@@ -45,7 +45,7 @@ class Lookups:
         return self.table.count
 
     def count_all(self) -> int:
-        """The names, the sets, and the members of their older versions."""
+        """Counts the names, the sets, and the members of their older versions."""
         return self.table.count + len(self.prefixes.sets) + self.older_names
 
     def __contains__(self, name: str) -> bool:
@@ -63,7 +63,7 @@ class Lookups:
         raise NotFound(f"no tensor is named {name!r}; list the store to see its names")
 
     def rows(self, names: Sequence[str]) -> list[tuple[Entry, Holder | None]]:
-        """As `get` for each, but an entry may be another name's; see `Entry.on`."""
+        """Returns each name's entry and holder. The entry may be another name's; see `Entry.on`."""
         with self.lock:
             rows = self.table.rows(names)
             if None in rows:
@@ -71,12 +71,12 @@ class Lookups:
             return rows  # type: ignore[return-value]
 
     def runs(self, names: Sequence[str]) -> list[Run]:
-        """The leaves in which some sorted names belong. An empty catalog has none."""
+        """Returns the leaves in which some sorted names belong. An empty catalog has none."""
         with self.lock:
             return self.table.runs(names)
 
     def still_has(self, name: str, entry: Entry) -> bool:
-        """Whether the name has not been bound anew, or unbound, since it had that entry."""
+        """Says whether the name has not been bound anew, or unbound, since it had that entry."""
         found = self.find(name)
         return found is not None and found.binding is entry.binding
 
@@ -86,12 +86,12 @@ class Lookups:
             return Status(name, entry, entry.revision)
 
     def under(self, prefix: str) -> Names:
-        """The names below a prefix. The empty prefix is above all names."""
+        """Returns the names below a prefix. The empty prefix is above all names."""
         with self.lock:
             return self.table.between(*span(prefix))
 
     def covered(self, prefix: str) -> Names:
-        """`under`, and the tensor that has the prefix itself for a name."""
+        """Returns the names under a prefix, and the tensor that has the prefix for its name."""
         with self.lock:
             itself = self.table.between(prefix, prefix + "\0") if prefix in self else Names()
             return (
@@ -101,11 +101,10 @@ class Lookups:
             )
 
     def set_over(self, prefix: str) -> str | None:
-        """The outermost set that is this prefix, or covers it."""
-        sets, found = self.prefixes.sets, None
-        for above in prefixes(prefix) if sets else ():
-            found = above if above in sets else found
-        return found
+        """Returns the outermost set that is this prefix, or covers it."""
+        if not (sets := self.prefixes.sets):
+            return None
+        return min((above for above in prefixes(prefix) if above in sets), key=len, default=None)
 
     def timed_set_over(self, prefix: str) -> str | None:
         """Returns the outermost set with a deadline that is this prefix, or covers it."""
@@ -115,7 +114,7 @@ class Lookups:
         return next((above for above, record in records if record and record.expires), None)
 
     def sets_at(self, prefix: str) -> list[str]:
-        """Those that the prefix covers."""
+        """Returns the sets that the prefix covers."""
         with self.lock:
             return [prefix] * (prefix in self.prefixes.sets) + self.prefixes.sets_under(prefix)
 
@@ -124,7 +123,7 @@ class Lookups:
             return self.table.first_between(*span(prefix))
 
     def between(self, low: str, high: str | None, most: int) -> Names:
-        """The first `most` names from `low` on and below `high`, and perhaps some more."""
+        """Returns the first `most` names from `low` on and below `high`, and perhaps some more."""
         with self.lock:
             return self.table.between(low, high, most)
 
@@ -168,28 +167,31 @@ class Lookups:
         return entry.revision if entry else 0
 
     def set_revision(self, prefix: str, names: Names | None = None) -> int:
-        """The revision of the latest change below a prefix, or 0. A caller may have its `names`."""
+        """Returns the revision of the latest change below a prefix, or 0.
+
+        `names` are those there.
+        """
         with self.lock:
             names = self.under(prefix) if names is None else names
             return max(self.prefixes.revision(prefix), names.revision())
 
     def latest_revision(self, name: str) -> int:
-        """The revision of the latest change at or below a name. 0 if there is nothing."""
+        """Returns the revision of the latest change at or below a name. 0 if there is nothing."""
         with self.lock:
             return max(self.name_revision(name), self.set_revision(name))
 
     def shared_over(self, prefix: str) -> str | None:
-        """The prefix of the cluster set that is this prefix, or covers it."""
+        """Returns the prefix of the cluster set that is this prefix, or covers it."""
         shared = self.shared
         return next((above for above in prefixes(prefix) if above in shared), None)
 
     def version_at(self, prefix: str) -> str:
-        """The version of the cluster set that is bound at this very prefix, if one is."""
+        """Returns the version of the cluster set that is bound at this very prefix, if one is."""
         record = self.record(prefix)
         return record.version if record else ""
 
     def own_name_under(self, prefix: str) -> str | None:
-        """A name of this server's own that lies where a cluster set belongs, and keeps it out."""
+        """Returns a name of this server's own that is in the way of a cluster set."""
         with self.lock:
             return None if self.version_at(prefix) else self.first_under(prefix)
 
@@ -221,7 +223,7 @@ class Lookups:
             )
 
     def contents(self) -> Contents:
-        """It copies the list of leaves, and the sets' records."""
+        """Returns all of the catalog, for which it copies the list of leaves and the sets."""
         with self.lock:
             sets = dict(dict.items(self.prefixes.sets))  # In any order, which is far faster.
             removals = dict(dict.items(self.prefixes.removals))

@@ -18,7 +18,7 @@ _PREFIX_BYTES = 160  # What the catalog may keep for a prefix, besides its text.
 
 
 def heap_bytes(*names: str) -> int:
-    """What long or deep names count against the capacity. Their prefixes may get records too."""
+    """Returns what long or deep names, with their prefixes, count against the capacity."""
     total = 0
     for name in names:
         if len(name) > _UNCOUNTED_CHARS or name.count("/") >= _UNCOUNTED_SEGMENTS:
@@ -50,7 +50,7 @@ def check_names(names: Sequence[str]) -> None:
 
 
 def check_prefix(prefix: str) -> str:
-    """A name, which may be written with a slash at its end."""
+    """Returns a valid prefix without the slash that it may have at its end."""
     return check_name(prefix.removesuffix("/"))
 
 
@@ -63,7 +63,10 @@ def check_layout(layout: str) -> str:
 
 
 def sort_order(names: Sequence[str]) -> Sequence[int]:
-    """The positions of the names, in their order. Arrow sorts many, since it drops the GIL."""
+    """Returns the positions of the names, in their order.
+
+    Arrow sorts many, since it drops the GIL.
+    """
     if len(names) <= _SORTED_AT_ONCE:
         return sorted(range(len(names)), key=names.__getitem__)
     heap = pa.system_memory_pool()  # Arrow's own would keep megabytes for each thread.
@@ -75,19 +78,19 @@ def sort_order(names: Sequence[str]) -> Sequence[int]:
 
 
 def prefixes(name: str) -> Iterator[str]:
-    """The prefixes that cover a name, from the name itself upwards."""
+    """Yields the prefixes that cover a name, from the name itself upwards."""
     while name:
         yield name
         name = name.rpartition("/")[0]
 
 
 def covers(prefix: str, name: str) -> bool:
-    """The empty prefix covers all."""
+    """Says whether a name is the prefix or lies under it. The empty prefix covers all."""
     return not prefix or name == prefix or name.startswith(f"{prefix}/")
 
 
 def overlap(first: str, second: str) -> bool:
-    """Whether one of two prefixes covers the other. The empty one covers all."""
+    """Says whether one of two prefixes covers the other. The empty one covers all."""
     return covers(first, second) or covers(second, first)
 
 
@@ -96,10 +99,10 @@ def parent(name: str) -> str:
 
 
 def common_parent(first: str, last: str) -> str:
-    """The longest prefix under which both names lie, and so all that sort between them."""
+    """Returns the longest prefix under which both names lie, and so all that sort between them."""
     return next((above for above in prefixes(parent(first)) if last.startswith(f"{above}/")), "")
 
 
 def span(prefix: str) -> tuple[str, str | None]:
-    """The names under a prefix sort between these two, since "0" follows "/". None is the end."""
+    """Returns the bounds of the names under a prefix, as "0" follows "/". None is the end."""
     return (prefix + "/", prefix + "0") if prefix else ("", None)

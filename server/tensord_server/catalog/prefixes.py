@@ -71,7 +71,7 @@ class Prefixes:
             self.removals.pop(nested, None)
 
     def note_removal(self, parents: Iterable[str], revision: int, *, of_names: bool = True) -> None:
-        """A prefix that loses anything has changed, and a set that loses its last name is gone."""
+        """Raises the revisions above removed names, and drops each set that has lost its last."""
         for prefix in sorted({p for name in parents for p in prefixes(name)}, reverse=True):
             self.changed_removals.add(prefix)
             has_names = self._table.first_between(*span(prefix)) is not None

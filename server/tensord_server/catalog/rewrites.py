@@ -60,7 +60,7 @@ class Merge:
         self._memory = _Memory()
 
     def over(self, present: Names) -> Outcome:
-        """`present` is all that lies under the prefix."""
+        """Works out the merge into all the names that lie under the prefix now."""
         outcome, names, leaves = Outcome(*span(self.version.prefix)), self.names, present.leaves
         if not (names and leaves):
             outcome.leaves = [*leaves, *self.version.members.leaves]
@@ -83,7 +83,7 @@ class Merge:
         return outcome
 
     def among(self, runs: Sequence[Run]) -> list[tuple[int, Outcome]]:
-        """For names that lie anywhere: what becomes of the leaf at each of these positions."""
+        """Works out what becomes of each run's leaf, for names that lie anywhere."""
         return [
             (at, self._memory.of(leaf, (start, end), partial(self._rewrite, leaf, start, end)))
             for at, leaf, start, end in runs

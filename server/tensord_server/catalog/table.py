@@ -10,7 +10,7 @@ from tensord_server.memory.holders import Holder
 
 
 class Run(NamedTuple):
-    """Those of some sorted names, from `start` to `end`, that belong in the leaf at `position`."""
+    """A slice of some sorted names, which belongs in the leaf at `position`."""
 
     position: int
     leaf: Leaf
@@ -32,7 +32,7 @@ class Table:
         return None if at is None else self.leaves[index].entry(at)
 
     def rows(self, names: Sequence[str]) -> list[tuple[Entry, Holder | None] | None]:
-        """The entry may be another name's; see `Entry.on`."""
+        """Returns each name's entry and holder, or None. The entry may be another name's."""
         leaves, firsts, positions, rows = self.leaves, self._firsts, dict[str, int](), []
         leaf = last = None
         for name in names:
@@ -65,7 +65,7 @@ class Table:
             self._splice(position, position + 1, leaves)
 
     def leaf_with(self, name: str, holder: Holder) -> Leaf | None:
-        """The name's leaf, if the name is on that holder."""
+        """Returns the name's leaf, if the name is on that holder."""
         index, at = self._find(name)
         return (
             None
@@ -74,7 +74,10 @@ class Table:
         )
 
     def between(self, low: str, high: str | None, most: int | None = None) -> Names:
-        """The names from `low` on and below `high`. With `most`, perhaps no more than so many."""
+        """Returns the names from `low` on and below `high`.
+
+        With `most`, perhaps no more than so many.
+        """
         start = self._index(low)
         end = len(self.leaves) if high is None else bisect.bisect_left(self._firsts, high)
         if most is not None:
@@ -129,7 +132,7 @@ class Table:
         self._join(start)
 
     def _index(self, name: str) -> int:
-        """Of the leaf where the name is, or belongs."""
+        """Returns the position of the leaf where the name is, or belongs."""
         return max(0, bisect.bisect_right(self._firsts, name) - 1)
 
     def _find(self, name: str) -> tuple[int, int | None]:

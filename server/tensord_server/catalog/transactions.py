@@ -8,6 +8,7 @@ is acquiring a present version, which takes its references at one moment: 5 ms f
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from tensord.errors import Conflict
@@ -24,7 +25,10 @@ from tensord_server.memory.holders import Holder
 
 
 class Transaction:
-    """Each method is one commit, which checks first, and so happens whole or not at all."""
+    """A hold on the catalog's lock.
+
+    Each method is one commit, which happens whole or not at all.
+    """
 
     __slots__ = ("_adding", "_catalog", "_forgotten", "_removed", "_rows")
 
@@ -81,7 +85,7 @@ class Transaction:
     ) -> int:
         """Binds present names anew, and calls the steps that lengthen their holders."""
         catalog = self._catalog
-        for name in entries if catalog.shared else ():
+        for name in entries:
             catalog.check_unshared(parent(name))
         added = [Leaf.single(name, entry) for name, entry in entries.items()]
         removed = [Leaf.single(name, catalog.get(name)) for name in entries]
@@ -210,8 +214,9 @@ class Transaction:
         revision = self._begin(change, count, growth, sets=sets, publishes=True)
         self._take_up(version, outcome.gaining, revision)
         catalog.table.replace(outcome.low, outcome.high, outcome.leaves)
-        for holder in added.aliased() if source else ():
-            self._mark_aliased(holder, [source])
+        if source:
+            for holder in added.aliased():
+                self._mark_aliased(holder, [source])
         return self._end(change)
 
     def bind_all(self, merge: Merge, runs: Sequence[Run]) -> int:
@@ -351,7 +356,7 @@ class Transaction:
         count: int = 0,
         heap_growth: int = 0,
         texts: Collection[str] = (),
-        sets: Mapping[str, SetRecord | None] | None = None,
+        sets: Mapping[str, SetRecord | None] = MappingProxyType({}),
         *,
         publishes: bool = False,
     ) -> int:
@@ -361,7 +366,7 @@ class Transaction:
         `texts` are other strings that the commit's record may have.
         """
         catalog, prefixes, wanted = self._catalog, self._catalog.prefixes, heap_growth
-        for prefix, record in sets.items() if sets else ():
+        for prefix, record in sets.items():
             old = prefixes.record(prefix)
             count += _name_count(record) - _name_count(old)
             wanted += 0 if old else heap_bytes(prefix)
@@ -370,13 +375,13 @@ class Transaction:
         if wanted > 0:
             catalog.pool.heap.check_free(wanted)
         if catalog.recorder:
-            change.sets = sets
+            change.sets = sets or None
             catalog.recorder.prepare(change, self._rows if change.added else None, texts)
         catalog.name_bytes += heap_growth
         catalog.revision = change.revision = revision = catalog.revision + 1
         if change.cleared is not None:
             prefixes.clear(change.cleared)
-        for prefix, record in sets.items() if sets else ():
+        for prefix, record in sets.items():
             if publishes and record:
                 prefixes.publish(
                     prefix, record._replace(revision=change.bound_at or revision), revision

@@ -114,7 +114,7 @@ class Versions:
     """The versions that have users."""
 
     def __init__(self, ledger: Ledger, lock: threading.RLock) -> None:
-        """The lock is the catalog's."""
+        """Takes the catalog's lock, which guards the versions too."""
         self._ledger = ledger
         self._lock = lock
         self._by_prefix: dict[str, list[Version]] = {}

@@ -15,7 +15,7 @@ _FOREIGN = 1 << 63  # Set in the id of a holder that lies on another server.
 
 
 class _Elsewhere(Holder):
-    """It has a holder's meta, and no block."""
+    """A holder on another server, of which there is only the meta."""
 
     __slots__ = ()
     is_spilled = False
@@ -25,7 +25,7 @@ class _Elsewhere(Holder):
 
 
 class Descriptions:
-    """It keeps the last one, since a listing asks for it again with each page."""
+    """Fetches manifests, and keeps the last, since a listing asks again with each page."""
 
     def __init__(self, mirror: Mirror, peers: Peers) -> None:
         self._mirror = mirror

@@ -71,12 +71,15 @@ class Etcd:
         self._closed = False
 
     def read_all(self) -> tuple[int, list[Stored]]:
-        """etcd's revision, and every key at that revision."""
+        """Returns etcd's revision, and every key at that revision."""
         found = self._post("/kv/range", self._everything())
         return int(found["header"]["revision"]), [self._stored(kv) for kv in found.get("kvs", ())]
 
     def revision_of(self, key: str) -> int:
-        """The revision of the key's last change, or 0. A quorum answers, so it is never stale."""
+        """Returns the revision of the key's last change, or 0.
+
+        A quorum answers, so it is never stale.
+        """
         found = self._post("/kv/range", {"key": self._key(key), "keys_only": True})
         return int(found["kvs"][0]["mod_revision"]) if "kvs" in found else 0
 
@@ -103,7 +106,7 @@ class Etcd:
         return int(self._post("/lease/grant", {"TTL": seconds})["ID"])
 
     def renew(self, lease: int) -> bool:
-        """False if the lease has lapsed."""
+        """Renews an etcd lease, or returns False if it has lapsed."""
         return "TTL" in self._post("/lease/keepalive", {"ID": lease})["result"]
 
     def revoke(self, lease: int) -> None:
@@ -111,7 +114,7 @@ class Etcd:
             self._post("/kv/lease/revoke", {"ID": lease})
 
     def watch(self, after: int) -> Iterator[list[Stored]]:
-        """The changes after a revision, in whole revisions. An empty list says that it is open.
+        """Yields the changes after a revision, in whole revisions, and first an empty list.
 
         etcd3gw's own watcher would hide both a compaction and a lost connection.
         """

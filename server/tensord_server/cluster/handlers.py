@@ -18,7 +18,7 @@ from tensord_server.store.store import Store
 
 
 class Handlers:
-    """Each public method serves the RPC of its name."""
+    """The cluster's RPCs, each served by the method of its name."""
 
     def __init__(
         self,
@@ -61,9 +61,9 @@ class Handlers:
         return pb.VerifyResponse(damaged=True)
 
     def hold(self, store: Store, request: pb.VersionRequest, caller: Caller) -> pb.HoldResponse:
-        if (draft := self._mirror.refresh().drafts.get(request.version)) is None:
+        if (proposal := self._mirror.refresh().proposals.get(request.version)) is None:
             raise NotFound(f"no server is publishing the version {request.version!r:.80}")
-        self._pulls.finish(draft, "replica", caller.is_there)
+        self._pulls.finish(proposal, "replica", caller.is_there)
         self._reconciler.report()
         return pb.HoldResponse()
 

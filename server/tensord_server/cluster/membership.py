@@ -83,7 +83,7 @@ class Membership:
                 log.exception("the upkeep of the lease failed")
 
     def _join(self) -> None:
-        """A key at this address is an earlier run's, unless its server still answers there.
+        """Writes this server's key. One at its address is an earlier run's, unless that answers.
 
         It is taken over only once, or two servers that cannot hear each other would take turns.
         """

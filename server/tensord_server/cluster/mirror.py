@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 class Mirror:
     def __init__(self, etcd: Etcd, on_change: Callable[[View, View], None]) -> None:
-        """`on_change` gets the old view and the new, ahead of the calls that wait for it."""
+        """Has `on_change` get the old view and the new, ahead of the calls that wait for it."""
         self.view = View()
         self.failure = _NOT_YET  # Empty while it can.
         self.resumed_at = 0  # The clock when etcd was last found anew, perhaps after a restore.
@@ -39,7 +39,7 @@ class Mirror:
         self._thread.start()
 
     def stop(self) -> None:
-        """It closes the connection to etcd too."""
+        """Ends the watch, and closes the connection to etcd."""
         self._stopped.set()
         self.failure = "this server is stopping"
         self._etcd.close()
@@ -61,7 +61,7 @@ class Mirror:
             self._expire()
 
     def refresh(self) -> View:
-        """As `sync`, and with the servers and the replicas as they are now."""
+        """Reads all keys anew, and returns the view."""
         self.check()
         with self._reading, self.reaching():
             self._read()
@@ -81,7 +81,7 @@ class Mirror:
         return puts
 
     def catch_up(self, revision: int) -> View:
-        """A view at this revision, of a change in the namespace, or later."""
+        """Returns a view at this revision, of a change in the namespace, or later."""
         with self._changed:
             if self._changed.wait_for(lambda: self.view.revision >= revision, _WATCH_LAG_S):
                 return self.view
@@ -97,7 +97,7 @@ class Mirror:
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """For calls to etcd alone: one that fails spares later ones the wait."""
+        """Wraps calls to etcd, so that one that fails spares later ones the wait."""
         self.check()
         try:
             yield
@@ -115,7 +115,7 @@ class Mirror:
             self._etcd.end_watch()
 
     def _read(self, *, is_anew: bool = False) -> None:
-        """A revision below the one known beforehand means that etcd was wiped or restored."""
+        """Reads all keys. A revision that has fallen means that etcd was wiped or restored."""
         known, clock = self.view.revision, self.view.last_revision
         revision, keys = self._etcd.read_all()
         view = View().after(keys, revision)
@@ -171,7 +171,7 @@ class Mirror:
                 self._stopped.wait(RETRY_S)
 
     def _follow(self) -> None:
-        """Until the watch ends. A failed one may be only one endpoint's, or a passing fault."""
+        """Applies changes until the watch ends, and reconnects if it has failed."""
         try:
             for changes in self._etcd.watch(self.view.revision):
                 if self.failure:  # It came while the watch was opening, and so did not end it.

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Node:
-    """It becomes the store's resolver. Until `start`, it takes etcd to be out of reach."""
+    """A server's part in a cluster. Until `start`, it takes etcd to be out of reach."""
 
     def __init__(
         self,

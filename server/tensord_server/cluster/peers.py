@@ -26,7 +26,7 @@ class Peers:
         self._closed = False
 
     def link(self, address: str, timeout_s: float | None = None) -> Link:
-        """Never by shared memory, which would tie this server to another's lifetime."""
+        """Connects to a peer. Shared memory would tie this server to that one's lifetime."""
         advice = "if it runs, check its --advertise, and --tls-cert and --peer-ca on both"
         options = Options(address, "remote", timeout_s, self._token, self._tls)
         return Link(options, advice, is_patient=False)

@@ -1,8 +1,8 @@
 """Publishes and deletes cluster sets.
 
-A publish announces the version as a draft, stages it here, and has other servers pull it. Then one
-transaction names it the newest, provided that the draft and its replicas' leases still stand. A
-draft lives on its publisher's lease, so whatever becomes of that server, the others let go of it.
+A publish announces the version in etcd as a *proposal*, stages it here, and has other servers pull
+it. Then one transaction names it the newest, provided that the proposal and its replicas still
+stand. A proposal lives on its publisher's etcd lease, so the others let go of it if that one dies.
 """
 
 import logging
@@ -27,7 +27,15 @@ from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.replicas import LOST_AND_FOUND, Replica, Replicas
-from tensord_server.cluster.view import CLOCK, Record, View, draft_key, set_key, state_key, to_json
+from tensord_server.cluster.view import (
+    CLOCK,
+    Record,
+    View,
+    proposal_key,
+    set_key,
+    state_key,
+    to_json,
+)
 from tensord_server.sets.deltas import making
 from tensord_server.sets.digests import seal
 from tensord_server.store.resolver import PublishOptions
@@ -92,7 +100,7 @@ class Publisher:
                 f"the set's keys, shapes and LoDs take {size} bytes, more than one message holds"
             )
         replica, deltas = Replica(version, is_own=True), Deltas(store.pool)
-        with self._drafting(version.id), ExitStack() as encoder:
+        with self._proposing(version.id), ExitStack() as encoder:
             if last and len(view.servers) > 1:
                 with suppress(NotFound), self._replicas.using(last.version) as base:
                     encoder.enter_context(making(store, deltas, base, version))
@@ -109,9 +117,9 @@ class Publisher:
                 digest=replica.digest,
                 base=last.version if last and deltas else "",
             )
-            draft = Put(draft_key(record.version), to_json(record), self._membership.lease)
+            proposal = Put(proposal_key(record.version), to_json(record), self._membership.lease)
             with self._mirror.reaching():
-                revision = self._etcd.transact((), [draft])
+                revision = self._etcd.transact((), [proposal])
             self._mirror.catch_up(revision or 0)
             self._replicas.stage(replica)
             return self._commit(record, request)
@@ -152,13 +160,13 @@ class Publisher:
             check_revision(prefix, actual, request.if_revision)
 
     @contextmanager
-    def _drafting(self, version: str) -> Iterator[None]:
+    def _proposing(self, version: str) -> Iterator[None]:
         """Keeps a version's key in `drafts/` for the block, and has the reconciler remove it."""
-        self._reconciler.drafts.add(version)
+        self._reconciler.proposals.add(version)
         try:
             yield
         finally:
-            self._reconciler.drafts.remove(version)
+            self._reconciler.proposals.remove(version)
             with suppress(Unavailable):
                 self._reconciler.report()
 
@@ -173,17 +181,17 @@ class Publisher:
         except Unavailable as error:
             raise Unavailable(f"{error}; whether the change took effect is unknown") from None
 
-    def _commit(self, draft: Record, request: PublishOptions) -> int:
+    def _commit(self, proposal: Record, request: PublishOptions) -> int:
         self._reconciler.report()
-        prefix, version = draft.prefix, draft.version
-        asked: dict[str, TensordError | None] = {draft.publisher: None}
+        prefix, version = proposal.prefix, proposal.version
+        asked: dict[str, TensordError | None] = {proposal.publisher: None}
         while True:
             view = self._mirror.refresh()
-            if version not in view.drafts:
-                raise Unavailable(f"{draft.publisher} lost its lease, so nothing was published")
+            if version not in view.proposals:
+                raise Unavailable(f"{proposal.publisher} lost its lease, so nothing was published")
             self._check(view, prefix, request)
-            if len(replicas := view.replicas(version)) < draft.replicas:
-                self._recruit(view, draft, asked)
+            if len(replicas := view.replicas(version)) < proposal.replicas:
+                self._recruit(view, proposal, asked)
                 continue
             with self._mirror.reaching():
                 ttl_s = min(math.ceil(request.ttl_s or 0), _MAX_TTL_S)
@@ -192,18 +200,18 @@ class Publisher:
             floor = max(view.last_revision, self._store.catalog.revision)
             issued = max(floor + 1, time.time_ns() // 1000)
             record = replace(
-                draft,
+                proposal,
                 revision=issued,
                 since=view.sets[prefix].since if prefix in view.sets else issued,
                 lease=lease,
                 expires=time.time() + ttl_s if ttl_s else 0.0,
             )
-            states = (state_key(version, replica) for replica in replicas[: draft.replicas])
-            unchanged = view.as_it_is(CLOCK, set_key(prefix), draft_key(version), *states)
+            states = (state_key(version, replica) for replica in replicas[: proposal.replicas])
+            unchanged = view.as_it_is(CLOCK, set_key(prefix), proposal_key(version), *states)
             puts = [Put(set_key(prefix), to_json(record), lease)]
             puts += self._mirror.clock_puts(view, issued, issued)
             with self._deciding():
-                revision = self._etcd.transact(unchanged, puts, [draft_key(version)])
+                revision = self._etcd.transact(unchanged, puts, [proposal_key(version)])
             if revision is not None:
                 self._conclude(revision, view.sets.get(prefix))
                 return record.revision
@@ -216,19 +224,19 @@ class Publisher:
             if unused and unused.lease:
                 self._etcd.revoke(unused.lease)
 
-    def _recruit(self, view: View, draft: Record, asked: dict[str, TensordError | None]) -> None:
+    def _recruit(self, view: View, proposal: Record, asked: dict[str, TensordError | None]) -> None:
         """Asks as many servers as are missing, at once. Those with the last version go first."""
-        replicas = view.replicas(draft.version)
+        replicas = view.replicas(proposal.version)
         others = list(view.servers.keys() - {*asked, *replicas})
-        if len(others) < (missing := draft.replicas - len(replicas)):
+        if len(others) < (missing := proposal.replicas - len(replicas)):
             errors = {address: error for address, error in asked.items() if error}
             kinds = {type(error) for error in errors.values()}
             causes = "; ".join(f"{address}: {error}" for address, error in errors.items())
             raise (kinds.pop() if len(kinds) == 1 else Unavailable)(
-                f"only {len(replicas)} of the {draft.replicas} replicas could be made, so nothing "
-                f"was published. {causes or 'Servers have left'}"
+                f"only {len(replicas)} of the {proposal.replicas} replicas could be made, so "
+                f"nothing was published. {causes or 'Servers have left'}"
             )
-        last = view.sets.get(draft.prefix)
+        last = view.sets.get(proposal.prefix)
         following = view.replicas(last.version) if last else []
         random.shuffle(others)
         others.sort(key=lambda other: other not in following)
@@ -237,9 +245,9 @@ class Publisher:
             asked[address] = None
             try:
                 with self._peers.calling(address) as link:
-                    link.call("Hold", VersionRequest(version=draft.version))
+                    link.call("Hold", VersionRequest(version=proposal.version))
             except TensordError as error:
-                log.warning("%s could not take %r: %s", address, draft.prefix, error)
+                log.warning("%s could not take %r: %s", address, proposal.prefix, error)
                 asked[address] = error
 
         run_all([partial(ask, address) for address in others[:missing]], missing)

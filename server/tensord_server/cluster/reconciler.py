@@ -22,7 +22,7 @@ from tensord_server.cluster.view import (
     DECLINED,
     HELD,
     View,
-    draft_key,
+    proposal_key,
     server_key,
     set_key,
     state_key,
@@ -46,7 +46,7 @@ class Reconciler:
         lease_s: int,
         woken: threading.Event,
     ) -> None:
-        self.drafts: set[str] = set()  # The versions that calls on this server are publishing.
+        self.proposals: set[str] = set()  # The versions that calls on this server are publishing.
         self._etcd = etcd
         self._mirror = mirror
         self._membership = membership
@@ -70,7 +70,7 @@ class Reconciler:
             self._thread.join()
 
     def report(self) -> None:
-        """Brings this server's states up to date, and removes the drafts that it has given up."""
+        """Brings this server's marks up to date, and removes the proposals that it gave up."""
         address = self._membership.address
         with self._reporting:
             # The view comes first: whatever it has of this server's is older than the lines below.
@@ -85,9 +85,9 @@ class Reconciler:
             known = (key.partition("/") for key in view.marks)
             deletes = [state_key(v, a) for v, _, a in known if a == address and v not in states]
             deletes += (
-                draft_key(version)
-                for version, draft in view.drafts.items()
-                if draft.publisher == address and version not in self.drafts
+                proposal_key(version)
+                for version, proposal in view.proposals.items()
+                if proposal.publisher == address and version not in self.proposals
             )
             step = MAX_TRANSACTION_ITEMS // 2
             for start in range(0, max(len(puts), len(deletes)), step):

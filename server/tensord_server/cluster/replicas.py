@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    """This server's use of a sealed version, each of whose members is all of its holder."""
+    """A server's use of a sealed version, each of whose members is all of its holder."""
 
     version: Version
     is_own: bool = False  # It was published here, and so replaces this server's local names.

@@ -56,7 +56,7 @@ class ClusterResolver(Resolver):
         return self._describing(self._sets_with(names))
 
     def describing_under(self, prefix: str) -> AbstractContextManager[list[Version]]:
-        """A set gives way to this server's own tensors under its prefix."""
+        """Describes the covering set, unless this server has tensors of its own there."""
         must_know = not self._mirror.view.revision
         touching = self._sets_touching(prefix, must_know=must_know) if prefix else ()
         own_name_under = self._catalog.own_name_under
@@ -105,7 +105,7 @@ class ClusterResolver(Resolver):
         return None
 
     def _sets_with(self, names: Collection[str]) -> set[str]:
-        """With etcd out of reach, a name that is in no known set is absent, if any were known."""
+        """Returns the sets that have the names. Without etcd, it goes by those that it knew."""
         catalog = self._catalog
         parents = {name: check_name(name).rpartition("/")[0] for name in names}
 
@@ -117,7 +117,7 @@ class ClusterResolver(Resolver):
         return self._now(find, is_own=is_own, must_know=not self._mirror.view.revision)
 
     def _sets_touching(self, prefix: str, *, must_know: bool = False) -> set[str]:
-        """With `must_know`, a prefix that has nothing here needs etcd's word to be absent."""
+        """Returns the sets that overlap a prefix. With `must_know`, only etcd can say "none"."""
         catalog, prefix = self._catalog, check_prefix(prefix)
         is_own = prefix in catalog or catalog.record(prefix) is not None
         must_know = must_know and not catalog.first_under(prefix)
@@ -160,7 +160,7 @@ class ClusterResolver(Resolver):
     def wait(
         self, name: str, after: int, timeout_s: float | None, caller_is_there: Callable[[], bool]
     ) -> int:
-        """etcd's word ends a wait on a set. Only one on a name inside it needs the set here."""
+        """Waits for etcd's word on a set, and pulls it only for a name inside."""
         catalog, name = self._catalog, check_prefix(name)
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
 

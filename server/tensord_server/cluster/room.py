@@ -28,7 +28,7 @@ def shed(
 ) -> bool:
     """Drops as few versions as make room for the bytes, or none if all of them would not.
 
-    The shown version goes last, and never for a draft. Returns whether anything was dropped.
+    The shown version goes last, and never for a proposal. Returns whether anything was dropped.
     """
     catalog, prefix = store.catalog, record.prefix
     deadline = time.monotonic() + place.room_wait_s

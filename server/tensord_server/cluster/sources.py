@@ -36,7 +36,7 @@ class Sources:
         self._record = record
 
     def apart(self) -> "Sources":
-        """The same, but with failures of its own."""
+        """Returns the same sources, with failures of their own."""
         other = Sources(self._mirror, self._peers, self._record)
         other.failures = self.failures.copy()
         return other
@@ -45,7 +45,7 @@ class Sources:
         return PullRequest(version=self._record.version, keys=keys, puller=self._peers.address)
 
     def manifest(self) -> tuple[str, Manifest]:
-        """With the address that it came from."""
+        """Returns a source's address, and the manifest that it has sent."""
         request = VersionRequest(version=self._record.version)
         return self.ask(lambda link: (link.options.address, link.call("Describe", request)))
 

@@ -33,7 +33,7 @@ class _StartsOver(Exception):
 
 
 class _NoRoom(Exception):
-    """For deltas."""
+    """This server has no room for the deltas."""
 
 
 class Transfer:
@@ -45,7 +45,7 @@ class Transfer:
         deltas: Deltas,
         on_mismatch: Callable[[], None],
     ) -> None:
-        """`deltas` gets those that were right, to pass on."""
+        """Prepares a pull. `deltas` gets those that turn out right, to pass on."""
         self.nbytes = 0
         self.has_bad_patch = False
         self._record = record
@@ -131,7 +131,9 @@ class Transfer:
             self._on_mismatch()
             log.warning(
                 "a delta of %r from %s has a wrong result, so %r is pulled whole",
-                *(self._record.prefix, source, wrong[0]),
+                self._record.prefix,
+                source,
+                wrong[0],
             )
         for key in wrong:
             self._deltas.remove(key)

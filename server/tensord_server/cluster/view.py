@@ -23,6 +23,7 @@ ORIGIN_CHARS = 16
 # Open ranges of revisions that this etcd has not issued, but that it may have before a restore.
 GAPS = "gaps"
 _MAX_GAPS = 64
+_PROPOSALS = "drafts"  # The stored name of their keys.
 HELD, DECLINED = "held", "declined"
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Member:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One version of a set. As a draft, which no reader sees yet, it has no revision."""
+    """One version of a set. As a proposal, which no reader sees yet, it has no revision."""
 
     prefix: str
     version: str
@@ -69,8 +70,8 @@ def set_key(prefix: str) -> str:
     return f"sets/{prefix}"
 
 
-def draft_key(version: str) -> str:
-    return f"drafts/{version}"
+def proposal_key(version: str) -> str:
+    return f"{_PROPOSALS}/{version}"
 
 
 def state_key(version: str, address: str) -> str:
@@ -84,7 +85,7 @@ def to_json(value: Member | Record) -> str:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """It never changes, so any thread may keep one."""
+    """The keys at one revision. A view never changes, so any thread may keep one."""
 
     revision: int = 0  # etcd's, as are those in `changed`.
     changed: dict[str, int] = field(default_factory=dict)  # By key.
@@ -93,7 +94,7 @@ class View:
     gaps: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     servers: dict[str, Member] = field(default_factory=dict)  # By address.
     sets: dict[str, Record] = field(default_factory=dict)  # By prefix.
-    drafts: dict[str, Record] = field(default_factory=dict)  # By version.
+    proposals: dict[str, Record] = field(default_factory=dict)  # By version.
     # The replicas' states, by "version/address". The field has the name of their keys in etcd.
     marks: dict[str, str] = field(default_factory=dict)
 
@@ -101,6 +102,7 @@ class View:
         tables: dict[str, Any] = {name: getattr(self, name).copy() for name in ("changed", *_READ)}
         for key, value, changed in changes:
             table, _, name = key.partition("/")
+            table = "proposals" if table == _PROPOSALS else table
             if table not in _READ:
                 continue
             tables["changed"].pop(key, None)
@@ -147,14 +149,14 @@ class View:
         return Put(GAPS, json.dumps(gaps, separators=(",", ":")))
 
     def as_it_is(self, *keys: str) -> list[tuple[str, int]]:
-        """The condition of a transaction that the keys have not changed since."""
+        """Returns the condition of a transaction that the keys have not changed since."""
         return [(key, self.changed.get(key, 0)) for key in keys]
 
     def is_newest(self, prefix: str, version: str) -> bool:
         return prefix in self.sets and self.sets[prefix].version == version
 
     def wants(self, prefix: str, version: str) -> bool:
-        return version in self.drafts or self.is_newest(prefix, version)
+        return version in self.proposals or self.is_newest(prefix, version)
 
     def replica_state(self, version: str, address: str) -> str | None:
         return self.marks.get(f"{version}/{address}")
@@ -171,7 +173,11 @@ class View:
     def summary(self) -> ClusterInfo:
         sets = (
             ClusterSet(
-                *(prefix, record.revision, record.replicas, record.tensors, record.nbytes),
+                prefix,
+                record.revision,
+                record.replicas,
+                record.tensors,
+                record.nbytes,
                 holders=tuple(self.replicas(record.version)),
                 state=self.state(record),
             )
@@ -184,12 +190,15 @@ class View:
         return [record for record in self.sets.values() if 0 < record.expires <= now]
 
     def seconds_to_expiry(self) -> float:
-        """Until the next set that is not overdue yet is."""
+        """Returns the time until the next set is overdue."""
         left = (record.expires - time.time() for record in self.sets.values())
         return min((seconds for seconds in left if seconds > 0), default=math.inf)
 
     def repairers(self, record: Record) -> list[str]:
-        """The servers that are to make up a set's lost replicas. Every server finds the same."""
+        """Returns the servers that are to make up a set's lost replicas.
+
+        Every server finds the same.
+        """
         replicas = self.replicas(record.version)
         if not 0 < len(replicas) < record.replicas:
             return []
@@ -213,6 +222,6 @@ _READ: dict[str, Any] = {
     GAPS: lambda value: [(int(low), int(high)) for low, high in json.loads(value)],
     "servers": lambda value: _from_json(Member, value),
     "sets": lambda value: _from_json(Record, value),
-    "drafts": lambda value: _from_json(Record, value),
+    "proposals": lambda value: _from_json(Record, value),
     "marks": bytes.decode,
 }

@@ -92,6 +92,10 @@ class Accounts:
             name = name.rpartition("/")[0]
         return account
 
+    def over(self, name: str | None) -> list[Account]:
+        """Returns all spaces that cover a name, the nearest first."""
+        return list(account.chain()) if name is not None and (account := self.of(name)) else []
+
     def set(self, prefix: str, policy: Policy | None) -> None:
         """Sets a space's policy, or with None removes it. A new one has no charges yet."""
         with self._lock:

@@ -87,12 +87,12 @@ class Holder:
 
     @property
     def is_stranded(self) -> bool:
-        """Whether it lies on the disk, and can be worked on only at its home, a GPU."""
+        """Says whether it lies on the disk, and can be worked on only at its home, a GPU."""
         return self.is_spilled and gpu_ordinal(self.place) is not None
 
     @property
     def is_idle(self) -> bool:
-        """Whether it could be moved now. Only `Ledger.claim_to_move` makes sure."""
+        """Says whether it could be moved now. Only `Ledger.claim_to_move` makes sure."""
         return not (self.readers or self.block.pins)
 
     @property
@@ -101,14 +101,14 @@ class Holder:
         return 0 < self.read_only_refs >= self.refs - abs(self.readers)
 
     def view(self) -> Array:
-        """The bytes, valid for as long as the caller's claim."""
+        """Returns the bytes, valid for as long as the caller's claim."""
         return self.block.view(self.nbytes)
 
     def inlets(self) -> Iterator[Array]:
         return self.block.backing.inlets(self.block.offset, self.nbytes)
 
     def array(self, view: View, dtype: DType, *, bits: bool) -> Array:
-        """As `Backing.array`, and valid for as long as the caller's claim."""
+        """Returns a view of the elements, valid for as long as the caller's claim."""
         if self.is_stranded:
             raise OutOfMemory(
                 f"an operand is spilled to disk, and {self.place} has no room to take it back; "
@@ -170,13 +170,13 @@ class Claim:
 
 
 class Watcher(Protocol):
-    """It lets others read some holders with no claim, and so must stop them for a writer."""
+    """A cache that lets clients read holders with no claim, and must stop them for a writer."""
 
     def suspend(self, holder: Holder) -> None:
-        """Somebody is about to have the holder alone."""
+        """Stops the reads of a holder that somebody is about to have alone."""
 
     def resume(self, holder: Holder) -> None:
-        """That is over."""
+        """Lets them go on."""
 
 
 class Ledger:
@@ -195,7 +195,7 @@ class Ledger:
         self._own_pins: Counter[Block] = Counter()  # Those of the server itself.
 
     def adopt(self, block: Block, nbytes: int) -> Holder:
-        """A holder for a new block. The caller has it alone, until `unclaim`."""
+        """Returns a holder for a new block. The caller has it alone, until `unclaim`."""
         return Holder(block, nbytes, next(self._numbers))
 
     def adopt_all(self, blocks: Sequence[Block], sizes: Sequence[int]) -> list[Holder]:
@@ -248,7 +248,7 @@ class Ledger:
             return False
 
     def note_uses(self, holders: Iterable[Holder]) -> None:
-        """For uses with no claim, in their order."""
+        """Counts reads with no claim as uses, in their order."""
         for holder, now in zip(holders, self._numbers, strict=False):
             holder.used = now
 
@@ -309,7 +309,7 @@ class Ledger:
         holder.nbytes = nbytes
 
     def resize_block(self, holder: Holder, nbytes: int) -> None:
-        """For a holder that the caller has alone. The block may be longer than the holder is.
+        """Resizes the block of a holder that the caller has alone, perhaps past the holder's end.
 
         A pinned one never shrinks, since a memory folder lists each pin with its block's size.
         """
@@ -327,12 +327,12 @@ class Ledger:
             return self._pin(holder.block, owner, label, holder if mutable else None)
 
     def pin_all(self, holders: Iterable[tuple[Holder, str]], owner: Owner) -> list[Pin]:
-        """`pin` for many holders, each with its label."""
+        """Pins the blocks of many claimed holders, each with its label."""
         with self._lock:
             return [self._pin(holder.block, owner, label, None) for holder, label in holders]
 
     def pin_block(self, block: Block, owner: Owner, label: str, *, mutable: bool) -> Pin:
-        """For a pin that an earlier server granted. The block may have no holder."""
+        """Restores a pin that an earlier server granted. The block may have no holder."""
         with self._lock:
             return self._pin(block, owner, label, block.holder if mutable else None)
 
@@ -348,7 +348,7 @@ class Ledger:
                     self._unpin(pin)
 
     def pins(self) -> list[Pin]:
-        """In the order of their ids."""
+        """Returns all pins, in the order of their ids."""
         with self._lock:
             return list(self._pins.values())
 

@@ -43,7 +43,7 @@ class Pool:
         disk_folder: Path | None = None,
         backings: Mapping[str, Callable[[int], Backing]] | None = None,
     ) -> None:
-        """`backings` makes those of some places, given their capacities."""
+        """Opens the places. `backings` makes those of some of them, given their capacities."""
         self._backings = backings or {}
         self.ledger = Ledger()
         self.accounts = self.ledger.accounts
@@ -76,7 +76,7 @@ class Pool:
         self.places[name] = Place(name, backing, capacity_bytes, self.ledger)
 
     def place(self, name: str) -> Place:
-        """The place of this name, in any spelling. No name means the default."""
+        """Returns the place of this name, in any spelling. No name means the default."""
         place = self.places.get(name) or self.places.get(parse_place(name or DEFAULT_PLACE))
         if place is None:
             raise InvalidArgument(
@@ -213,7 +213,7 @@ class Scope:
         """Returns how many of these bytes would find no room, even after eviction and spill."""
         accounts, lack = self.pool.accounts, home.shortfall(nbytes)
         accounts.catch_up()
-        for space in account.chain() if (account := self.account) else ():
+        for space in accounts.over(self.name):
             if (over := nbytes - space.free_bytes) > lack and not accounts.can_evict(
                 space, int(over)
             ):
@@ -231,12 +231,13 @@ class Scope:
         spaces, places = Counter[Account](), Counter[Place]()
         for name, place, nbytes in needs:
             places[self.pool.place(place)] += nbytes
-            for space in account.chain() if (account := accounts.of(name)) else ():
+            for space in accounts.over(name):
                 spaces[space] += nbytes
         for space, nbytes in spaces.items():
             accounts.take(space, nbytes, among=(space,), is_trial=True)
-        for home, nbytes in places.items() if self._disk is None else ():
-            home.check_reachable(nbytes)
+        if self._disk is None:
+            for home, nbytes in places.items():
+                home.check_reachable(nbytes)
 
     def take(self, home: Place, nbytes: int) -> Account | None:
         """Charges bytes to its space, if it has one."""

@@ -104,7 +104,7 @@ class Set(Struct, array_like=True):
 
 
 class Record(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """Its fields apply in this order."""
+    """One commit, or a part of a catalog. The fields apply in this order."""
 
     revision: Whole = 0
     sizes: Sequence[tuple[Whole, Whole]] = ()

@@ -17,7 +17,7 @@ from tensord_server.untracked import untrack
 
 @dataclass(slots=True)
 class Members:
-    """In columns, since a set may have 200,000. Names with one number are tied."""
+    """A set's members in columns, since there may be 200,000. Names with one number are tied."""
 
     prefix: str
     names: list[str] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Members:
         return sum(value.nbytes for value in self.values)
 
     def check(self) -> "Members":
-        """Call it once the columns are full."""
+        """Checks and sorts the names, once the columns are full."""
         check_names(self.names)
         self._order = sort_order(self.names)
         for first, second in itertools.pairwise(map(self.names.__getitem__, self._order)):
@@ -49,7 +49,7 @@ class Members:
         return self
 
     def first_names(self) -> list[str]:
-        """For each value, the first name that has it."""
+        """Returns, for each value, the first name that has it."""
         if len(self.values) == len(self.names):
             return self.names
         firsts: list[str] = []
@@ -67,10 +67,11 @@ class Members:
         """Returns the version, given a holder for each value."""
         binding = Binding(expires)
         tied, seen = set(), 0
-        for number in self.numbers if len(self.values) < len(self.names) else ():
-            if number < seen:
-                tied.add(holders[number])
-            seen = max(seen, number + 1)
+        if len(self.values) < len(self.names):
+            for number in self.numbers:
+                if number < seen:
+                    tied.add(holders[number])
+                seen = max(seen, number + 1)
         members = Names.of(self._rows(holders, binding), tied)
         return Version(self.prefix, members, attrs, binding=binding)
 

@@ -79,7 +79,7 @@ def _check_members(catalog: Catalog, members: Members, *, merge: bool) -> None:
 
 
 def _placer(store: Store, prefix: str, place: str) -> Callable[[str], str]:
-    """For a name, the place that is given, else its present one, else the default."""
+    """Returns what gives each name its place: the given, else its present, else the default."""
     if place or list(store.pool.places) == ["cpu"]:
         chosen = store.pool.place(place).name
         return lambda _: chosen
@@ -90,7 +90,7 @@ def _placer(store: Store, prefix: str, place: str) -> Callable[[str], str]:
 
 
 def _commit(store: Store, version: Version, options: PublishOptions) -> int | None:
-    """None if a name under the prefix was declared meanwhile, and nothing has changed."""
+    """Binds the version, or returns None if a name under its prefix was declared meanwhile."""
     catalog, prefix = store.catalog, version.prefix
     present = catalog.under(prefix)
     version = version.declared(declarations := present.declarations())

@@ -34,7 +34,7 @@ class _Victim(NamedTuple):
 
 
 class Evictor:
-    """Its lock comes before the catalog's."""
+    """Chooses and deletes the entries. Its lock comes before the catalog's."""
 
     def __init__(self, store: Store) -> None:
         """Has the store's spaces and places ask it for room."""
@@ -84,7 +84,9 @@ class Evictor:
         victims, freed = choose(self._queues.get(prefix, []))
         caches = [account for account in self._caches if covers(prefix, account.prefix)]
         most = max(_MIN_QUEUE, len(self._catalog) // _QUEUE_SHARE)
-        for count in (most, self._catalog.count_all()) if caches and freed < wanted else ():
+        if freed >= wanted or not caches:
+            return victims, freed
+        for count in (most, self._catalog.count_all()):
             found = (one for cache in caches for one in self._candidates(cache))
             self._queues[prefix] = queue = heapq.nsmallest(count, found)[::-1]
             is_all = len(queue) < most

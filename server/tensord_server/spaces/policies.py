@@ -12,7 +12,7 @@ from tensord_server.store.store import Store
 
 
 def set_space(store: Store, prefix: str, policy: Policy) -> SpaceInfo:
-    """What lies there already is charged to a new space, even past its quota."""
+    """Makes or changes a space. A new one is charged what lies there, even past its quota."""
     catalog, accounts, prefix = store.catalog, store.pool.accounts, prefix and check_prefix(prefix)
     if policy.quota_bytes is not None and policy.quota_bytes >= 1 << 63:
         raise InvalidArgument(f"a quota of {policy.quota_bytes} bytes is out of range")
@@ -33,7 +33,7 @@ def set_space(store: Store, prefix: str, policy: Policy) -> SpaceInfo:
 
 
 def remove_space(store: Store, prefix: str) -> None:
-    """Its tensors stay, and are charged to the space above it if there is one."""
+    """Removes a space. Its tensors stay, and are charged to the space above it if any."""
     prefix = prefix and check_prefix(prefix)
     with store.catalog.transaction() as transaction:
         if prefix not in store.catalog.spaces:

@@ -39,9 +39,10 @@ class Charges:
                     self._crossing.add(holder)
                     if account and _lies_within(account, payer):
                         accounts.move(holder, account)
-        for leaf in change.removed if self._crossing else ():
-            for holder in self._crossing.intersection(leaf.holders):
-                self._settle(holder, change)
+        if self._crossing:
+            for leaf in change.removed:
+                for holder in self._crossing.intersection(leaf.holders):
+                    self._settle(holder, change)
 
     def _settle(self, holder: Holder, change: Change) -> None:
         leaves = [leaf for leaf in change.added if holder in leaf.holders]

@@ -60,7 +60,7 @@ class Leases:
 
     @contextmanager
     def granting(self, id: bytes, seconds: float | None, owner: Owner) -> Iterator[Lease]:
-        """A new lease, to `attach` a subject to. It ends if the block fails."""
+        """Gives a new lease to `attach` a subject to, and ends it if the block fails."""
         lease = Lease(_checked_id(id or secrets.token_bytes(_ID_BYTES)), owner, _checked(seconds))
         self.end(lease.id, "it has come again")
         with self._lock:
@@ -79,7 +79,7 @@ class Leases:
         self.let_go(lease)
 
     def attach(self, lease: Lease, subject: object, on_end: Callable[[str], None]) -> None:
-        """`on_end` is called once, with the cause and no lock held."""
+        """Gives a lease its subject. `on_end` is called once, with the cause and no lock held."""
         with self._lock:
             if not lease.ended.is_set():
                 lease.subject, lease.on_end = subject, on_end

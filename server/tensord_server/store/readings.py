@@ -46,7 +46,7 @@ class Reading:
         self.buffers, self.digest, self.nbytes = delta, digest, sum(map(len, delta))
 
     def arrays(self) -> Iterator[Array]:
-        """Host arrays whose row-major bytes are what is streamed, each valid until the next."""
+        """Yields host arrays whose row-major bytes are streamed, each valid until the next."""
         if self.buffers:
             return (np.frombuffer(part, np.uint8) for part in self.buffers)
         assert self.pin is not None

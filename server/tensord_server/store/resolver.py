@@ -33,30 +33,30 @@ def outside_cluster() -> Unavailable:
 
 
 class Resolver:
-    """These are the answers of a server that stands alone. A cluster has its own."""
+    """The answers of a server that stands alone. A cluster has a subclass."""
 
     def holding(self, names: Collection[str], is_wanted: Wanted) -> AbstractContextManager[object]:
-        """In its block, the catalog has the newest version of each set with one of the names."""
+        """Keeps the newest version of each set with one of the names bound, for the block."""
         return NOTHING
 
     def holding_under(self, prefix: str, is_wanted: Wanted) -> AbstractContextManager[object]:
-        """The same for each set that covers the prefix, or lies under it."""
+        """Does the same for each set that covers the prefix, or lies under it."""
         return NOTHING
 
     def describing(self, names: Collection[str]) -> AbstractContextManager[list[Version]]:
-        """As `holding`, but it gives the sets that are not here, with their meta and no bytes."""
+        """Does as `holding`, but gives the sets that are not here with their meta and no bytes."""
         return NOTHING
 
     def describing_under(self, prefix: str) -> AbstractContextManager[list[Version]]:
-        """The same for the set that is the prefix, or covers it."""
+        """Does the same for the set that is the prefix, or covers it."""
         return NOTHING
 
     def wait(self, name: str, after: int, timeout_s: float | None, is_wanted: Wanted) -> int | None:
-        """None if the store's own wait will do."""
+        """Waits for a name in the cluster, or returns None if the store's own wait will do."""
         return None
 
     def place_for(self, prefix: str, options: PublishOptions) -> str:
-        """Where a publish with `replicas` would put its tensors, unless it is bound to fail."""
+        """Returns the place for a publish with `replicas`, or refuses one that is bound to fail."""
         raise outside_cluster()
 
     def commit(self, version: Version, options: PublishOptions) -> int:
@@ -64,11 +64,11 @@ class Resolver:
         raise outside_cluster()
 
     def options_of(self, prefix: str) -> PublishOptions | None:
-        """Those that would publish a cluster set as it is now. None for any other prefix."""
+        """Returns the options that would publish a cluster set as it is now, or else None."""
         return None
 
     def is_surplus(self, prefix: str) -> bool:
-        """Whether a cluster set has enough replicas without this server's, as far as it knows."""
+        """Says whether a cluster set seems to have enough replicas without this server's."""
         return False
 
     def drop_surplus(self, prefix: str) -> bool:
@@ -76,5 +76,5 @@ class Resolver:
         return False
 
     def delete(self, prefix: str, if_revision: int | None) -> int | None:
-        """The number of the names deleted, or None if the prefix is no cluster set's."""
+        """Deletes a cluster set and returns its count of names, or None for any other prefix."""
         return None

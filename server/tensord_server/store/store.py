@@ -169,7 +169,7 @@ class Store:
         self.leases.close()
 
     def close(self) -> None:
-        """Call it once no request is running."""
+        """Frees the memory, once no request is running."""
         self.end_waiting()
         self._reaper.stop()
         self.pool.close()

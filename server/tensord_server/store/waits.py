@@ -70,7 +70,7 @@ class Waits:
         self._sweeper.stop()
 
     def _look(self, wait: _Wait) -> int:
-        """The name's revision. The next change that concerns it sets `changed`."""
+        """Returns the name's revision. The next change that concerns it sets `changed`."""
         catalog, name = self._catalog, wait.name
         with catalog.transaction():
             wait.changed.clear()
@@ -105,7 +105,7 @@ class Waits:
             return [wait for waits in self._by_name.values() for wait in waits]
 
     def _wake_the_deserted(self) -> None:
-        """One thread looks after them all, so that a parked wait's own thread never wakes."""
+        """Wakes the waits whose callers have gone, so that no parked thread need poll."""
         for wait in self._all():
             if not wait.caller_is_there():
                 wait.changed.set()

@@ -20,7 +20,7 @@ class Orphan:
 
 
 class Adoption:
-    """Its `holders`, by slot, have a reference each, which the caller must drop."""
+    """A folder's holders by slot. Each has a reference that the caller must drop."""
 
     def __init__(self, pool: Pool, found: Survey) -> None:
         self.holders: dict[int, Holder] = {}

@@ -23,7 +23,7 @@ class Table:
         self._data = folder.read(name)
 
     def __getitem__(self, number: int) -> bytes:
-        """A cell that must be in use."""
+        """Returns the content of a cell that must be in use."""
         size = self._size
         cell = self._data[(number - 1) * size : number * size] if number > 0 else b""
         if len(cell) < size:
@@ -54,7 +54,7 @@ class Cells:
         free += (number for number in range(self._count, 0, -1) if number not in used)
 
     def take(self, count: int) -> list[int]:
-        """The numbers of free cells. It raises OutOfMemory if the file cannot grow."""
+        """Returns the numbers of free cells. It raises OutOfMemory if the file cannot grow."""
         with self.lock:
             if (lacking := count - len(self._free)) > 0:
                 total = self._count + max(lacking, _GROWTH_BYTES // self._size)
@@ -76,7 +76,7 @@ class Cells:
         self._put(numbers, list(map(_sealed, payloads)))
 
     def erase(self, numbers: Sequence[int]) -> None:
-        """It frees them too."""
+        """Zeroes and frees some cells."""
         self._put(numbers, [bytes(self._size)] * len(numbers))
         self._free.extend(reversed(numbers))
 

@@ -12,9 +12,8 @@ from tensord._common.mapping import libc
 from tensord.errors import InvalidArgument, OutOfMemory
 
 JOURNAL, NEW_JOURNAL = "journal", "journal.new"
-CPU, HOLDERS, PINS, WRITES, SLIDES, REVISIONS = FILES = (
-    *("cpu", "holders", "pins", "writes", "slides", "revisions"),
-)
+FILES = "cpu", "holders", "pins", "writes", "slides", "revisions"
+CPU, HOLDERS, PINS, WRITES, SLIDES, REVISIONS = FILES
 DISK_STEM = "tensord-disk-"
 
 _TMPFS_MAGIC = 0x01021994
@@ -58,13 +57,13 @@ class Folder:
         return os.fstat(self.file(name)).st_size if self.has(name) else 0
 
     def file(self, name: str | Path) -> int:
-        """A descriptor that lasts until `close`. The file is made if it is not there."""
+        """Returns a descriptor that lasts until `close`. The file is made if it is not there."""
         if (path := self.path / name) not in self.files:
             self.files[path] = self.open(path)
         return self.files[path]
 
     def open(self, name: str | Path) -> int:
-        """A descriptor that the caller closes, of a file that only this user can open."""
+        """Returns a descriptor that the caller closes, of a file that only this user can open."""
         path = self.path / name
         try:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -55,7 +55,7 @@ def _held(folder: Folder, file: Path) -> int:
 
 
 def _pinned(folder: Folder) -> list[tuple[int, int]] | None:
-    """The runs of pages that live clients use, in order. None if that cannot be known."""
+    """Returns the runs of pages that live clients use, in order. None if that cannot be known."""
     try:
         pins = listed_pins(folder).values()
     except InvalidArgument:

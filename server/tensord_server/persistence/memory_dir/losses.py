@@ -61,9 +61,10 @@ def remove_lost(found: Survey) -> Losses:
 
     lost = list(filter(is_lost, state.rows))
     hit = {prefix for name, _, _ in lost for prefix in sets_over(name)}
-    for row in state.rows if hit else ():
-        if row[1].view and not is_lost(row):
-            hit -= sets_over(row[0])
+    if hit:
+        for row in state.rows:
+            if row[1].view and not is_lost(row):
+                hit -= sets_over(row[0])
     losses.sets, losses.count = hit, len(slots)
     for name, form, slot in lost:
         if hit.isdisjoint(over := sets_over(name)):

@@ -215,7 +215,9 @@ class MemoryDir(Witness):
         if (size := space.f_blocks * space.f_frsize) and size < capacities["cpu"]:
             log.warning(
                 "the file system of %s has %s, so requests will fail before cpu has its %s",
-                *(self.path, format_size(size), format_size(capacities["cpu"])),
+                self.path,
+                format_size(size),
+                format_size(capacities["cpu"]),
             )
 
     def _begin_journal(self, disk: str) -> None:
@@ -284,5 +286,7 @@ class MemoryDir(Witness):
                 "adopted %d tensors, %s, and %d clients' pins from %s in %.2f s",
                 len(store.catalog),
                 format_size(sum(place.allocator.allocated_bytes for place in self._lasting(store))),
-                *(len(self.orphans), self.path, time.monotonic() - self._started),
+                len(self.orphans),
+                self.path,
+                time.monotonic() - self._started,
             )

@@ -41,13 +41,13 @@ class Listed(NamedTuple):
 
 
 def listed_pins(folder: Folder) -> dict[int, Listed]:
-    """By cell."""
+    """Returns the pins that a folder lists, by cell."""
     cells = Table(folder, PINS, _CELL_BYTES).in_use()
     return {number: Listed._make(_CELL.unpack(cell)) for number, cell in cells.items()}
 
 
 def is_locked(folder: Folder, lock: int | None) -> bool:
-    """Whether the client with that lock lives, or with None any client."""
+    """Says whether the client with that lock lives, or with None any client."""
     asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, lock or 0, lock is not None, 0)
     files = (folder.file(name) for name in (REVISIONS, CPU) if folder.has(name))
     answers = (fcntl.fcntl(fd, fcntl.F_OFD_GETLK, asked) for fd in files)
@@ -55,7 +55,7 @@ def is_locked(folder: Folder, lock: int | None) -> bool:
 
 
 def locked_copy(fd: int, flags: int, lock: int) -> int:
-    """Another descriptor of the file, which keeps that lock for as long as it is open or mapped."""
+    """Opens the file again, with a lock that lasts for as long as it is open or mapped."""
     own = os.open(f"/proc/self/fd/{fd}", flags)
     try:
         fcntl.fcntl(own, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, lock, 1, 0))
@@ -74,7 +74,7 @@ class Pins:
         return is_locked(self._folder, lock)
 
     def list_pins(self, client: Client, call: int, numbered: Sequence[tuple[int, Pin]]) -> None:
-        """Those that are on lasting memory. It may raise OutOfMemory."""
+        """Writes down the pins that are on lasting memory, or raises OutOfMemory."""
         kept = [(number, pin) for number, pin in numbered if pin.block.backing.fd is not None]
         rows = [
             (n, p.block.offset, p.block.size, p.call or call, p.mapped is not None) for n, p in kept

@@ -31,7 +31,7 @@ class Slide(NamedTuple):
 
 
 def unfinished(folder: Folder, place: int) -> Slide | None:
-    """`place` is a position in LASTING."""
+    """Returns the slide that was under way on the place at that position in LASTING."""
     cell = (
         os.pread(folder.file(SLIDES), _CELL_BYTES, place * _CELL_BYTES)
         if folder.has(SLIDES)
@@ -50,7 +50,7 @@ def _end_of_buffer(place: int) -> int:
 
 
 class Slider:
-    """For one place."""
+    """Slides one place's blocks in steps that a later server can finish."""
 
     def __init__(self, folder: Folder, place: int, backing: Backing) -> None:
         self._fd, self._backing = folder.file(SLIDES), backing
@@ -76,7 +76,7 @@ class Slider:
         reach("slide.stepped")
 
     def finish(self, slide: Slide) -> None:
-        """For a slide that an earlier server left. It takes no more memory than that one had."""
+        """Finishes a slide that an earlier server left, with no more memory than that one had."""
         backing, page = self._backing, self._backing.page_bytes
         source, target, size, done, _, is_far = slide
         while done < size:

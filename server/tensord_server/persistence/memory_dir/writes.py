@@ -43,7 +43,10 @@ class Writes:
 
     @contextmanager
     def logged(self, scope: Scope, holder: Holder, prepared: Prepared) -> Iterator[None]:
-        """The block commits the write, which calls `log`, and then carries it out."""
+        """Makes a write survive whole.
+
+        The block commits it, which calls `log`, and then does it.
+        """
         if isinstance(prepared, Holder):
             what: dict[str, Any] = {"swap": Location.of(prepared)}
         elif isinstance(prepared, Assignment) and holder.block.backing.is_lasting:
@@ -64,7 +67,7 @@ class Writes:
                 self._cells.erase([cell])
 
     def log(self, holder: Holder) -> None:
-        """A holder has its new revision. From here on a pending write happens, come what may."""
+        """Writes down a holder's pending write, which from here on happens come what may."""
         if (pending := self._pending.get(holder)) is not None:
             cell, what = pending
             text = json.dumps({"slot": holder.slot, "revision": holder.revision, **what})
@@ -81,7 +84,7 @@ class Writes:
         self._cells.erase(cells)
 
     def _describe(self, scope: Scope, place: str, array: Array | None) -> Any:
-        """What is on the heap is spelled out if it is small, and else copied to the place."""
+        """Says where an operand lies. One on the heap is spelled out, or copied to the place."""
         if array is None:
             return None
         form = array.shape, array.itemsize

@@ -56,7 +56,7 @@ class Capture:
         return sum(holder.nbytes for holder in self._copy.pending)
 
     def _can_pin_all(self) -> bool:
-        """Whether it is quick, and leaves each place the room to replace all that is pinned."""
+        """Says whether pinning all is quick, and leaves each place the room to replace it."""
         if len(self._copy.pending) > BATCH_HOLDERS:
             return False
         totals: Counter[str] = Counter()
@@ -73,7 +73,7 @@ class Capture:
         self._write_pinned()
 
     def _pin_one_revision(self) -> bool:
-        """False if a write got in the way, in which case the next try claims its holder first.
+        """Pins what is pending at one revision, or returns False if a write got in the way.
 
         Holders that become pending while the first claim waits get a second one. Claiming all
         anew instead would give the writers their turn back, again and again.
@@ -164,7 +164,7 @@ class Capture:
 
 
 def _batches(holders: Iterable[Holder]) -> Iterator[list[Holder]]:
-    """Mapped holders are left out: they would be pending again at once."""
+    """Yields the holders in batches, but for the mapped, which would be pending again at once."""
     batch: list[Holder] = []
     nbytes = 0
     for holder in holders:

@@ -14,7 +14,7 @@ _ROUNDS = 3
 
 
 class CatalogCopy:
-    """It holds no references: its holders are sure to live only in a caught-up transaction."""
+    """A snapshot's view of the holders, which are sure to live only in a caught-up transaction."""
 
     def __init__(self, catalog: Catalog, saved: Mapping[Holder, Extent]) -> None:
         self.extents = HolderMap[Extent]()  # Of named holders.
@@ -36,10 +36,11 @@ class CatalogCopy:
 
     def forget(self, packs: set[int]) -> None:
         """Has the holders in these packs written again."""
-        for name, _, holder in Names(self.contents.leaves()).rows() if packs else ():
-            if holder and (extent := self.extents.get(holder)) and extent.pack in packs:
-                del self.extents[holder]
-                self.pending[holder] = name
+        if packs:
+            for name, _, holder in Names(self.contents.leaves()).rows():
+                if holder and (extent := self.extents.get(holder)) and extent.pack in packs:
+                    del self.extents[holder]
+                    self.pending[holder] = name
 
     def record(self, holder: Holder, extent: Extent) -> None:
         self.extents[holder] = extent
@@ -68,7 +69,7 @@ class CatalogCopy:
                 self.pending.setdefault(written, change.names[0])
 
     def settle(self) -> None:
-        """In a transaction: takes the catalog as it is now for the snapshot's."""
+        """Takes the catalog as it is now for the snapshot's. Call it in a transaction."""
         self.catch_up()
         self.contents = self._catalog.contents()
 
@@ -91,7 +92,7 @@ class CatalogCopy:
 
 
 def _is_current(extent: Extent | None, holder: Holder) -> bool:
-    """An append leaves a holder's revision alone, and always makes it longer."""
+    """Says whether an extent has a holder's bytes. An append shows only in their length."""
     if extent is None or extent.was_mapped:
         return False
     return extent.revision == holder.revision and extent.nbytes == holder.nbytes

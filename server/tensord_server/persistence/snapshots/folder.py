@@ -45,7 +45,7 @@ class Folder:
         return self.path / f"data-{number:08}.bin"
 
     def packs(self) -> list[int]:
-        """The numbers of the packs that are there, whether or not a manifest names them."""
+        """Returns the numbers of the packs that are there, whether or not a manifest names them."""
         return [int(found[1]) for name in os.listdir(self.path) if (found := _PACK.fullmatch(name))]
 
     def has_pack(self, number: int, nbytes: int) -> bool:
@@ -76,7 +76,7 @@ class Folder:
 
 
 def create(path: Path) -> BinaryIO:
-    """An empty file that only its owner may read."""
+    """Creates an empty file that only its owner may read."""
     return open(path, "wb", _BUFFER_BYTES, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
@@ -86,7 +86,7 @@ def sync(file: BinaryIO) -> None:
 
 
 def remove(paths: Iterable[Path]) -> None:
-    """A file that stays does no harm, and the next sweep tries again."""
+    """Removes files. One that stays does no harm, and the next sweep tries again."""
     for path in paths:
         try:
             path.unlink(missing_ok=True)

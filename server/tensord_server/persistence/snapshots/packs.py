@@ -30,7 +30,7 @@ class Extent(NamedTuple):
 
 
 def wasteful(sizes: Mapping[int, int], live: Iterable[Extent]) -> set[int]:
-    """The packs whose live bytes should be written anew: the half dead, and too many small ones."""
+    """Returns the packs to write anew: the half dead, and too many small ones."""
     used: Counter[int] = Counter()
     for extent in live:
         used[extent.pack] += extent.nbytes

@@ -125,8 +125,10 @@ class Snapshotter:
             result = self._result
             log.info(
                 "saved %d tensors at revision %d, writing %s of %s in %.2f s",
-                *(result.tensors, result.revision),
-                *(format_size(result.written_bytes), format_size(result.total_bytes)),
+                result.tensors,
+                result.revision,
+                format_size(result.written_bytes),
+                format_size(result.total_bytes),
                 time.monotonic() - start,
             )
             return result

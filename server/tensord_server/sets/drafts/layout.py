@@ -171,5 +171,5 @@ class Layout:
 
 
 def _flaw(boxes: Sequence[Box], shape: Shape) -> tuple[Box, ...]:
-    """Two boxes that overlap, or a gap, or nothing."""
+    """Returns two boxes that overlap, or a gap, or nothing."""
     return find_flaw(boxes, shape) if math.prod(shape) else ()

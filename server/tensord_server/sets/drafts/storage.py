@@ -14,7 +14,7 @@ from tensord_server.tensors.incoming import Incoming
 
 
 class Storage:
-    """It takes no lock. Its draft has one, and keeps a reference on each holder."""
+    """A draft's holders by key. The draft has the lock, and a reference on each of them."""
 
     def __init__(self, layout: Layout) -> None:
         self.holders: dict[str, Holder] = {}
