@@ -11,7 +11,7 @@ SERVICES := $(wildcard protos/tensord/v1/*_service.proto)
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$(1) $(SERVICES)
 
-.PHONY: bench run install test test-oldest test-released lint format stubs check-stubs
+.PHONY: bench run install test test-oldest lint format stubs check-stubs
 
 run: install
 	$(BIN)/tensord serve $(ARGS)
@@ -29,10 +29,6 @@ test-torch:
 	$(MAKE) test ARGS="--list-skipped build/skipped $(ARGS)"
 	[ ! -s build/skipped ] || $(MAKE) test VENV=.venv-torch EXTRAS=dev \
 		PINS="$(TORCH) transformers accelerate peft" ARGS="$$(xargs < build/skipped)"
-
-# Today's code beside the first release's, which it takes from git history.
-test-released: install
-	$(BIN)/pytest tests/released $(ARGS)
 
 # A part of the tests again, on Python 3.10 and the lowest releases that pyproject.toml admits.
 OLDEST_PYTHON ?= python3.10

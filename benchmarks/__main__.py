@@ -5,11 +5,9 @@ import importlib
 
 from benchmarks.measure import HEADER
 
-SUITES = (
-    *("local", "same_host", "small", "remote", "transforms", "weights", "training"),
-    *("scale", "cluster", "deltas", "serving", "restarts", "teams", "tables", "floors"),
-)
-ON_REQUEST = ("release", "gpu")  # One takes long, and the other needs a GPU.
+SUITES = """local same_host small remote transforms weights training scale large_sets cluster deltas
+    serving restarts teams tables floors""".split()  # noqa: SIM905
+ON_REQUEST = ["gpu"]  # It needs a GPU.
 
 
 def main() -> None:

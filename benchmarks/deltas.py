@@ -1,4 +1,4 @@
-"""Real training steps between servers: their bytes, and their time beside the first release.
+"""Real training steps between servers: their bytes, and their time beside whole tensors.
 
 The shaped link is the loopback of a network namespace, which needs `unshare` and `tc`.
 """
@@ -19,16 +19,16 @@ from safetensors.torch import load_file, save_file
 
 import tensord
 from benchmarks.measure import MIB, Row, Sample, take_turns
-from benchmarks.servers import RELEASE, etcd, loopback_bytes, release_environment, tensord_server
+from benchmarks.servers import etcd, loopback_bytes, tensord_server
 from benchmarks.steps import RATE, Step, Weights
 
 _SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 100ms"
 
 
-def _cluster(stack: ExitStack, count: int, *, released: bool = False) -> list[tensord.Store]:
+def _cluster(stack: ExitStack, count: int) -> list[tensord.Store]:
     enter = stack.enter_context
-    url, environment = enter(etcd()), enter(release_environment()) if released else None
-    servers = [enter(tensord_server("2GiB", "--etcd", url, env=environment)) for _ in range(count)]
+    url = enter(etcd())
+    servers = [enter(tensord_server("2GiB", "--etcd", url)) for _ in range(count)]
     return [enter(tensord.connect(server.address)) for server in servers]
 
 
@@ -72,14 +72,17 @@ def _wire(label: str, step: Callable[[], tuple[Weights, Sequence[Weights]]]) -> 
     return sample
 
 
-def _beside_the_release(versions: Sequence[Weights], rounds: int) -> tuple[Sample, Sample]:
+def _unrelated(weights: Weights) -> Weights:
+    """Returns a version that travels whole, since no delta leads from one dtype to another."""
+    return {key: value.view(torch.int16) + 1 for key, value in weights.items()}
+
+
+def _beside_whole(versions: Sequence[Weights], rounds: int) -> tuple[Sample, Sample]:
     with ExitStack() as stack:
-        steps = {
-            label: _stepper(_cluster(stack, 2, released=bool(label)), versions)
-            for label in ("", RELEASE)
-        }
+        pair, whole = _cluster(stack, 2), [versions[0], _unrelated(versions[0])]
+        steps = {"": _stepper(pair, versions), "whole": _stepper(pair, whole, "n")}
         samples = take_turns(steps, rounds=rounds, check=_is_right)
-    return samples[""], samples[RELEASE]
+    return samples[""], samples["whole"]
 
 
 def _shaped(versions: Sequence[Weights]) -> tuple[Sample, Sample]:
@@ -101,7 +104,7 @@ def _shaped(versions: Sequence[Weights]) -> tuple[Sample, Sample]:
             [*command, *inner], cwd=Path(__file__).parents[1], text=True
         )
     ours, theirs = (list(map(float, line.split())) for line in output.splitlines()[-2:])
-    return Sample("", ours), Sample(RELEASE, theirs)
+    return Sample("", ours), Sample("whole", theirs)
 
 
 def run() -> Iterator[Row]:
@@ -120,8 +123,7 @@ def run() -> Iterator[Row]:
             )
         pair[0].delete_all("m")
 
-        # A tensor whose dtype has changed is never even sampled.
-        other = {key: value.view(torch.int16) + 1 for key, value in old.items()}
+        other = _unrelated(old)
         dense = {key: value.view(torch.bfloat16) for key, value in other.items()}
         steps = {"": _stepper(pair, [old, dense]), "whole": _stepper(pair, [old, other], "n")}
         samples = take_turns(steps, rounds=21, check=_is_right)
@@ -130,7 +132,7 @@ def run() -> Iterator[Row]:
         yield Row("time when every element changes", samples[""], samples["whole"], 1 / 1.1)
     work = "from `publish` until another server's reader has that step"
     yield Row(f"{work}, at 1 Gbit/s", *_shaped([old, new]), 6)
-    yield Row(f"{work}, on bare loopback", *_beside_the_release([old, new], 15), 0.8)
+    yield Row(f"{work}, on bare loopback", *_beside_whole([old, new], 15), 0.8)
     with ExitStack() as stack:
         publisher, reader, *_ = stores = _cluster(stack, 8)
         stepper, sent, received = _stepper(stores, [old, new]), [], []
@@ -147,5 +149,5 @@ def run() -> Iterator[Row]:
 
 if __name__ == "__main__":
     given = [{k: v.clone() for k, v in load_file(path).items()} for path in sys.argv[1:]]
-    for sample in _beside_the_release(given, 5):
+    for sample in _beside_whole(given, 5):
         print(*sample.values)

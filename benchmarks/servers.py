@@ -1,20 +1,18 @@
 """Starts the servers that the benchmarks measure, each in a process of its own on loopback."""
 
-import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import tensord
 from tensord._common.dtypes import Array
-
-RELEASE = "66ad363"
 
 
 class Running(NamedTuple):
@@ -35,12 +33,10 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def process(
-    command: Sequence[str], ready: str, env: Mapping[str, str] | None = None
-) -> Iterator[Running]:
+def process(command: Sequence[str], ready: str) -> Iterator[Running]:
     """Runs a command until the block ends. `ready` finds the address in a line of its output."""
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as child:
         assert child.stdout is not None
         try:
@@ -55,12 +51,10 @@ def process(
 
 
 @contextmanager
-def tensord_server(
-    capacity: str, *more: str, env: Mapping[str, str] | None = None, ready: str = r" on (\S+)"
-) -> Iterator[Running]:
+def tensord_server(capacity: str, *more: str, ready: str = r" on (\S+)") -> Iterator[Running]:
     command = [str(Path(sys.executable).with_name("tensord")), "serve", "--log-level", "warning"]
     options = ["--listen", "127.0.0.1:0", "--place", f"cpu={capacity}"]
-    with process([*command, *options, *more], ready, env) as running:
+    with process([*command, *options, *more], ready) as running:
         yield running
 
 
@@ -79,28 +73,10 @@ def etcd() -> Iterator[str]:
             yield url
 
 
-@contextmanager
-def release_environment() -> Iterator[dict[str, str]]:
-    """One in which Python imports the first release, which comes from git history."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["git", "archive", RELEASE, "client", "server"]
-        archive = subprocess.check_output(command, cwd=Path(__file__).parents[1])
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        yield os.environ | {"PYTHONPATH": f"{folder}/client{os.pathsep}{folder}/server"}
-
-
 def fetch_by_call(store: tensord.Store, name: str) -> Callable[[], Array]:
-    """Fetches with a round trip, as a client does a large value that it has not seen."""
+    """Returns a fetch that makes a round trip even for a small value."""
     store._link.transport().index = None  # type: ignore[misc]
-    fetch_cache = store._link.transport().fetch_cache
-    assert fetch_cache is not None
-
-    def fetch() -> Array:
-        fetch_cache._values.clear()
-        array: Array = store.fetch(name)
-        return array
-
-    return fetch
+    return partial(store.fetch, name)
 
 
 def loopback_bytes() -> int:

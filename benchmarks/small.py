@@ -61,7 +61,7 @@ def _values(store: tensord.Store, peer: Any) -> Iterator[Row]:
         repeats=len(NAMES),
     )
     yield pair(
-        "fetch 1 KiB, first time",
+        "fetch 1 KiB",
         lambda: store.fetch(next(names)),
         lambda: np.frombuffer(peer.get(next(names)), np.uint8),
         *("Redis", 4),

@@ -1,10 +1,6 @@
 """The tensord client: named tensors in a server's memory, shared between processes and hosts."""
 
-import importlib
-import sys
-from types import ModuleType
-
-from tensord import _moved, aio
+from tensord import aio
 from tensord._convert.payloads import Ragged
 from tensord._convert.ragged import ragged
 from tensord.credentials import Tls
@@ -92,11 +88,3 @@ __all__ = [
     "stack",
     "where",
 ]
-
-sys.meta_path.insert(0, _moved.Finder())
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name not in _moved.MOVED:
-        raise AttributeError(f"module 'tensord' has no attribute {name!r}")
-    return importlib.import_module(f"tensord.{name}")

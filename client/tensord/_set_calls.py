@@ -19,7 +19,7 @@ from tensord._requests import (
 from tensord._transport.base import Delivery
 from tensord._transport.link import Link
 from tensord.drafts import Draft
-from tensord.errors import InvalidArgument, Unavailable
+from tensord.errors import InvalidArgument
 from tensord.results import (
     DraftInfo,
     TensorSet,
@@ -246,13 +246,8 @@ class SetCalls:
             request.known_tags.update({k: tag for k, tag in since._tags.items() if k in earlier})
             request.deltas_from = since.revision if framework != "arrow" else 0
         delivery = self._download_set(request, values.access_for(framework, copy), earlier)
-        if revision not in (None, delivery.first.revision):
-            raise Unavailable("the server is too old to retain versions; upgrade it")
         result = TensorSet()
-        result._origin = delivery.first.instance or self._link.options.address
-        if since and not delivery.first.instance and since._origin != result._origin:
-            # A server of the first release takes any revisions for its own.
-            return self.fetch_all(prefix, revision=revision, copy=copy, framework=framework)
+        result._origin = delivery.first.instance
         result._tags = {item.key: item.tag for item in delivery.items if item.tag}
         result.prefix, result.form, result.revisions, result.lod = prefix, form, {}, {}
         result.revision, result.attrs = delivery.first.revision, dict(delivery.first.attrs)

@@ -301,9 +301,6 @@ class Opening(Generic[C]):
         await self._opened.__aexit__(*details)
 
 
-Connecting = Opening  # As the first release named it.
-
-
 def _drafting(
     method: Callable[Concatenate[Any, P], drafts.Draft],
 ) -> Callable[Concatenate[Any, P], Draft]:

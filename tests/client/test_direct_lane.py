@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import grpc
 import numpy as np
 import pytest
-from tensord.transports import direct_lane as client_lane
 
 import tensord
 from clusters import free_port
 from harness import MIB, assert_same, random_bytes, until
-from tensord._common import direct
+from tensord import direct
 from tensord._transport import base
+from tensord._transport import direct_lane as client_lane
 from tensord.v1 import tensor_pb2, tensor_service_pb2_grpc
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord_server import Server

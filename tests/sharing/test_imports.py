@@ -1,9 +1,5 @@
 """What `import tensord` loads and offers."""
 
-import importlib.util
-
-import pytest
-
 import tensord
 from harness import finish, python
 
@@ -54,18 +50,6 @@ def test_the_export_lists():
         assert all(hasattr(module, name) for name in module.__all__)
 
 
-def test_the_modules_of_the_first_release_keep_their_paths():
-    from tensord._moved import MOVED
-
-    for old, new in MOVED.items():
-        if "torch" in old:  # These cannot be imported without it, under either path.
-            assert importlib.util.find_spec(f"tensord.{old}")
-            assert importlib.util.find_spec(f"tensord.{new}")
-            continue
-        assert importlib.import_module(f"tensord.{old}").__name__ == f"tensord.{new}"
-    assert tensord.direct.DIRECT_BYTES == 512 << 10
-
-
 def test_a_library_that_another_thread_is_still_importing_fails_no_call(store):
     script = python(
         """
@@ -104,9 +88,3 @@ def test_threads_may_be_the_first_to_need_a_library(store):
         store.address,
     )
     assert finish(script) == "True\n"
-
-
-@pytest.mark.parametrize("name", ["torch_arrays", "torch_cuda"])
-def test_the_first_releases_modules_for_torch_keep_their_paths(name):
-    pytest.importorskip("torch")
-    assert importlib.import_module(f"tensord.{name}").__name__ == f"tensord._convert.{name}"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tensord._common import direct
+from tensord import direct
 from tensord._common.frames import Connection
 from tensord._transport.base import Lost
 

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import Message
 
-from tensord._common import chunks, direct
+from tensord import direct
+from tensord._common import chunks
 from tensord._common.addresses import split_address
 from tensord._common.dtypes import Array
 from tensord._common.items import own_array
@@ -263,7 +264,7 @@ def _translated() -> Iterator[None]:
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             raise Lost(text, sent=True) from error
         if code is grpc.StatusCode.UNIMPLEMENTED:
-            raise Unavailable(f"the server is not tensord, or is too old: {text}") from error
+            raise Unavailable(f"the server is not tensord, or needs an upgrade: {text}") from error
         kind = Unavailable if code is grpc.StatusCode.RESOURCE_EXHAUSTED else TensordError
         raise kind(f"gRPC failed with {code.name}: {text}") from error
     except ValueError as error:

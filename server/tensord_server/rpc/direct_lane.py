@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tensord._common import direct
+from tensord import direct
 from tensord._common.frames import Connection
 from tensord.errors import InvalidArgument, Unavailable
 from tensord_server.acceptor import Acceptor

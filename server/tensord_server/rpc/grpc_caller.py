@@ -8,7 +8,8 @@ from urllib.parse import unquote
 
 import grpc
 
-from tensord._common import chunks, direct
+from tensord import direct
+from tensord._common import chunks
 from tensord.errors import REASON_METADATA, InvalidArgument, Unavailable
 from tensord_server.memory.holders import Owner
 from tensord_server.memory.transfer import Target, inlets
