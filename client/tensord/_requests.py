@@ -94,31 +94,20 @@ def add_members(
     if strays := [key for key in lod if key not in mapping]:
         raise InvalidArgument(f"lod has the key {strays[0]!r}, which the mapping lacks")
     upload, add = Upload(), request.members.add
-    converted: dict[Hashable, Payload] = {}
-    at_address: dict[int, int] = {}  # The first position with it. Most payloads are alone there.
-    firsts: dict[Hashable, int] = {}
-    # Values and payloads are kept, or the memory of one could be taken for the next.
-    kept: list[object] = []
+    firsts: dict[Hashable, int] = {}  # The first position with each identity.
     payloads: list[Payload] = []
+    kept = []  # Or the memory of one value could be taken for the next, which would seem tied.
     for position, (key, value) in enumerate(mapping.items()):
+        kept.append(value)
+        first = firsts.setdefault(ties.identity(value), position)
         try:
-            if type(value) is np.ndarray and value.size and value.dtype.kind not in "OUST":
-                payload = to_payload(value)
-            elif (identity := ties.identity(value)) in converted:
-                payload = converted[identity]
-            else:
-                payload = converted[identity] = to_payload(value)
-                kept.append(value)
-            payloads.append(payload)
+            payloads.append(payload := payloads[first] if first < position else to_payload(value))
             member = add(key=key) if type(key) is str and key.isascii() else build(add, key=key)
             if payload.lod or key in lod:
                 member.lod.extend(lod_levels(lod.get(key), payload))
         except InvalidArgument as error:
             raise InvalidArgument(f"{key!r:.200}: {error}") from None
-        if (first := at_address.setdefault(payload.address, position)) < position:
-            firsts.setdefault(payloads[first].identity or first, first)
-            first = firsts.setdefault(payload.identity or position, position)
-        if first < position:
+        if first < position and payload.nbytes and not payload.dtype.is_string:
             member.same_as = first
         else:
             upload.put(member.value, payload)

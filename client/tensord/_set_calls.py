@@ -65,6 +65,7 @@ class SetCalls:
         """
         options: dict[str, Any] = {"replace": replace, "attrs": attrs, "ttl": ttl}
         options.update(if_revision=if_revision, replicas=replicas, keep=keep)
+        # For very many small members, one call is three times as fast as a draft.
         if isinstance(mapping, Mapping) and dtype is None:
             request = publish_request(prefix, place, **options)
             streamed = add_members(request, mapping, by_key(lod, "lod"))

@@ -1,7 +1,6 @@
 """A value on its way to the server: a dtype, a shape and arrays that hold its bytes."""
 
-import ctypes
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,23 +23,6 @@ class Payload:
     def nbytes(self) -> int:
         parts = self.parts
         return parts[0].nbytes if len(parts) == 1 else sum([part.nbytes for part in parts])
-
-    @property
-    def address(self) -> int:
-        """It is quick to get, and equal for payloads of equal `identity`."""
-        array = self.parts[0]
-        flags = array.flags
-        if flags.c_contiguous and flags.writeable and array.dtype.isbuiltin == 1 and array.size:
-            return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # Five times as fast.
-        return int(array.__array_interface__["data"][0])
-
-    @property
-    def identity(self) -> Hashable | None:
-        """Equal for the same view of the same memory, for as long as both payloads live."""
-        array = self.parts[0]
-        if self.dtype.kind == "s" or not array.size:
-            return None
-        return self.address, array.shape, array.strides, array.dtype
 
     def tobytes(self) -> bytes:
         if len(self.parts) == 1 and self.parts[0].dtype.isnative:

@@ -1,6 +1,5 @@
 """Torch's CUDA tensors, fed from the GPU and fetched onto it. Imported only when they are met."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from tensord._common import dtypes
@@ -39,14 +38,6 @@ class CudaPayload(Payload):
     @property
     def nbytes(self) -> int:
         return int(self._tensor.numel()) * self.dtype.itemsize
-
-    @property
-    def address(self) -> int:
-        return int(self._tensor.data_ptr())
-
-    @property
-    def identity(self) -> Hashable | None:
-        return torch_arrays.identity(self._tensor) if self.nbytes else None
 
     def copy_to_gpu(self, gpu: Gpu, address: int) -> None:
         packed = self._tensor.to(f"cuda:{gpu.ordinal}").resolve_conj().resolve_neg().contiguous()
