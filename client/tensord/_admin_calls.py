@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from numbers import Integral
 
 from tensord._common.places import DEFAULT_PLACE, parse_place
@@ -40,14 +39,8 @@ class AdminCalls:
 
     def pins(self, place: str = DEFAULT_PLACE) -> list[PinInfo]:
         """Who holds what, oldest first."""
-        pins: list[PinInfo] = []
-        request = admin.PinsRequest(place=parse_place(place))
-        while True:
-            page = self._link.call("Pins", request)
-            pins += (from_message(PinInfo, pin) for pin in page.pins)
-            if not page.next_page_token:
-                return pins
-            request.page_token = page.next_page_token
+        pages = self._link.pages("Pins", admin.PinsRequest(place=parse_place(place)))
+        return [from_message(PinInfo, pin) for page in pages for pin in page.pins]
 
     def page_map(self, place: str = DEFAULT_PLACE) -> PageMap:
         """What each committed page holds."""
@@ -110,10 +103,7 @@ class AdminCalls:
     def cluster(self) -> ClusterInfo:
         """The servers and the sets of the server's cluster."""
         found = self._link.call("Cluster", cluster_service_pb2.ClusterRequest())
-        sets = (
-            dataclasses.replace(from_message(ClusterSet, s), holders=tuple(s.holders))
-            for s in found.sets
-        )
+        sets = (from_message(ClusterSet, one, holders=tuple(one.holders)) for one in found.sets)
         return ClusterInfo(tuple(found.servers), tuple(sets), from_message(Traffic, found.traffic))
 
     def drop_replica(self, prefix: str) -> None:
@@ -122,8 +112,8 @@ class AdminCalls:
 
 
 def _space(message: admin.SpaceInfo) -> SpaceInfo:
-    space = from_message(SpaceInfo, message)
-    return space if message.HasField("quota") else dataclasses.replace(space, quota=None)
+    quota = message.quota if message.HasField("quota") else None
+    return from_message(SpaceInfo, message, quota=quota)
 
 
 def _place_request(place: str) -> admin.PlaceRequest:

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from tensord._common import dtypes
 from tensord._convert import trees, values
-from tensord._requests import (
-    Lod,
-    Pairs,
-    add_members,
-    build,
-    by_key,
-    publish_request,
-)
+from tensord._requests import Lod, Pairs, add_members, build, by_key, publish_request
 from tensord._transport.base import Delivery
 from tensord._transport.link import Link
 from tensord.drafts import Draft
 from tensord.errors import InvalidArgument
-from tensord.results import (
-    DraftInfo,
-    TensorSet,
-    VersionInfo,
-    from_message,
-)
+from tensord.results import DraftInfo, TensorSet, VersionInfo, from_message
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1 import version_service_pb2
 from tensord.versions import Version
@@ -151,16 +138,8 @@ class SetCalls:
         return self._versions("Retained", version_service_pb2.RetainedRequest())
 
     def _versions(self, method: str, request: Any) -> list[VersionInfo]:
-        versions = []
-        while True:
-            page = self._link.call(method, request)
-            versions += [
-                dataclasses.replace(from_message(VersionInfo, one), attrs=dict(one.attrs))
-                for one in page.versions
-            ]
-            if not page.next_page_token:
-                return versions
-            request.page_token = page.next_page_token
+        found = (one for page in self._link.pages(method, request) for one in page.versions)
+        return [from_message(VersionInfo, one, attrs=dict(one.attrs)) for one in found]
 
     def rollback(self, prefix: str, revision: int, *, if_revision: int | None = None) -> int:
         """Makes a retained version the newest, at a new revision, which it returns."""

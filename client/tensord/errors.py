@@ -63,6 +63,19 @@ class Unavailable(TensordError, ConnectionError):
     reason = status = "UNAVAILABLE"
 
 
+class Stopping(Unavailable):
+    """The server is stopping. A client may wait for the next one, and else raises Unavailable."""
+
+    reason = "STOPPING"
+
+
+class Incompatible(Unavailable):
+    """The client and the server speak different protocols, so trying again cannot help."""
+
+    reason = "INCOMPATIBLE"
+    status = "FAILED_PRECONDITION"
+
+
 class Timeout(TensordError, TimeoutError):
     """A wait, or the client's limit for a call, ran out."""
 
@@ -77,7 +90,8 @@ class PermissionDenied(TensordError, PermissionError):
 
 
 REASON_METADATA = "tensord-reason"
-_BY_REASON = {kind.reason: kind for kind in TensordError.__subclasses__()}
+_KINDS: list[type[TensordError]] = [*TensordError.__subclasses__(), Stopping, Incompatible]
+_BY_REASON = {kind.reason: kind for kind in _KINDS}
 
 
 def from_reason(reason: str, message: str) -> TensordError:

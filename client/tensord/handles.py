@@ -30,8 +30,7 @@ _DENSE = pb.Item()
 def evaluate(link: Link, sources: Sequence[Node | Name], framework: str, copy: bool) -> list[Any]:
     request = pb.FetchRequest()
     fill_expression(request.expression, sources, put_inline)
-    delivery = link.download("FetchStream", request, values.access_for(framework, copy))
-    return values.convert_all(delivery, framework, copy)
+    return values.download(link, "FetchStream", request, framework, copy)
 
 
 def stat(link: Link, name: str) -> tensor_pb2.TensorInfo:

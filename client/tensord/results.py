@@ -200,9 +200,10 @@ class TensorSet(dict[str, Any]):
     _tags: Mapping[str, bytes] = MappingProxyType({})
 
 
-def from_message(record: type[T], message: object) -> T:
-    """A record from the message that has the same fields."""
-    return record(*(getattr(message, one.name) for one in fields(record)))  # type: ignore[arg-type]
+def from_message(record: type[T], message: object, **given: object) -> T:
+    """Makes a record of a message's fields of the same names, but for those that are given."""
+    names = (one.name for one in fields(record))  # type: ignore[arg-type]
+    return record(**{name: getattr(message, name) for name in names} | given)
 
 
 def tensor_info(info: tensor_pb2.TensorInfo) -> TensorInfo:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,10 +23,7 @@ from tensord.credentials import Tls, parse_tls, token_from_environment
 from tensord.errors import InvalidArgument, NotFound
 from tensord.expressions import Operations, integers
 from tensord.handles import Tensor, evaluate, stat
-from tensord.results import (
-    TensorInfo,
-    tensor_info,
-)
+from tensord.results import TensorInfo, tensor_info
 from tensord.v1 import tensor_service_pb2 as pb
 
 
@@ -209,11 +205,8 @@ class Store(SetCalls, AdminCalls):
         if isinstance(names, str | bytes) or not isinstance(names, Iterable):
             raise InvalidArgument(f"give a list of names, not {names!r:.80}")
         _batches.check_count(len(listed := builtins.list(names)))
-        request, access = (
-            build(pb.FetchManyRequest, names=listed),
-            values.access_for(framework, copy),
-        )
-        delivery = self._link.download("FetchMany", request, access)
+        request = build(pb.FetchManyRequest, names=listed)
+        delivery = self._link.download("FetchMany", request, values.access_for(framework, copy))
         return _batches.unstack(delivery, len(listed), framework, copy)
 
     def fetch(self, name: str, *, copy: bool = False, framework: str = "numpy") -> Any:
@@ -223,24 +216,13 @@ class Store(SetCalls, AdminCalls):
         tensor that is safe to write to, and "arrow" a flat Arrow array. From a GPU that this
         process sees too, "torch" gives a CUDA tensor, which must not be written to unless `copy`.
         """
-        transport, is_plain = self._link.patiently(), framework == "numpy" and not copy
-        if (index := transport.index) and type(name) is str and (found := index.find(name)):  # noqa: SIM102
-            if (array := index.value(found)) is not None:
-                if not is_plain:
+        if (index := self._link.patiently().index) and type(name) is str:  # noqa: SIM102
+            if (found := index.find(name)) and (array := index.value(found)) is not None:
+                if framework != "numpy":
                     values.access_for(framework, copy)
                 return values.convert(found[2].item, array, framework, copy)
-        if fetch_cache := transport.fetch_cache if is_plain and isinstance(name, str) else None:
-            revision = fetch_cache.revision(name)
-            if (current := fetch_cache.get(name, revision)) is not None:
-                return current
         request = build(pb.FetchRequest, name=name)
-        delivery = self._link.download("FetchStream", request, values.access_for(framework, copy))
-        (value,), (item,) = values.convert_all(delivery, framework, copy), delivery.items
-        is_dense = value is delivery.arrays[0]
-        is_mapped = is_dense and isinstance(value.base, mmap.mmap)
-        if fetch_cache and is_dense and item.revision and (is_mapped or item.HasField("data")):
-            return fetch_cache.keep(name, revision, value, pinned=is_mapped)
-        return value
+        return values.download(self._link, "FetchStream", request, framework, copy)[0]
 
     def __getitem__(self, name: str) -> Tensor:
         """The handle of a name."""
@@ -260,14 +242,8 @@ class Store(SetCalls, AdminCalls):
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """The meta of the names that the prefix covers, sorted by name."""
-        infos: builtins.list[TensorInfo] = []
-        request = build(pb.ListRequest, prefix=prefix)
-        while True:
-            page = self._link.call("List", request)
-            infos += map(tensor_info, page.tensors)
-            if not page.next_page_token:
-                return infos
-            request.page_token = page.next_page_token
+        pages = self._link.pages("List", build(pb.ListRequest, prefix=prefix))
+        return [tensor_info(info) for page in pages for info in page.tensors]
 
     def delete(self, name: str, *, if_revision: int | None = None) -> None:
         """Unbinds the name. Its memory is freed once no alias and no fetched array has it."""

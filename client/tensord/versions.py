@@ -94,7 +94,7 @@ class Version:
         """
         request = self._request()
         fill_index(build(request.parts.add, key=key).index.add, index)
-        return self._read(request, copy, framework)[0]
+        return values.download(self._link, "ReadVersion", request, framework, copy)[0]
 
     def fetch_many(
         self, keys: Iterable[str], *, copy: bool = False, framework: str = "numpy"
@@ -105,7 +105,7 @@ class Version:
             request = self._request()
             for key in listed[start : start + _BATCH_KEYS]:
                 build(request.parts.add, key=key)
-            fetched += self._read(request, copy, framework)
+            fetched += values.download(self._link, "ReadVersion", request, framework, copy)
         return fetched
 
     def items(self, *, copy: bool = False, framework: str = "numpy") -> Iterator[tuple[str, Any]]:
@@ -122,7 +122,3 @@ class Version:
         if self._is_closed:
             raise InvalidArgument(f"{self._label} has been closed; open it again")
         return pb.ReadVersionRequest(lease=self._lease.id)
-
-    def _read(self, request: pb.ReadVersionRequest, copy: bool, framework: str) -> list[Any]:
-        delivery = self._link.download("ReadVersion", request, values.access_for(framework, copy))
-        return values.convert_all(delivery, framework, copy)

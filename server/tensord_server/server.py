@@ -25,10 +25,10 @@ from tensord_server.persistence.memory_dir import MemoryDir
 from tensord_server.persistence.snapshots import Snapshotter
 from tensord_server.rpc.access import Access, ServerTls
 from tensord_server.rpc.grpc_shell import GrpcShell
-from tensord_server.rpc.local_shell import LocalShell
+from tensord_server.rpc.local.shell import LocalShell
+from tensord_server.rpc.local.unix_listener import UnixListener
 from tensord_server.rpc.ports import reserved
 from tensord_server.rpc.service import Service
-from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.spaces import policies
 from tensord_server.store.store import Store
 

@@ -12,6 +12,7 @@ import pytest
 import tensord
 from gpu.gpus import assert_release_returns
 from harness import MIB, ROOT, assert_same, finish, python, random_bytes, until
+from tensord._common.rpcs import PROTOCOL
 from tensord._shared.session import open_connection, read_reply
 from tensord.v1 import local_pb2 as pb
 from tensord_server import Server
@@ -29,6 +30,7 @@ if uuids != "real":
     driver = installed.__enter__()
     sys.modules["torch"] = make_torch(driver)
 import torch
+from tensord._common.rpcs import PROTOCOL
 from tensord._convert.torch_arrays import from_numpy, to_numpy
 VALUE = random_bytes(5 * MIB).view(np.int32).reshape(-1, 256)
 store = tensord.connect(address, token=token or None)
@@ -219,7 +221,7 @@ def test_a_client_without_that_gpu_gets_a_host_copy(store, server, client, uuids
 def export(server, token, **request):
     """The GPUs that a session is offered, and the error that its request for pages meets."""
     connection, joined, descriptors = open_connection(
-        server.socket_path, "", pb.Join(token=token), 30
+        server.socket_path, "", pb.Join(token=token, protocol=PROTOCOL), 30
     )
     for descriptor in descriptors:
         os.close(descriptor)
@@ -229,7 +231,7 @@ def export(server, token, **request):
     with pytest.raises(tensord.TensordError) as error:
         read_reply(connection)
     connection.socket.shutdown(socket.SHUT_RDWR)
-    return [gpu.place for gpu in joined.cards], error.value
+    return [gpu.place for gpu in joined.gpus], error.value
 
 
 def test_descriptors_are_only_for_writers_and_for_their_own_pages(double, client):
@@ -243,7 +245,7 @@ def test_descriptors_are_only_for_writers_and_for_their_own_pages(double, client
         assert (gpus, type(error)) == ([], tensord.PermissionDenied)
         for request, cause in [
             ({"pages": [0]}, "under no pin"),
-            ({"card": 1}, "no GPU 1"),
+            ({"gpu": 1}, "no GPU 1"),
             ({"pages": range(254)}, "limit of 253"),
         ]:
             gpus, error = export(server, tokens["write"], **request)
@@ -253,15 +255,15 @@ def test_descriptors_are_only_for_writers_and_for_their_own_pages(double, client
 def test_an_interrupted_fetch_leaves_no_page_mapped(store, server, client):
     script = """
     from tensord._transport import local
-    lease_all = local._lease_all
+    lease_all = local._map_all
     def interrupted(*arguments):
         interrupted.leases = lease_all(*arguments)
         raise KeyboardInterrupt
-    local._lease_all = interrupted
+    local._map_all = interrupted
     try:
         store.fetch("x", framework="torch")
     except KeyboardInterrupt:
-        local._lease_all = lease_all
+        local._map_all = lease_all
     until(lambda: not store.stats("gpu:0").pinned_bytes)
     store.delete("x")
     assert store.release("gpu:0").released_bytes

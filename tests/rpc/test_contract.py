@@ -10,7 +10,7 @@ from harness import ROOT
 from tensord import errors, limits
 from tensord._common.rpcs import METHODS as RPCS
 from tensord_server.rpc.grpc_shell import MAX_STREAMS
-from tensord_server.rpc.local_shell import MAX_CONNECTIONS
+from tensord_server.rpc.local.shell import MAX_CONNECTIONS
 from tensord_server.store.waits import MAX_WAITS
 
 PROTOS = sorted((ROOT / "protos/tensord/v1").glob("*.proto"))
@@ -50,6 +50,7 @@ def test_each_reason_is_documented_with_its_status():
     text = (ROOT / "protos/tensord/v1/tensor.proto").read_text()
     documented = re.findall(r"// ([A-Z_]+): .*\n  REASON_(\w+) =", text)
     kinds = [errors.TensordError, *errors.TensordError.__subclasses__()]
+    kinds += [errors.Stopping, errors.Incompatible]
     assert sorted(documented) == sorted((kind.status, kind.reason) for kind in kinds)
 
 

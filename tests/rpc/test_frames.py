@@ -15,7 +15,7 @@ from tensord.v1 import local_pb2 as local
 from tensord.v1 import tensor_pb2
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord_server import Server
-from tensord_server.rpc import local_shell
+from tensord_server.rpc.local import shell as local_shell
 
 CPU = admin_pb.PlaceRequest()
 FEED = pb.FeedRequest(
@@ -52,6 +52,7 @@ class Lane:
         return local.LocalReply.FromString(self.receive())
 
     def join(self, **fields):
+        fields.setdefault("protocol", self.greeting.protocol)
         return self.exchange(frame(local.Join(**fields).SerializeToString()))
 
     def call(self, method, request=b"", **fields):
@@ -93,7 +94,8 @@ def assert_invalid(reply, cause):
 def test_feed_and_fetch_through_the_descriptor(lane, tensors, admin):
     assert lane.greeting.instance == tensors.Hello(pb.HelloRequest()).instance
     assert [region.place for region in lane.joined.regions] == ["cpu"]
-    (fd,) = lane.descriptors
+    fd, releases = lane.descriptors
+    assert os.pread(releases, 16, 0) == bytes(8)
     (slot,) = lane.call("Feed", FEED).reservation.slots
     with mmap.mmap(fd, lane.joined.regions[slot.region].nbytes) as memory:
         memory[slot.offset : slot.offset + MIB] = b"z" * MIB

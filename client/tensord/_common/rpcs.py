@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+from tensord.errors import Incompatible
 from tensord.v1 import (
     admin_service_pb2,
     cluster_service_pb2,
@@ -12,6 +13,20 @@ from tensord.v1 import (
     version_service_pb2,
 )
 from tensord.v1 import tensor_service_pb2 as tensor_pb
+
+# It rises only with a change that the other side cannot follow.
+PROTOCOL = 1
+RELEASES_BYTES = 8  # The counter of a server's GPU releases; see Joined in local.proto.
+
+
+def check_protocol(*, client: int, server: int) -> None:
+    """Refuses a pair that cannot work together, and says which side to upgrade."""
+    if client != server:
+        step = "this client" if client < server else "that server, and restart it"
+        raise Incompatible(
+            f"the server speaks protocol {server} and the client protocol {client}; "
+            f"upgrade tensord for {step}"
+        )
 
 
 class Role(IntEnum):

@@ -45,7 +45,7 @@ def identity(value: Any) -> Hashable:
 
 
 def _address(array: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # Five times as fast.
+    try:  # This is five times as fast.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # It is read-only or strided, or its dtype is not NumPy's.
         return int(array.__array_interface__["data"][0])

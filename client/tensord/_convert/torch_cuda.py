@@ -8,7 +8,7 @@ from tensord._common.dtypes import Array
 from tensord._common.payload import Payload
 from tensord._convert import torch_arrays
 from tensord._convert.torch_arrays import torch
-from tensord._gpu.windows import Lease
+from tensord._gpu.windows import GpuMapping
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_RANK
 from tensord.v1.tensor_service_pb2 import Item
@@ -46,11 +46,11 @@ class CudaPayload(Payload):
             gpu.copy(address, packed.data_ptr(), self.nbytes)
 
 
-def on_lease(item: Item, lease: Lease, ordinal: int, copy: bool) -> Any:
-    """A tensor on the server's memory, which keeps the lease alive; or a copy of that."""
+def on_mapping(item: Item, mapping: GpuMapping, ordinal: int, copy: bool) -> Any:
+    """A tensor on the server's memory, which keeps the mapping alive; or a copy of that."""
     dtype = dtypes.from_code(item.dtype)
     # Through bytes, since the interface has no name for bfloat16 or float8.
-    flat = torch.as_tensor(lease, device=f"cuda:{ordinal}").view(torch_arrays.torch_dtype(dtype))
+    flat = torch.as_tensor(mapping, device=f"cuda:{ordinal}").view(torch_arrays.torch_dtype(dtype))
     if item.strides:
         tensor = flat.as_strided(item.shape[:], [s // dtype.itemsize for s in item.strides])
     else:

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 
 from tensord._common import dtypes
 from tensord._common.dtypes import Array
 from tensord._convert.loaded import is_jax, is_torch
-from tensord._gpu.windows import Lease
+from tensord._gpu.windows import GpuMapping
 from tensord._transport.base import Delivery
+from tensord._transport.link import Link
 from tensord.errors import InvalidArgument
 from tensord.v1.tensor_service_pb2 import Item
 
@@ -59,6 +61,11 @@ def from_read_only(key: str, array: Array, framework: str) -> Any:
     return convert(Item(key=key, dtype=dtype.code), array, framework, True)
 
 
+def download(link: Link, method: str, request: Message, framework: str, copy: bool) -> list[Any]:
+    """Makes a call that downloads values, and returns them as the framework's."""
+    return convert_all(link.download(method, request, access_for(framework, copy)), framework, copy)
+
+
 def convert_all(delivery: Delivery, framework: str, copy: bool) -> list[Any]:
     """One value for each item: the same object for tied ones, and None for unchanged ones."""
     values: list[Any] = []
@@ -73,11 +80,13 @@ def convert_all(delivery: Delivery, framework: str, copy: bool) -> list[Any]:
     return values
 
 
-def _on_gpu(item: Item, array: Array | None, ordinal: int, lease: Lease | None, copy: bool) -> Any:
+def _on_gpu(
+    item: Item, array: Array | None, ordinal: int, mapping: GpuMapping | None, copy: bool
+) -> Any:
     from tensord._convert import torch_cuda
 
-    if lease is not None:
-        return torch_cuda.on_lease(item, lease, ordinal, copy)
+    if mapping is not None:
+        return torch_cuda.on_mapping(item, mapping, ordinal, copy)
     assert array is not None
     return convert(item, array, "torch", copy).to(f"cuda:{ordinal}")
 

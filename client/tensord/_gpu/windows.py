@@ -16,10 +16,10 @@ from typing import Any
 
 from tensord._common.cuda import Driver, Gpu
 from tensord.errors import TensordError
-from tensord.v1.local_pb2 import CardRegion
+from tensord.v1.local_pb2 import GpuRegion
 
-# Asks the server for descriptors of these pages of a GPU. The caller closes them.
 Extent = tuple[int, int]
+# Asks the server for descriptors of these pages of a GPU. The caller closes them.
 Exporter = Callable[[int, Sequence[int]], list[int]]
 
 _EXPORT_PAGES = 64  # Each is a descriptor of the server's for a moment, and many clients may ask.
@@ -126,7 +126,7 @@ def _unreserve(gpu: Gpu, address: int, nbytes: int, pid: int) -> None:
             gpu.unreserve(address, nbytes)
 
 
-class Lease:
+class GpuMapping:
     """Pinned bytes on a GPU, for a framework to adopt. The pin ends once this has died."""
 
     def __init__(self, window: Window, extent: Extent) -> None:
@@ -143,7 +143,8 @@ class Lease:
 class Gpus:
     """Nothing here starts CUDA until a call needs a GPU, since that rules out a later fork."""
 
-    def __init__(self, regions: Sequence[CardRegion], releases: Callable[[], int | None]) -> None:
+    def __init__(self, regions: Sequence[GpuRegion], releases: memoryview) -> None:
+        """`releases` is the server's counter, which changes before it gives a page back."""
         self._releases = releases
         self._imports: dict[int, _Imports] = {}
         self._regions = list(regions)
@@ -197,7 +198,7 @@ class Gpus:
                 gpu, region = self.find(number), self._regions[number]
                 assert gpu is not None
                 window = Window(gpu, number, region.page_bytes, (0, region.nbytes), writable=True)
-                imports = self._imports[number] = _Imports(window, self._releases())
+                imports = self._imports[number] = _Imports(window, self._releases[0])
         imports.window.keep(extents, export)
         with imports.window.gpu.finishing():
             yield imports.window
@@ -207,14 +208,14 @@ class Gpus:
         """Each goes once the feeds that are using it have ended."""
         with self._lock:
             for number, imports in list(self._imports.items()):
-                if imports.releases is None or imports.releases != self._releases():
+                if imports.releases != self._releases[0]:
                     del self._imports[number]
 
 
 class _Imports:
     """Writable pages, which stay mapped for as long as this lives."""
 
-    def __init__(self, window: Window, releases: int | None) -> None:
+    def __init__(self, window: Window, releases: int) -> None:
         self.window = window
         self.releases = releases
         weakref.finalize(self, window.unmap_all, os.getpid()).atexit = False

@@ -1,1 +1,1 @@
-"""The server's memory as a local client has it: mappings, pins and the fetch cache."""
+"""The server's memory as a local client has it: mappings, pins and the shared index."""

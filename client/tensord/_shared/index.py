@@ -5,6 +5,7 @@ Each read copies, and so needs no pin. On any doubt it gives None, and the calle
 
 import ctypes
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
@@ -25,7 +26,6 @@ from tensord._common.index_layout import (
 )
 from tensord._common.mapping import libc, map_file
 from tensord._shared.regions import Region
-from tensord._shared.tally import Tally, latest_last
 from tensord.limits import INLINE_BYTES
 from tensord.v1.local_pb2 import LocalRequest
 from tensord.v1.tensor_pb2 import TensorInfo
@@ -70,11 +70,12 @@ class SharedIndex:
         self._region, self._connection, self._may_fault = region, connection, may_fault
         self._forms: dict[bytes, Form] = {}
         self._tables: dict[str, tuple[Found, Array]] = {}  # Those that were last indexed.
-        self._reads = Tally[int]()  # The cells.
-        self._has_strayed = False
+        self._reads: list[int] = []  # The cells, until the server is told. Any thread appends.
+        self._reporting = threading.Lock()
+        self._touched_freed_page = False
 
     def find(self, name: str) -> Found | None:
-        """What it gives may be torn, until `_holds` says otherwise."""
+        """What it gives may be torn, until `_still_valid` says otherwise."""
         key, stamps = name.encode("utf-8", "surrogatepass"), self._stamps
         first = crc32(key) % BUCKETS
         for cell in range(first, first + WAYS):
@@ -94,10 +95,10 @@ class SharedIndex:
 
     def has(self, name: str) -> bool:
         """False is no answer."""
-        return (found := self.find(name)) is not None and self._holds(found)
+        return (found := self.find(name)) is not None and self._still_valid(found)
 
     def describe(self, name: str, found: Found | None) -> TensorInfo | None:
-        if found is None or not found[2].is_described or not self._holds(found):
+        if found is None or not found[2].is_described or not self._still_valid(found):
             return None
         info = TensorInfo()
         info.CopyFrom(found[2].info)
@@ -116,7 +117,7 @@ class SharedIndex:
             buffer = array if form.dtype.isbuiltin == 1 else array.reshape(-1).view(np.uint8)
             if os.preadv(self._region.descriptor, (buffer,), found[3] + form.offset) != form.nbytes:  # type: ignore[arg-type]
                 return None
-        if not self._holds(found):
+        if not self._still_valid(found):
             return None
         self._reads.append(found[0])
         return array
@@ -140,7 +141,7 @@ class SharedIndex:
         try:
             mapping = self._region.shared(offset, offset + form.holder_bytes, "read")
         except OSError as error:
-            if error.errno is None:  # It is no word of the system's, but a signal handler's.
+            if error.errno is None:  # No errno, so a signal handler raised it.
                 raise
             return None
         start = offset + form.offset + mapping.shift
@@ -158,8 +159,8 @@ class SharedIndex:
                 copy = self._copy(view) if view.nbytes < INLINE_BYTES else None
         except (IndexError, TypeError, ValueError):  # The server has the words for these.
             return None
-        if not self._holds(found):
-            self._has_strayed = True
+        if not self._still_valid(found):
+            self._touched_freed_page = True
             return None
         if copy is not None:
             self._reads.append(found[0])
@@ -167,18 +168,21 @@ class SharedIndex:
 
     def report(self, request: LocalRequest) -> bool:
         """Adds the reads since the last report to a request. Says whether there were any."""
-        if not (self._reads or self._has_strayed):
+        if not (self._reads or self._touched_freed_page):
             return False
-        request.reads += len(reads := self._reads.drain())
-        request.read_cells.extend(latest_last(reads))
-        request.has_strayed, self._has_strayed = self._has_strayed, False
+        with self._reporting:
+            reads = self._reads[:]
+            del self._reads[: len(reads)]
+        request.reads += len(reads)
+        request.read_cells.extend(reversed(dict.fromkeys(reversed(reads))))
+        request.touched_freed_page, self._touched_freed_page = self._touched_freed_page, False
         return True
 
     @property
     def servers_epoch(self) -> int:
         return self._stamps[EPOCH]
 
-    def _holds(self, found: Found) -> bool:
+    def _still_valid(self, found: Found) -> bool:
         """The second look. A dead server's stamps stand still, whatever its successor does."""
         stamps = self._stamps
         is_same = stamps[found[0]] == found[1] and stamps[EPOCH] == self.epoch
@@ -204,11 +208,8 @@ class SharedIndex:
         if not (self._may_fault and view.size):
             return view.copy()
         if view.flags.c_contiguous:
-            return (
-                None
-                if (rows := _read_rows(view[None], np.zeros(1, np.int64))) is None
-                else rows[0, ...]
-            )
+            rows = _read_rows(view[None], np.zeros(1, np.int64))
+            return None if rows is None else rows[0, ...]
         return _read_rows(view, np.arange(len(view)))
 
 
@@ -218,10 +219,8 @@ def _read_rows(whole: Array, rows: Array) -> Array | None:
         return None
     copy = np.empty((*rows.shape, *whole.shape[1:]), whole.dtype)
     row_bytes, sources = copy.nbytes // rows.size, np.empty((rows.size, 2), np.int64)
-    sources[:, 0], sources[:, 1] = (
-        rows.reshape(-1) * whole.strides[0] + whole.ctypes.data,
-        row_bytes,
-    )
+    sources[:, 0] = rows.reshape(-1) * whole.strides[0] + whole.ctypes.data
+    sources[:, 1] = row_bytes
     for start in range(0, rows.size, _MAX_PIECES):
         some = sources[start : start + _MAX_PIECES]
         target = (ctypes.c_int64 * 2)(copy.ctypes.data + start * row_bytes, len(some) * row_bytes)

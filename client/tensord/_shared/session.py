@@ -32,9 +32,9 @@ from tensord._common.dtypes import Array
 from tensord._common.frames import Connection
 from tensord._common.index_layout import IS_ORDERED
 from tensord._common.items import array_on
-from tensord._common.mapping import Mapping
-from tensord._gpu.windows import Gpus, Lease, Window
-from tensord._shared.fetch_cache import FetchCache
+from tensord._common.mapping import Mapping, map_file
+from tensord._common.rpcs import PROTOCOL, RELEASES_BYTES, check_protocol
+from tensord._gpu.windows import GpuMapping, Gpus, Window
 from tensord._shared.index import SharedIndex
 from tensord._shared.regions import Extent, Region, discard_writes
 from tensord.errors import TensordError, from_reason
@@ -67,6 +67,8 @@ def open_connection(
         greeting = pb.Greeting.FromString(connection.receive())
         if instance and greeting.instance != instance:
             raise ConnectionRefusedError(f"another server listens on {path}")
+        if not join.session:
+            check_protocol(client=PROTOCOL, server=greeting.protocol)
         connection.send(join.SerializeToString())
         descriptors = connection.receive_descriptors()
         joined = pb.Joined.FromString(read_reply(connection).body)
@@ -91,7 +93,7 @@ def server_error(reply: pb.LocalReply) -> TensordError:
 
 
 class _Watch(weakref.ref[Any]):
-    """Notices the death of an array or a lease. It keeps the session, and so the pin, till then."""
+    """Notices the death of an array or a GPU mapping, and keeps its session until then."""
 
     __slots__ = ("bell", "extent", "pin", "session", "where")
     __hash__ = object.__hash__
@@ -135,24 +137,25 @@ class Session:
         self.path = path
         self._instance = instance
         self._on_loss = weakref.WeakMethod(on_loss)
-        self._connection, joined, descriptors = open_connection(
-            path, instance, pb.Join(token=token, stamps=True, index=IS_ORDERED), timeout_s
-        )
+        join = pb.Join(token=token, index=IS_ORDERED, protocol=PROTOCOL)
+        self._connection, joined, descriptors = open_connection(path, instance, join, timeout_s)
         try:
             has_index = joined.HasField("index_region")
             if len(descriptors) != len(joined.regions) + (not joined.is_limited) + has_index:
                 raise OSError("the shared memory did not arrive; raise `ulimit -n`")
-            cache = None
+            self.gpus: Gpus | None = None
             if not joined.is_limited:
-                cache = FetchCache(descriptors[len(joined.regions)], self._connection)
-            self.fetch_cache = cache
+                # With a memory folder this mapping holds the session's lock, so it is always made.
+                counter = map_file(descriptors[len(joined.regions)], 0, RELEASES_BYTES, "read")
+                self._releases = counter.bytes_at(0, RELEASES_BYTES).data.cast("Q")
+                self.gpus = Gpus(joined.gpus, self._releases) if joined.gpus else None
             self.regions = [Region.adopt(descriptors.pop(0), r.nbytes) for r in joined.regions]
             self.index: SharedIndex | None = None
             with suppress(OSError):  # With too few addresses for it, every read asks the server.
                 if has_index:
-                    self.index = SharedIndex(
-                        *(descriptors[-1], self.regions[joined.index_region], self._connection),
-                        may_fault=joined.outlives_server,  # Its tmpfs may be full.
+                    region = self.regions[joined.index_region]
+                    self.index = SharedIndex(  # A memory folder's tmpfs may be full.
+                        descriptors[-1], region, self._connection, may_fault=joined.outlives_server
                     )
                     self.index.epoch = joined.index_epoch
         finally:
@@ -160,7 +163,6 @@ class Session:
                 os.close(descriptor)
         self.id = joined.session
         self.outlives_server = joined.outlives_server
-        self.gpus = Gpus(joined.cards, cache.gpu_releases) if joined.cards and cache else None
         self._asked_at = joined.index_epoch
         self._tells_reads = True
         self._wake: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -179,10 +181,11 @@ class Session:
     def arrays(self, items: Sequence[Item], access: str) -> list[Array]:
         """The arrays of pinned items. Each pin ends when its array and the views have died."""
         private: dict[int, Mapping] = {}
-        for number in {item.region for item in items} if access == "private" else ():
-            own = [at for at, item in enumerate(items) if item.region == number]
-            mappings = self.regions[number].private([extent(items[at]) for at in own])
-            private.update(zip(own, mappings, strict=True))
+        if access == "private":
+            for number in {item.region for item in items}:
+                own = [at for at, item in enumerate(items) if item.region == number]
+                mappings = self.regions[number].private([extent(items[at]) for at in own])
+                private.update(zip(own, mappings, strict=True))
         if access == "fill":
             private = {at: self.regions[i.region].filling(*extent(i)) for at, i in enumerate(items)}
         placed = []
@@ -212,12 +215,12 @@ class Session:
         watch.session, watch.pin, watch.extent, watch.where = self, pin, span, where
         _watches.add(watch)
 
-    def lease(self, item: Item, window: Window) -> Lease:
-        """The bytes of a pinned item. The lease's end ends the window's hold, and then the pin."""
-        lease = Lease(window, extent(item))
+    def gpu_mapping(self, item: Item, window: Window) -> GpuMapping:
+        """Returns a pinned item's bytes on a GPU. Their death unmaps them, and ends the pin."""
+        mapping = GpuMapping(window, extent(item))
         with _fork_lock:
-            self._watch(lease, item.pin, extent(item), window)
-        return lease
+            self._watch(mapping, item.pin, extent(item), window)
+        return mapping
 
     def add_unpins(self, request: pb.LocalRequest) -> bool:
         """Adds the pending unpins to a request. If there are any, call `answered` afterwards."""
@@ -227,7 +230,7 @@ class Session:
         if not self._dead and not abandoned:
             return False
         dead = self._dead.copy()
-        for child in self._children.copy() if self._children else ():
+        for child in self._children.copy():
             if child.has_let_go():
                 self._children.discard(child)
             else:
@@ -239,8 +242,7 @@ class Session:
 
     def add_reads(self, request: pb.LocalRequest) -> bool:
         """Adds the reads that made no call. They are told once, and lost if the request is."""
-        cache, index = self.fetch_cache, self.index
-        return bool(cache and cache.report(request)) | bool(index and index.report(request))
+        return self.index is not None and self.index.report(request)
 
     def answered(self, request: pb.LocalRequest) -> None:
         self._dead.difference_update(request.unpin[:])
@@ -249,7 +251,7 @@ class Session:
 
     def abandon(self, call: int, items: Iterable[Item]) -> None:
         """Drops the pins of a call whose values, those read so far, will never reach the user."""
-        if pins := {item.pin for item in items if item.HasField("card")}:
+        if pins := {item.pin for item in items if item.HasField("gpu")}:
             self._ended.update(w for w in _watches.copy() if w.session is self and w.pin in pins)
         self._abandoned.add(call)
         self._wake.put(True)
@@ -257,18 +259,18 @@ class Session:
     def _settle(self) -> bool:
         """Queues the pins of what has died, once its pages are let go. Says if all could be."""
         with self._settling:
-            leased: dict[Window, list[_Watch]] = {}
+            on_gpus: dict[Window, list[_Watch]] = {}
             for watch in self._ended.copy():
                 if watch not in _watches:  # It was abandoned before it died, or is a parent's.
                     self._ended.discard(watch)
                 elif isinstance(watch.where, Window):
-                    leased.setdefault(watch.where, []).append(watch)
+                    on_gpus.setdefault(watch.where, []).append(watch)
                 else:
                     if watch.where is not None:
                         discard_writes(watch.where, watch.extent)
                     self._drop(watch)
             is_done = True
-            for window, watches in leased.items():
+            for window, watches in on_gpus.items():
                 if window.let_go({watch.pin: watch.extent for watch in watches}):
                     for watch in watches:
                         self._drop(watch)
@@ -286,7 +288,7 @@ class Session:
         arguments = weakref.ref(self, self._wake.put), self._wake
         threading.Thread(target=_flush, args=arguments, name="tensord-unpin", daemon=True).start()
 
-    def _look_after(self) -> None:
+    def look_after(self) -> None:
         """The work of the session's own thread."""
         if self._borrowed and not self._inherit():
             return
@@ -344,17 +346,22 @@ class Session:
             self._connection, self.id, self._borrowed = connection, joined.session, []
         return True
 
-    def _before_fork(self) -> None:
+    @property
+    def inherited_connection(self) -> Connection | None:
+        """The connection that a child must keep open during a fork, if it inherits arrays."""
+        return self._connection if self._forking else None
+
+    def before_fork(self) -> None:
         if self._live:
             self._forking = _Child(self._live.copy())
             self._children.add(self._forking)
 
-    def _after_fork_in_parent(self) -> None:
+    def after_fork_in_parent(self) -> None:
         if self._forking is not None:
             self._forking.childs_end = None
             self._forking = None
 
-    def _after_fork_in_child(self) -> None:
+    def after_fork_in_child(self) -> None:
         """Only inherited arrays use this session from here on."""
         self._settling = threading.RLock()
         self._dead, self._abandoned, self._children, self.gpus = set(), set(), set(), None
@@ -383,7 +390,7 @@ def _flush(session: "weakref.ref[Session]", wake: "queue.SimpleQueue[object]") -
                 wake.get_nowait()
         if (alive := session()) is not None:
             try:
-                alive._look_after()
+                alive.look_after()
             except Exception:
                 log.exception("the upkeep of the pins failed, and will run again")
         del alive
@@ -401,21 +408,21 @@ def extent(item: Item) -> tuple[int, int]:
 
 def _before_fork() -> None:
     for session in list(_sessions):
-        session._before_fork()
+        session.before_fork()
 
 
 def _after_fork_in_parent() -> None:
     for session in list(_sessions):
-        session._after_fork_in_parent()
+        session.after_fork_in_parent()
 
 
 def _after_fork_in_child() -> None:
     sessions = list(_sessions)
     _watches.difference_update([watch for watch in _watches if isinstance(watch.where, Window)])
-    for connection in set(_connections) - {s._connection for s in sessions if s._forking}:
+    for connection in set(_connections) - {session.inherited_connection for session in sessions}:
         connection.close()
     for session in sessions:
-        session._after_fork_in_child()
+        session.after_fork_in_child()
 
 
 # The lock's own methods are hooks by themselves, since Ctrl-C could skip a line of a Python one.

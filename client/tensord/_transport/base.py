@@ -10,8 +10,7 @@ from google.protobuf.message import Message
 from tensord._common.dtypes import Array
 from tensord._common.payload import Payload
 from tensord._common.sizes import format_sizes
-from tensord._gpu.windows import Lease
-from tensord._shared.fetch_cache import FetchCache
+from tensord._gpu.windows import GpuMapping
 from tensord._shared.index import SharedIndex
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_MESSAGE_BYTES
@@ -42,7 +41,7 @@ class Delivery:
     items: Sequence[Item]
     arrays: list[Array | None]
     # By position, the items that belong on a GPU: its ordinal here, and their bytes if mapped.
-    on_gpus: dict[int, tuple[int, Lease | None]] | None = None
+    on_gpus: dict[int, tuple[int, GpuMapping | None]] | None = None
 
 
 class Transport(Protocol):
@@ -50,10 +49,6 @@ class Transport(Protocol):
 
     @property
     def name(self) -> str: ...
-
-    @property
-    def fetch_cache(self) -> FetchCache | None:
-        """Its values fetched lately, if it can tell that they are current without asking."""
 
     @property
     def index(self) -> SharedIndex | None:

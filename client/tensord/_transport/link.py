@@ -6,7 +6,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,14 +15,21 @@ from google.protobuf.message import DecodeError, Message
 
 from tensord._common.addresses import host_id, split_address
 from tensord._common.payload import Payload
-from tensord._common.rpcs import RPCS
+from tensord._common.rpcs import PROTOCOL, RPCS, check_protocol
 from tensord._transport.base import Backoff, Delivery, Landing, Lost, Transport, connect_timeout
 from tensord._transport.cancel import interruptible
 from tensord._transport.fork_gate import Displaced
 from tensord._transport.local import LocalTransport
 from tensord._transport.remote import GrpcTransport
 from tensord.credentials import Tls, check_token
-from tensord.errors import InvalidArgument, TensordError, Timeout, Unavailable
+from tensord.errors import (
+    Incompatible,
+    InvalidArgument,
+    Stopping,
+    TensordError,
+    Timeout,
+    Unavailable,
+)
 from tensord.v1.tensor_service_pb2 import HelloRequest, HelloResponse, WaitRequest
 
 T = TypeVar("T")
@@ -30,7 +37,6 @@ T = TypeVar("T")
 TRANSPORTS = ("auto", "local", "remote", "grpc")
 RESTART_S = 30.0
 _RESTART_PAUSE_S = 0.05
-_STOPPING = re.compile("the server (is stopping|stopped|has stopped)")
 _MAX_LOCAL_PAUSE_S = 60.0  # Between two tries at the socket, for a client that has fallen back.
 
 log = logging.getLogger("tensord")
@@ -129,6 +135,14 @@ class Link:
         timeout_s = self.options.timeout_s
         return self._attempt(method, lambda t: t.download(method, request, timeout_s, access))
 
+    def pages(self, method: str, request: Any) -> Iterator[Any]:
+        """Yields each reply of a call that is answered in pages."""
+        while True:
+            yield (page := self.call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
     def download_into(self, method: str, request: Message, land: Landing) -> None:
         """A download from another host, straight into the caller's memory."""
 
@@ -142,9 +156,10 @@ class Link:
     def close(self, *, waits: bool = True) -> None:
         """Closes the connection. If it `waits`, its writers' commits come first."""
         try:
-            for thread in list(self.lingering) if waits else ():
-                with suppress(RuntimeError):  # It has yet to start.
-                    thread.join()
+            if waits:
+                for thread in list(self.lingering):
+                    with suppress(RuntimeError):  # It has yet to start.
+                        thread.join()
         finally:
             self._close()
 
@@ -177,22 +192,24 @@ class Link:
     def _attempt(
         self, method: str, action: Callable[[Transport], T], deadline: float | None = None
     ) -> T:
-        """A call rides out the restart of a server that keeps its memory, if that is safe."""
-        until = None
+        """Runs a call. If it is safe to repeat, it rides out a restart with a memory folder."""
+        rpc, until = RPCS[method], None
         while True:
             try:
                 return self._try(method, action)
-            except Unavailable as error:
-                may_wait = self._is_patient and self._is_back_soon and not self._closed
-                if not (may_wait and _can_wait(method, error)):
-                    raise
+            except (Lost, Stopping) as error:
+                is_unsent = isinstance(error, Lost) and not error.sent
+                # A lease has ended with its server.
+                is_safe = (rpc.is_retried or is_unsent) and not rpc.needs_lease
+                if not (is_safe and self._is_patient and self._is_back_soon and not self._closed):
+                    raise Unavailable(str(error)) from error.__cause__
                 until = until or time.monotonic() + min(
                     RESTART_S, self.options.timeout_s or RESTART_S
                 )
                 if deadline is not None and time.monotonic() >= deadline:
                     raise Timeout(f"the wait ran out while the server was away: {error}") from None
                 if time.monotonic() >= until:
-                    raise
+                    raise Unavailable(str(error)) from error.__cause__
             with interruptible((woken := threading.Event()).set):
                 woken.wait(_RESTART_PAUSE_S)
 
@@ -205,8 +222,10 @@ class Link:
         for is_last in (False, True):
             try:
                 transport = self.transport()
+            except Incompatible:
+                raise
             except Unavailable as error:
-                raise _mark(error, sent=False)  # noqa: B904  It is the same error.
+                raise Lost(error, sent=False) from error.__cause__
             try:
                 return action(transport)
             except Lost as lost:
@@ -215,7 +234,7 @@ class Link:
                         self._transport = None
                 if is_last or (lost.sent and unknown):
                     message = f"lost the server at {address}: {lost}{unknown * lost.sent}"
-                    raise _mark(Unavailable(message), sent=lost.sent) from lost.__cause__
+                    raise Lost(message, sent=lost.sent) from lost.__cause__
             except TensordError:
                 raise
             except TimeoutError as error:
@@ -263,6 +282,7 @@ class Link:
     def _greet(self, remote: Transport) -> HelloResponse:
         timeout_s = connect_timeout(self.options.timeout_s)
         hello: HelloResponse = remote.call("Hello", HelloRequest(), timeout_s, ())
+        check_protocol(client=PROTOCOL, server=hello.protocol)
         self._is_back_soon = hello.outlives_server
         return hello
 
@@ -285,7 +305,8 @@ class Link:
             log.warning(
                 "tensord is copying over the network, though %s is on this host: %s. "
                 'Pass transport="remote" if that is meant',
-                *(self.options.address, cause),
+                self.options.address,
+                cause,
             )
 
     def _unreachable(self, detail: str) -> Unavailable:
@@ -313,26 +334,12 @@ class Link:
         self._is_back_soon = local.outlives_server
         return local
 
-    def _forget(self) -> None:
+    def after_fork_in_child(self) -> None:
+        """Forgets the parent's connection, so that the next call makes a new one."""
         if isinstance(self._transport, GrpcTransport):
             _inherited.append(self._transport)
         self._lock, self._transport = threading.Lock(), None
         self.lingering, self.since = set(), time.monotonic()
-
-
-def _mark(error: Unavailable, *, sent: bool) -> Unavailable:
-    """As the error of a server that is away, and not one that a server has answered with."""
-    vars(error)["_was_sent"] = sent
-    return error
-
-
-def _can_wait(method: str, error: Unavailable) -> bool:
-    rpc, was_sent = RPCS[method], vars(error).get("_was_sent")
-    if rpc.needs_lease:  # That has ended with its server.
-        return False
-    if was_sent is None:
-        return rpc.is_retried and bool(_STOPPING.search(str(error)))
-    return rpc.is_retried or not was_sent
 
 
 def _is_here(hello: HelloResponse) -> bool:
@@ -361,7 +368,7 @@ def _no_server(address: str, cause: object, advice: str = "") -> Unavailable:
 def _after_fork_in_child() -> None:
     _hosted_by_parents.update({at: (h.socket_path, h.instance) for at, h in hosted.items()})
     for link in list(_links):
-        link._forget()
+        link.after_fork_in_child()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -18,8 +18,7 @@ from tensord._common.items import own_array
 from tensord._common.parallel import copy_all
 from tensord._common.payload import Payload
 from tensord._common.rpcs import RPCS
-from tensord._gpu.windows import Exporter, Lease, Window
-from tensord._shared.fetch_cache import FetchCache
+from tensord._gpu.windows import Exporter, GpuMapping, Window
 from tensord._shared.regions import Region
 from tensord._shared.session import Session, extent, open_connection, server_error
 from tensord._transport.base import Delivery, Lost, serialize
@@ -64,11 +63,6 @@ class LocalTransport:
         self.outlives_server = self._session.outlives_server
         self.index = self._session.index
 
-    @property
-    def fetch_cache(self) -> FetchCache | None:
-        session = self._session
-        return session.fetch_cache if session else None
-
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
     ) -> Any:
@@ -80,7 +74,7 @@ class LocalTransport:
                 for slot, payload in zip(reply.reservation.slots, streamed, strict=True):
                     if slot.HasField("region"):
                         copies += self._copies(session.regions[slot.region], slot, payload)
-                    elif slot.HasField("card"):
+                    elif slot.HasField("gpu"):
                         on_gpus.append((slot, payload))
                     elif not slot.skip:
                         connection.send_bytes(payload.parts)
@@ -111,11 +105,11 @@ class LocalTransport:
                 items.extend(Download.FromString(reply.body).items)
             awaited: list[Array] = []
             windows = _windows(session, items) if gpus else None
-            pinned = [i for i in items if i.pin and not (windows and i.HasField("card"))]
+            pinned = [i for i in items if i.pin and not (windows and i.HasField("gpu"))]
             mapped = iter(self._arrays(session, pinned, mapping) if pinned else ())
             arrays = [
                 next(mapped)
-                if i.pin and not (windows and i.HasField("card"))
+                if i.pin and not (windows and i.HasField("gpu"))
                 else own_array(i, awaited)
                 for i in items
             ]
@@ -125,7 +119,7 @@ class LocalTransport:
             if not windows:
                 return Delivery(first, items, arrays)
             export = partial(self._export, timeout_s)
-            return Delivery(first, items, arrays, _lease_all(session, items, windows, export))
+            return Delivery(first, items, arrays, _map_all(session, items, windows, export))
 
         items: list[Item] = []
         mapping = "read" if access == "clone" else access
@@ -203,7 +197,7 @@ class LocalTransport:
         return ()
 
     def _refused(self, error: OSError, *, can_copy: bool) -> None:
-        if error.errno is None:  # It is no word of the system's, but a signal handler's.
+        if error.errno is None:  # No errno, so a signal handler raised it.
             raise error
         cause = (
             f"the system refused to map the server's memory ({error.strerror}); "
@@ -221,7 +215,7 @@ class LocalTransport:
         def finish(session: Session, connection: Connection, reply: pb.LocalReply) -> Any:
             return reply if reply.HasField("error") else None
 
-        request = pb.ExportPagesRequest(card=gpu, pages=pages)
+        request = pb.ExportPagesRequest(gpu=gpu, pages=pages)
         try:
             self._exchange("ExportPages", request, timeout_s, finish, descriptors=descriptors)
         except BaseException:
@@ -247,7 +241,7 @@ class LocalTransport:
             raise Lost("the connection was closed", sent=False)
         envelope = pb.LocalRequest(method=method, body=serialize(request), call=next(self._calls))
         if gpus:
-            envelope.cards.extend(gpus)
+            envelope.gpus.extend(gpus)
         # An export runs under a window's lock, which settling the unpins would need.
         has_unpins = descriptors is None and session.add_unpins(envelope)
         session.add_reads(envelope)
@@ -302,35 +296,35 @@ def _windows(session: Session, items: Sequence[Item]) -> dict[int, Window]:
     """The GPUs that the items are on, by number."""
     assert session.gpus is not None
     windows = {}
-    for number in {item.card for item in items if item.HasField("card")}:
+    for number in {item.gpu for item in items if item.HasField("gpu")}:
         if (window := session.gpus.reading(number)) is None:
             raise _NoGpu
         windows[number] = window
     return windows
 
 
-def _lease_all(
+def _map_all(
     session: Session, items: Sequence[Item], windows: dict[int, Window], export: Exporter
-) -> dict[int, tuple[int, Lease | None]]:
-    """The leases come first, so that no failure leaves a page mapped past its pin."""
-    placed = {at: item for at, item in enumerate(items) if item.HasField("card")}
-    leases = {
-        at: (windows[i.card].gpu.ordinal, session.lease(i, windows[i.card]) if i.pin else None)
+) -> dict[int, tuple[int, GpuMapping | None]]:
+    """Maps the items on GPUs. Each is watched first, so no failure leaves a page past its pin."""
+    placed = {at: item for at, item in enumerate(items) if item.HasField("gpu")}
+    mappings = {
+        at: (windows[i.gpu].gpu.ordinal, session.gpu_mapping(i, windows[i.gpu]) if i.pin else None)
         for at, i in placed.items()
     }
     for number, window in windows.items():
         window.hold(
-            {i.pin: extent(i) for i in placed.values() if i.pin and i.card == number}, export
+            {i.pin: extent(i) for i in placed.values() if i.pin and i.gpu == number}, export
         )
-    return leases
+    return mappings
 
 
 def _fill_gpus(
     session: Session, slots: Sequence[tuple[pb.Slot, Payload]], export: Exporter
 ) -> None:
     assert session.gpus is not None
-    for number in {slot.card for slot, _ in slots}:
-        parts = [(slot.offset, payload) for slot, payload in slots if slot.card == number]
+    for number in {slot.gpu for slot, _ in slots}:
+        parts = [(slot.offset, payload) for slot, payload in slots if slot.gpu == number]
         extents = [(offset, offset + payload.nbytes) for offset, payload in parts]
         with session.gpus.writing(number, extents, export) as window:
             for offset, payload in parts:

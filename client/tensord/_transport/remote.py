@@ -59,7 +59,6 @@ _OPTIONS = {
 
 
 class GrpcTransport:
-    fetch_cache = None
     index = None
 
     def __init__(

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from tensord.v1 import tensor_pb2 as tensord_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tensord/v1/local.proto\x12\ntensord.v1\x1a\x17tensord/v1/tensor.proto\"\x1c\n\x08Greeting\x12\x10\n\x08instance\x18\x01 \x01(\t\"V\n\x04Join\x12\x0f\n\x07session\x18\x01 \x01(\x0c\x12\x0f\n\x07inherit\x18\x02 \x03(\x04\x12\r\n\x05token\x18\x03 \x01(\t\x12\x0e\n\x06stamps\x18\x04 \x01(\x08\x12\r\n\x05index\x18\x05 \x01(\x08\"\xd3\x01\n\x06Joined\x12\x0f\n\x07session\x18\x01 \x01(\x0c\x12#\n\x07regions\x18\x02 \x03(\x0b\x32\x12.tensord.v1.Region\x12%\n\x05\x63\x61rds\x18\x03 \x03(\x0b\x32\x16.tensord.v1.CardRegion\x12\x17\n\x0foutlives_server\x18\x04 \x01(\x08\x12\x19\n\x0cindex_region\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nis_limited\x18\x06 \x01(\x08\x12\x13\n\x0bindex_epoch\x18\x07 \x01(\x04\x42\x0f\n\r_index_region\"M\n\nCardRegion\x12\r\n\x05place\x18\x01 \x01(\t\x12\x0c\n\x04uuid\x18\x02 \x01(\x0c\x12\x0e\n\x06nbytes\x18\x03 \x01(\x04\x12\x12\n\npage_bytes\x18\x04 \x01(\x04\"1\n\x12\x45xportPagesRequest\x12\x0c\n\x04\x63\x61rd\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x03(\x04\"\'\n\x06Region\x12\r\n\x05place\x18\x01 \x01(\t\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\"\xb5\x01\n\x0cLocalRequest\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x0c\n\x04\x63\x61ll\x18\x03 \x01(\x04\x12\r\n\x05unpin\x18\x04 \x03(\x04\x12\x0f\n\x07\x61\x62\x61ndon\x18\x05 \x03(\x04\x12\r\n\x05\x63\x61rds\x18\x06 \x03(\r\x12\r\n\x05reads\x18\x07 \x01(\x04\x12\x12\n\nread_cells\x18\x08 \x03(\r\x12\x12\n\nread_names\x18\t \x03(\t\x12\x13\n\x0bhas_strayed\x18\n \x01(\x08\"\x9c\x01\n\nLocalReply\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.tensord.v1.ErrorH\x00\x12.\n\x0breservation\x18\x03 \x01(\x0b\x32\x17.tensord.v1.ReservationH\x00\x12\x0c\n\x04more\x18\x04 \x01(\x08\x12\x14\n\x0cmay_read_all\x18\x05 \x01(\x08\x42\x06\n\x04kind\"<\n\x05\x45rror\x12\"\n\x06reason\x18\x01 \x01(\x0e\x32\x12.tensord.v1.Reason\x12\x0f\n\x07message\x18\x02 \x01(\t\".\n\x0bReservation\x12\x1f\n\x05slots\x18\x01 \x03(\x0b\x32\x10.tensord.v1.Slot\"q\n\x04Slot\x12\x13\n\x06region\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x11\n\x04\x63\x61rd\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07strides\x18\x04 \x03(\x03\x12\x0c\n\x04skip\x18\x05 \x01(\x08\x42\t\n\x07_regionB\x07\n\x05_card\"\"\n\x12MutableDataRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"^\n\x0fMapDraftRequest\x12\r\n\x05lease\x18\x01 \x01(\x0c\x12\x0b\n\x03key\x18\x02 \x01(\t\x12 \n\x05\x64type\x18\x03 \x01(\x0e\x32\x11.tensord.v1.DType\x12\r\n\x05shape\x18\x04 \x03(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tensord/v1/local.proto\x12\ntensord.v1\x1a\x17tensord/v1/tensor.proto\".\n\x08Greeting\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\"^\n\x04Join\x12\x0f\n\x07session\x18\x01 \x01(\x0c\x12\x0f\n\x07inherit\x18\x02 \x03(\x04\x12\r\n\x05token\x18\x03 \x01(\t\x12\r\n\x05index\x18\x05 \x01(\x08\x12\x10\n\x08protocol\x18\x06 \x01(\rJ\x04\x08\x04\x10\x05\"\xd1\x01\n\x06Joined\x12\x0f\n\x07session\x18\x01 \x01(\x0c\x12#\n\x07regions\x18\x02 \x03(\x0b\x32\x12.tensord.v1.Region\x12#\n\x04gpus\x18\x03 \x03(\x0b\x32\x15.tensord.v1.GpuRegion\x12\x17\n\x0foutlives_server\x18\x04 \x01(\x08\x12\x19\n\x0cindex_region\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nis_limited\x18\x06 \x01(\x08\x12\x13\n\x0bindex_epoch\x18\x07 \x01(\x04\x42\x0f\n\r_index_region\"L\n\tGpuRegion\x12\r\n\x05place\x18\x01 \x01(\t\x12\x0c\n\x04uuid\x18\x02 \x01(\x0c\x12\x0e\n\x06nbytes\x18\x03 \x01(\x04\x12\x12\n\npage_bytes\x18\x04 \x01(\x04\"0\n\x12\x45xportPagesRequest\x12\x0b\n\x03gpu\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x03(\x04\"\'\n\x06Region\x12\r\n\x05place\x18\x01 \x01(\t\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\"\xad\x01\n\x0cLocalRequest\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x0c\n\x04\x63\x61ll\x18\x03 \x01(\x04\x12\r\n\x05unpin\x18\x04 \x03(\x04\x12\x0f\n\x07\x61\x62\x61ndon\x18\x05 \x03(\x04\x12\x0c\n\x04gpus\x18\x06 \x03(\r\x12\r\n\x05reads\x18\x07 \x01(\x04\x12\x12\n\nread_cells\x18\x08 \x03(\r\x12\x1a\n\x12touched_freed_page\x18\n \x01(\x08J\x04\x08\t\x10\n\"\x9c\x01\n\nLocalReply\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.tensord.v1.ErrorH\x00\x12.\n\x0breservation\x18\x03 \x01(\x0b\x32\x17.tensord.v1.ReservationH\x00\x12\x0c\n\x04more\x18\x04 \x01(\x08\x12\x14\n\x0cmay_read_all\x18\x05 \x01(\x08\x42\x06\n\x04kind\"<\n\x05\x45rror\x12\"\n\x06reason\x18\x01 \x01(\x0e\x32\x12.tensord.v1.Reason\x12\x0f\n\x07message\x18\x02 \x01(\t\".\n\x0bReservation\x12\x1f\n\x05slots\x18\x01 \x03(\x0b\x32\x10.tensord.v1.Slot\"o\n\x04Slot\x12\x13\n\x06region\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07strides\x18\x04 \x03(\x03\x12\x0c\n\x04skip\x18\x05 \x01(\x08\x42\t\n\x07_regionB\x06\n\x04_gpu\"\"\n\x12MutableDataRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"^\n\x0fMapDraftRequest\x12\r\n\x05lease\x18\x01 \x01(\x0c\x12\x0b\n\x03key\x18\x02 \x01(\t\x12 \n\x05\x64type\x18\x03 \x01(\x0e\x32\x11.tensord.v1.DType\x12\r\n\x05shape\x18\x04 \x03(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,29 +23,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensord.v1.local_pb2', _glo
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_GREETING']._serialized_start=63
-  _globals['_GREETING']._serialized_end=91
-  _globals['_JOIN']._serialized_start=93
-  _globals['_JOIN']._serialized_end=179
-  _globals['_JOINED']._serialized_start=182
-  _globals['_JOINED']._serialized_end=393
-  _globals['_CARDREGION']._serialized_start=395
-  _globals['_CARDREGION']._serialized_end=472
-  _globals['_EXPORTPAGESREQUEST']._serialized_start=474
-  _globals['_EXPORTPAGESREQUEST']._serialized_end=523
-  _globals['_REGION']._serialized_start=525
-  _globals['_REGION']._serialized_end=564
-  _globals['_LOCALREQUEST']._serialized_start=567
-  _globals['_LOCALREQUEST']._serialized_end=748
-  _globals['_LOCALREPLY']._serialized_start=751
-  _globals['_LOCALREPLY']._serialized_end=907
-  _globals['_ERROR']._serialized_start=909
-  _globals['_ERROR']._serialized_end=969
-  _globals['_RESERVATION']._serialized_start=971
-  _globals['_RESERVATION']._serialized_end=1017
-  _globals['_SLOT']._serialized_start=1019
-  _globals['_SLOT']._serialized_end=1132
-  _globals['_MUTABLEDATAREQUEST']._serialized_start=1134
-  _globals['_MUTABLEDATAREQUEST']._serialized_end=1168
-  _globals['_MAPDRAFTREQUEST']._serialized_start=1170
-  _globals['_MAPDRAFTREQUEST']._serialized_end=1264
+  _globals['_GREETING']._serialized_end=109
+  _globals['_JOIN']._serialized_start=111
+  _globals['_JOIN']._serialized_end=205
+  _globals['_JOINED']._serialized_start=208
+  _globals['_JOINED']._serialized_end=417
+  _globals['_GPUREGION']._serialized_start=419
+  _globals['_GPUREGION']._serialized_end=495
+  _globals['_EXPORTPAGESREQUEST']._serialized_start=497
+  _globals['_EXPORTPAGESREQUEST']._serialized_end=545
+  _globals['_REGION']._serialized_start=547
+  _globals['_REGION']._serialized_end=586
+  _globals['_LOCALREQUEST']._serialized_start=589
+  _globals['_LOCALREQUEST']._serialized_end=762
+  _globals['_LOCALREPLY']._serialized_start=765
+  _globals['_LOCALREPLY']._serialized_end=921
+  _globals['_ERROR']._serialized_start=923
+  _globals['_ERROR']._serialized_end=983
+  _globals['_RESERVATION']._serialized_start=985
+  _globals['_RESERVATION']._serialized_end=1031
+  _globals['_SLOT']._serialized_start=1033
+  _globals['_SLOT']._serialized_end=1144
+  _globals['_MUTABLEDATAREQUEST']._serialized_start=1146
+  _globals['_MUTABLEDATAREQUEST']._serialized_end=1180
+  _globals['_MAPDRAFTREQUEST']._serialized_start=1182
+  _globals['_MAPDRAFTREQUEST']._serialized_end=1276
 # @@protoc_insertion_point(module_scope)

@@ -7,44 +7,46 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Greeting(_message.Message):
-    __slots__ = ("instance",)
+    __slots__ = ("instance", "protocol")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     instance: str
-    def __init__(self, instance: _Optional[str] = ...) -> None: ...
+    protocol: int
+    def __init__(self, instance: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("session", "inherit", "token", "stamps", "index")
+    __slots__ = ("session", "inherit", "token", "index", "protocol")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     INHERIT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
-    STAMPS_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     inherit: _containers.RepeatedScalarFieldContainer[int]
     token: str
-    stamps: bool
     index: bool
-    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ..., stamps: bool = ..., index: bool = ...) -> None: ...
+    protocol: int
+    def __init__(self, session: _Optional[bytes] = ..., inherit: _Optional[_Iterable[int]] = ..., token: _Optional[str] = ..., index: bool = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Joined(_message.Message):
-    __slots__ = ("session", "regions", "cards", "outlives_server", "index_region", "is_limited", "index_epoch")
+    __slots__ = ("session", "regions", "gpus", "outlives_server", "index_region", "is_limited", "index_epoch")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
-    CARDS_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
     OUTLIVES_SERVER_FIELD_NUMBER: _ClassVar[int]
     INDEX_REGION_FIELD_NUMBER: _ClassVar[int]
     IS_LIMITED_FIELD_NUMBER: _ClassVar[int]
     INDEX_EPOCH_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     regions: _containers.RepeatedCompositeFieldContainer[Region]
-    cards: _containers.RepeatedCompositeFieldContainer[CardRegion]
+    gpus: _containers.RepeatedCompositeFieldContainer[GpuRegion]
     outlives_server: bool
     index_region: int
     is_limited: bool
     index_epoch: int
-    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., cards: _Optional[_Iterable[_Union[CardRegion, _Mapping]]] = ..., outlives_server: bool = ..., index_region: _Optional[int] = ..., is_limited: bool = ..., index_epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, session: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., gpus: _Optional[_Iterable[_Union[GpuRegion, _Mapping]]] = ..., outlives_server: bool = ..., index_region: _Optional[int] = ..., is_limited: bool = ..., index_epoch: _Optional[int] = ...) -> None: ...
 
-class CardRegion(_message.Message):
+class GpuRegion(_message.Message):
     __slots__ = ("place", "uuid", "nbytes", "page_bytes")
     PLACE_FIELD_NUMBER: _ClassVar[int]
     UUID_FIELD_NUMBER: _ClassVar[int]
@@ -57,12 +59,12 @@ class CardRegion(_message.Message):
     def __init__(self, place: _Optional[str] = ..., uuid: _Optional[bytes] = ..., nbytes: _Optional[int] = ..., page_bytes: _Optional[int] = ...) -> None: ...
 
 class ExportPagesRequest(_message.Message):
-    __slots__ = ("card", "pages")
-    CARD_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("gpu", "pages")
+    GPU_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
-    card: int
+    gpu: int
     pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, card: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, gpu: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("place", "nbytes")
@@ -73,28 +75,26 @@ class Region(_message.Message):
     def __init__(self, place: _Optional[str] = ..., nbytes: _Optional[int] = ...) -> None: ...
 
 class LocalRequest(_message.Message):
-    __slots__ = ("method", "body", "call", "unpin", "abandon", "cards", "reads", "read_cells", "read_names", "has_strayed")
+    __slots__ = ("method", "body", "call", "unpin", "abandon", "gpus", "reads", "read_cells", "touched_freed_page")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     UNPIN_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
-    CARDS_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
     READS_FIELD_NUMBER: _ClassVar[int]
     READ_CELLS_FIELD_NUMBER: _ClassVar[int]
-    READ_NAMES_FIELD_NUMBER: _ClassVar[int]
-    HAS_STRAYED_FIELD_NUMBER: _ClassVar[int]
+    TOUCHED_FREED_PAGE_FIELD_NUMBER: _ClassVar[int]
     method: str
     body: bytes
     call: int
     unpin: _containers.RepeatedScalarFieldContainer[int]
     abandon: _containers.RepeatedScalarFieldContainer[int]
-    cards: _containers.RepeatedScalarFieldContainer[int]
+    gpus: _containers.RepeatedScalarFieldContainer[int]
     reads: int
     read_cells: _containers.RepeatedScalarFieldContainer[int]
-    read_names: _containers.RepeatedScalarFieldContainer[str]
-    has_strayed: bool
-    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., call: _Optional[int] = ..., unpin: _Optional[_Iterable[int]] = ..., abandon: _Optional[_Iterable[int]] = ..., cards: _Optional[_Iterable[int]] = ..., reads: _Optional[int] = ..., read_cells: _Optional[_Iterable[int]] = ..., read_names: _Optional[_Iterable[str]] = ..., has_strayed: bool = ...) -> None: ...
+    touched_freed_page: bool
+    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., call: _Optional[int] = ..., unpin: _Optional[_Iterable[int]] = ..., abandon: _Optional[_Iterable[int]] = ..., gpus: _Optional[_Iterable[int]] = ..., reads: _Optional[int] = ..., read_cells: _Optional[_Iterable[int]] = ..., touched_freed_page: bool = ...) -> None: ...
 
 class LocalReply(_message.Message):
     __slots__ = ("body", "error", "reservation", "more", "may_read_all")
@@ -125,18 +125,18 @@ class Reservation(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ...) -> None: ...
 
 class Slot(_message.Message):
-    __slots__ = ("region", "offset", "card", "strides", "skip")
+    __slots__ = ("region", "offset", "gpu", "strides", "skip")
     REGION_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
-    CARD_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
     STRIDES_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
     region: int
     offset: int
-    card: int
+    gpu: int
     strides: _containers.RepeatedScalarFieldContainer[int]
     skip: bool
-    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ..., card: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., skip: bool = ...) -> None: ...
+    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ..., gpu: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., skip: bool = ...) -> None: ...
 
 class MutableDataRequest(_message.Message):
     __slots__ = ("name",)

@@ -56,6 +56,8 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_TIMEOUT: _ClassVar[Reason]
     REASON_PERMISSION_DENIED: _ClassVar[Reason]
     REASON_INTERNAL: _ClassVar[Reason]
+    REASON_STOPPING: _ClassVar[Reason]
+    REASON_INCOMPATIBLE: _ClassVar[Reason]
 DTYPE_UNSPECIFIED: DType
 DTYPE_BOOL: DType
 DTYPE_INT8: DType
@@ -101,6 +103,8 @@ REASON_UNAVAILABLE: Reason
 REASON_TIMEOUT: Reason
 REASON_PERMISSION_DENIED: Reason
 REASON_INTERNAL: Reason
+REASON_STOPPING: Reason
+REASON_INCOMPATIBLE: Reason
 
 class Value(_message.Message):
     __slots__ = ("dtype", "shape", "data", "streamed_bytes", "floats", "ints", "uints", "bools", "strings", "blobs")

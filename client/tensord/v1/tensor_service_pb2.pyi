@@ -12,18 +12,20 @@ class HelloRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class HelloResponse(_message.Message):
-    __slots__ = ("version", "instance", "socket_path", "host_id", "outlives_server")
+    __slots__ = ("version", "instance", "socket_path", "host_id", "outlives_server", "protocol")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     OUTLIVES_SERVER_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     version: str
     instance: str
     socket_path: str
     host_id: str
     outlives_server: bool
-    def __init__(self, version: _Optional[str] = ..., instance: _Optional[str] = ..., socket_path: _Optional[str] = ..., host_id: _Optional[str] = ..., outlives_server: bool = ...) -> None: ...
+    protocol: int
+    def __init__(self, version: _Optional[str] = ..., instance: _Optional[str] = ..., socket_path: _Optional[str] = ..., host_id: _Optional[str] = ..., outlives_server: bool = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class CreateRequest(_message.Message):
     __slots__ = ("name", "dtype", "shape", "place", "layout")
@@ -143,7 +145,7 @@ class Download(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "card", "tag", "delta_digest", "positions", "is_stack")
+    __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "gpu", "tag", "delta_digest", "positions", "is_stack")
     KEY_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -158,7 +160,7 @@ class Item(_message.Message):
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     STRIDES_FIELD_NUMBER: _ClassVar[int]
     LOD_FIELD_NUMBER: _ClassVar[int]
-    CARD_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     DELTA_DIGEST_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -177,12 +179,12 @@ class Item(_message.Message):
     nbytes: int
     strides: _containers.RepeatedScalarFieldContainer[int]
     lod: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.LodLevel]
-    card: int
+    gpu: int
     tag: bytes
     delta_digest: bytes
     positions: _containers.RepeatedScalarFieldContainer[int]
     is_stack: bool
-    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., card: _Optional[int] = ..., tag: _Optional[bytes] = ..., delta_digest: _Optional[bytes] = ..., positions: _Optional[_Iterable[int]] = ..., is_stack: bool = ...) -> None: ...
+    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., data: _Optional[bytes] = ..., streamed_bytes: _Optional[int] = ..., same_as: _Optional[int] = ..., unchanged: bool = ..., pin: _Optional[int] = ..., region: _Optional[int] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.LodLevel, _Mapping]]] = ..., gpu: _Optional[int] = ..., tag: _Optional[bytes] = ..., delta_digest: _Optional[bytes] = ..., positions: _Optional[_Iterable[int]] = ..., is_stack: bool = ...) -> None: ...
 
 class StatRequest(_message.Message):
     __slots__ = ("names", "whole_lod")

@@ -117,11 +117,7 @@ def _look(store: Store, *, with_maps: bool, is_alone: bool = False) -> _Frame:
     }
     readers = [r for stats in places for r in by_reader(stats.place, store.pins(stats.place))]
     readers.sort(key=lambda reader: -reader.nbytes)
-    try:
-        tables = store.drafts(), store.retained(), store.spaces()
-    except (Unavailable, InvalidArgument):  # The first release has none of them.
-        tables = [], [], []
-    frame = partial(_Frame, places, maps, readers, *tables)
+    frame = partial(_Frame, places, maps, readers, store.drafts(), store.retained(), store.spaces())
     try:
         return frame(None if is_alone else store.cluster(), "")
     except Unavailable as error:

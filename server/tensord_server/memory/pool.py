@@ -14,7 +14,7 @@ from typing_extensions import Self
 from tensord._common.mapping import HUGE_PAGE_BYTES
 from tensord._common.places import DEFAULT_PLACE, gpu_ordinal, parse_place
 from tensord._common.sizes import parse_size
-from tensord.errors import InvalidArgument, OutOfMemory, Unavailable
+from tensord.errors import InvalidArgument, OutOfMemory, Stopping
 from tensord_server.cgroup import memory_limit
 from tensord_server.memory.accounts import Account
 from tensord_server.memory.backing import Backing
@@ -158,7 +158,7 @@ class Scope:
         """Raises once nobody waits for the result. Long work calls it between its steps."""
         if (now := time.monotonic()) >= self._next_check:
             if self._next_check and not self.is_wanted():
-                raise Unavailable("the caller has gone, or the server is stopping")
+                raise Stopping("the caller has gone, or the server is stopping")
             self._next_check = now + _CALLER_CHECK_S
 
     def allocate(self, place: str, nbytes: int) -> Holder:

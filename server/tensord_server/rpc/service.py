@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tensord._common.addresses import host_id
-from tensord._common.rpcs import METHODS, RPCS, Role, Rpc
+from tensord._common.rpcs import METHODS, PROTOCOL, RPCS, Role, Rpc
 from tensord.errors import InvalidArgument, OutOfMemory, PermissionDenied, TensordError
 from tensord.results import SnapshotResult
 from tensord.v1 import admin_service_pb2, tensor_service_pb2
@@ -49,7 +49,10 @@ class Service:
         self.notice = ""  # What a health check adds when it is not.
         self.observer: Observer | None = None
         self.hello = tensor_service_pb2.HelloResponse(
-            version=version("tensord"), instance=store.instance, host_id=host_id()
+            version=version("tensord"),
+            instance=store.instance,
+            host_id=host_id(),
+            protocol=PROTOCOL,
         )
         self.before_hello: Callable[[], None] = lambda: None
         self._snapshot = snapshot

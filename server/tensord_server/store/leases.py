@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tensord.errors import Conflict, InvalidArgument, Unavailable
+from tensord.errors import Conflict, InvalidArgument, Stopping, Unavailable
 from tensord.limits import MAX_LEASE_S, MAX_LEASES
 from tensord_server.memory.holders import Owner
 from tensord_server.periodic import Periodic
@@ -161,7 +161,7 @@ class Leases:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise Unavailable("the server is stopping")
+            raise Stopping("the server is stopping")
 
     def revoke(self, lease: Lease, cause: str) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tensord.errors import InvalidArgument, Timeout, Unavailable
+from tensord.errors import InvalidArgument, Stopping, Timeout, Unavailable
 from tensord_server.catalog import Catalog, Change
 from tensord_server.catalog.names import check_prefix, overlap, prefixes
 from tensord_server.memory.holders import Holder
@@ -50,7 +50,7 @@ class Waits:
         with self._parked(_Wait(name, caller_is_there)) as wait:
             while (revision := self._look(wait)) <= after:
                 if self._closed:
-                    raise Unavailable(f"the server stopped during the wait for {name!r}")
+                    raise Stopping(f"the server stopped during the wait for {name!r}")
                 if time.monotonic() >= deadline:
                     state = f"still at revision {revision}" if revision else "still absent"
                     raise Timeout(f"{name!r} is {state} after a wait of {timeout_s} s")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from tensord._common.places import parse_place
-from tensord._common.revision_table import TABLE_BYTES
 from tensord._common.sizes import format_size, parse_size
 from tensord.errors import InvalidArgument
 from tensord_server.catalog import Version
@@ -84,9 +83,9 @@ class MemoryDir(Witness):
             "disk": partial(open, FileBacking, Path(self._found.state.disk)),
         }
 
-    @property
-    def revisions_fd(self) -> int:
-        self._folder.reserve(fd := self._folder.file(REVISIONS), TABLE_BYTES)
+    def lock_file(self, nbytes: int) -> int:
+        """Returns the file on which clients keep their locks, with so many bytes to map."""
+        self._folder.reserve(fd := self._folder.file(REVISIONS), nbytes)
         return fd
 
     def adopt(self, store: Store, snapshots: Snapshotter | None) -> list[tuple[Version, bool]]:

@@ -54,9 +54,9 @@ def is_locked(folder: Folder, lock: int | None) -> bool:
     return any(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK for answer in answers)
 
 
-def locked_copy(fd: int, flags: int, lock: int) -> int:
+def locked_copy(fd: int, lock: int) -> int:
     """Another descriptor of the file, which keeps that lock for as long as it is open or mapped."""
-    own = os.open(f"/proc/self/fd/{fd}", flags)
+    own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
     try:
         fcntl.fcntl(own, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, lock, 1, 0))
     except BaseException:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tensord._common.sizes import format_size
-from tensord.errors import InvalidArgument, TensordError, Unavailable
+from tensord.errors import InvalidArgument, Stopping, TensordError
 from tensord.results import SnapshotResult
 from tensord_server.catalog import Contents
 from tensord_server.memory.heap import trim_heap
@@ -107,7 +107,7 @@ class Snapshotter:
         """Returns once the folder durably holds every change made before the call."""
         with self._taking:
             if self._closed.is_set():
-                raise Unavailable("the server has stopped")
+                raise Stopping("the server has stopped")
             folder, start = self._folder, time.monotonic()
             lost = {n for n, nbytes in self._packs.items() if not folder.has_pack(n, nbytes)}
             try:

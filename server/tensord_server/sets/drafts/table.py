@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tensord.errors import Conflict, TensordError, Unavailable
+from tensord.errors import Conflict, Stopping, TensordError
 from tensord.limits import MAX_WRITERS
 from tensord_server.periodic import Periodic
 from tensord_server.sets.drafts.draft import Draft, Writer, explained
@@ -95,7 +95,7 @@ class Drafts:
     def close(self) -> None:
         self._sweeper.stop()
         for draft in self._open():
-            draft.fail(Unavailable(f"{draft.terms} has ended: the server is stopping"))
+            draft.fail(Stopping(f"{draft.terms} has ended: the server is stopping"))
 
     def _open(self) -> list[Draft]:
         with self.lock:

@@ -4,7 +4,6 @@ A small value is listed when it is fed, if a cell is free. Any other is listed w
 has asked for it, in place of another if need be.
 """
 
-import fcntl
 import itertools
 import os
 import threading
@@ -23,7 +22,6 @@ from tensord._common.index_layout import (
     INDEX_BYTES,
     WAYS,
 )
-from tensord._common.mapping import map_file
 from tensord.limits import INLINE_BYTES
 from tensord.v1.tensor_pb2 import TensorInfo
 from tensord_server.catalog import Change, Entry
@@ -31,6 +29,7 @@ from tensord_server.catalog.leaves import LEAF_NAMES
 from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.host import punch_file
+from tensord_server.rpc.local.sealed import SealedMemory
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import StringTensor, Tensor
 from tensord_server.untracked import untrack
@@ -55,17 +54,8 @@ class SharedIndex:
 
     def __init__(self, store: Store, allocator: Allocator) -> None:
         """It lists the tensors that lie at home in that allocator's place."""
-        writable = os.memfd_create("index", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            os.ftruncate(writable, INDEX_BYTES)
-            memory = map_file(writable, 0, INDEX_BYTES, "write").bytes_at(0, INDEX_BYTES)
-            self.fd = os.open(f"/proc/self/fd/{writable}", os.O_RDONLY)
-            fcntl.fcntl(writable, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
-            os.fchmod(writable, 0o400)
-        except BaseException:
-            os.close(writable)
-            raise
-        self._writable = writable
+        self._memory = SealedMemory("index", INDEX_BYTES)
+        self.fd, memory = self._memory.fd, self._memory.bytes
         self.allocator = allocator
         self.has_readers = False  # Until then, feeds are spared the work.
         self._store = store
@@ -85,8 +75,7 @@ class SharedIndex:
         self._store.catalog.unfollow(self._on_change)
         with self._lock:
             self._clear()
-        os.close(self.fd)
-        os.close(self._writable)
+        self._memory.close()
 
     @property
     def nbytes(self) -> int:
@@ -97,8 +86,8 @@ class SharedIndex:
         """Empties the index and gives back its pages. A name is listed again when it is read."""
         with self._lock, suppress(OSError):
             self._clear()
-            punch_file(self._writable, 0, 8 * BUCKETS)
-            punch_file(self._writable, CELLS_AT, INDEX_BYTES - CELLS_AT)
+            punch_file(self._memory.writable, 0, 8 * BUCKETS)
+            punch_file(self._memory.writable, CELLS_AT, INDEX_BYTES - CELLS_AT)
 
     @property
     def epoch(self) -> int:

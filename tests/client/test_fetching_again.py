@@ -1,4 +1,4 @@
-"""A local fetch of an unchanged value makes no call, and no change ever goes unseen."""
+"""A local client that fetches a name again sees every change to it."""
 
 import signal
 
@@ -7,7 +7,6 @@ import pytest
 
 import tensord
 from harness import MIB, ServerProcess, assert_same, random_bytes, until
-from tensord._shared.fetch_cache import MAX_NAMES
 
 sizes = pytest.mark.parametrize("nbytes", [100, MIB])
 
@@ -16,20 +15,6 @@ sizes = pytest.mark.parametrize("nbytes", [100, MIB])
 def reader(server):
     with tensord.connect(server.address) as client:
         yield client
-
-
-@sizes
-def test_an_unchanged_value_needs_no_call(store, reader, monkeypatch, nbytes):
-    store.feed("x", random_bytes(nbytes))
-    first = reader.fetch("x")
-    first.shape = (2, -1)
-    monkeypatch.setattr(reader._link, "download", None)
-    store.feed("other", 1)
-    again = reader.fetch("x")
-    assert_same(again, random_bytes(nbytes))
-    assert not again.flags.writeable
-    del first, again
-    until(lambda: not store.pins())
 
 
 @sizes
@@ -65,12 +50,6 @@ def test_a_live_mapping_is_read_anew_each_time(store, reader, nbytes):
     assert [array[-1] for array in fetched] == [0, 1, 2]
 
 
-def test_only_so_many_values_are_kept(store, reader):
-    store.publish("t", {str(number): number for number in range(MAX_NAMES + 9)})
-    assert [reader.fetch(f"t/{n}") for n in range(MAX_NAMES + 9)] == list(range(MAX_NAMES + 9))
-    assert len(reader._link.transport().fetch_cache._values) == MAX_NAMES
-
-
 def test_a_dead_servers_values_and_memory_are_let_go():
     def mappings():
         with open("/proc/self/maps") as maps:
@@ -84,4 +63,4 @@ def test_a_dead_servers_values_and_memory_are_let_go():
             server.stop(signal.SIGKILL)
             with pytest.raises(tensord.Unavailable):
                 busy.fetch("x")
-        until(lambda: idle._link._transport.fetch_cache is None and mappings() <= before)
+        until(lambda: idle._link._transport._session is None and mappings() <= before)

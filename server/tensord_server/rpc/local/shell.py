@@ -13,7 +13,7 @@ from typing import Any
 
 from tensord._common.frames import Connection
 from tensord._common.index_layout import CELLS, IS_ORDERED
-from tensord._common.rpcs import Role
+from tensord._common.rpcs import RELEASES_BYTES, Role, check_protocol
 from tensord.errors import InvalidArgument, OutOfMemory, PermissionDenied, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import local_pb2 as pb
@@ -30,13 +30,13 @@ from tensord_server.persistence.memory_dir.pins import locked_copy
 from tensord_server.rpc import encode
 from tensord_server.rpc.access import Grant, digest
 from tensord_server.rpc.calls import failure
-from tensord_server.rpc.local_gpus import LocalGpus, gpu_of, is_mappable
+from tensord_server.rpc.local.gpus import LocalGpus, gpu_of, is_mappable
+from tensord_server.rpc.local.sealed import SealedMemory
+from tensord_server.rpc.local.sessions import Session, Sessions
+from tensord_server.rpc.local.shared_index import SharedIndex
+from tensord_server.rpc.local.unix_listener import UnixListener
 from tensord_server.rpc.parsing import parse
-from tensord_server.rpc.revision_table import RevisionTable
 from tensord_server.rpc.service import Service
-from tensord_server.rpc.sessions import Session, Sessions
-from tensord_server.rpc.shared_index import SharedIndex
-from tensord_server.rpc.unix_listener import UnixListener
 from tensord_server.store.leases import Lease
 from tensord_server.store.readings import Reading, Readings
 
@@ -76,9 +76,9 @@ class LocalShell:
         allocators = (place.allocator for place in service.store.pool.places.values())
         mappable = [allocator for allocator in allocators if allocator.backing.fd is not None]
         self.regions: dict[Allocator, int] = {a: number for number, a in enumerate(mappable)}
-        self._revisions = RevisionTable(memory_dir.revisions_fd if memory_dir else None)
-        self.gpus = LocalGpus(service.store.pool, self._revisions.note_gpu_release)
-        service.store.catalog.follow(self._revisions.on_change)
+        lock_file = memory_dir.lock_file(RELEASES_BYTES) if memory_dir else None
+        self._releases = SealedMemory("releases", RELEASES_BYTES, lock_file)
+        self.gpus = LocalGpus(service.store.pool, self._releases)
         cpu = next((a for a in mappable if a.place == "cpu" and IS_ORDERED), None)
         self.index = SharedIndex(service.store, cpu) if cpu else None
         self._counting = threading.Lock()
@@ -107,15 +107,14 @@ class LocalShell:
         self._upkeep.stop()
         self.sessions.freeze()
         self._acceptor.stop()
-        self._revisions.close()
+        self._releases.close()
         if self.index is not None:
             self.index.close()
 
     def note_new_tokens(self) -> None:
         """Has every client ask the server before its next read, which it may no longer make."""
-        with self.service.store.catalog.transaction():
-            self._revisions.outdate_all()
-            if self.index is not None:
+        if self.index is not None:
+            with self.service.store.catalog.transaction():
                 self.index.raise_epoch()
 
     def note_reads(self, request: pb.LocalRequest) -> None:
@@ -123,16 +122,15 @@ class LocalShell:
         store = self.service.store
         with self._counting:
             store.direct_reads += request.reads
-        if request.read_names:
-            entries = map(store.catalog.find, request.read_names[:CELLS])
-            store.pool.ledger.note_uses([e.holder for e in entries if e and e.holder])
         if self.index is not None:
             self.index.note_reads(request.read_cells[:CELLS])
-            if request.has_strayed:
+            if request.touched_freed_page:
                 self.index.allocator.punch_cold()
 
     def _serve(self, connection: Connection) -> None:
-        connection.send(pb.Greeting(instance=self.service.hello.instance).SerializeToString())
+        hello = self.service.hello
+        greeting = pb.Greeting(instance=hello.instance, protocol=hello.protocol)
+        connection.send(greeting.SerializeToString())
         try:
             self._converse(connection)
         except (TensordError, _Broken) as error:
@@ -152,6 +150,7 @@ class LocalShell:
         if join.session:
             session = self.sessions.join(join.session, join.inherit, owner)
         else:
+            check_protocol(client=join.protocol, server=self.service.hello.protocol)
             grant = self.service.authenticate(key := digest(join.token), LANE)
             session = self.sessions.start(owner, key)
         try:
@@ -179,24 +178,20 @@ class LocalShell:
             reply = pb.LocalReply(body=joined.SerializeToString())
             return connection.send(reply.SerializeToString())
         session.has_descriptors = True
-        joined.cards.extend(self.gpus.describe(grant.role))
+        joined.gpus.extend(self.gpus.describe(grant.role))
         descriptors = []
         with ExitStack() as opened:
             for allocator in self.regions:
                 joined.regions.add(place=allocator.place, nbytes=allocator.backing.span_bytes)
                 fd = allocator.backing.fd
                 assert fd is not None
-                flags = os.O_RDONLY if grant.role < Role.write else os.O_RDWR
-                if lasts and not join.stamps:
-                    opened.callback(os.close, fd := locked_copy(fd, flags, session.lock))
-                elif grant.role < Role.write:
-                    opened.callback(os.close, fd := os.open(f"/proc/self/fd/{fd}", flags))
+                if grant.role < Role.write:
+                    opened.callback(os.close, fd := os.open(f"/proc/self/fd/{fd}", os.O_RDONLY))
                 descriptors.append(fd)
-            if join.stamps:
-                fd = self._revisions.fd
-                if lasts:
-                    opened.callback(os.close, fd := locked_copy(fd, os.O_RDONLY, session.lock))
-                descriptors.append(fd)
+            fd = self._releases.fd
+            if lasts:
+                opened.callback(os.close, fd := locked_copy(fd, session.lock))
+            descriptors.append(fd)
             session.may_map_writable = grant.role >= Role.write
             if join.index and self.index is not None:
                 joined.index_epoch = epoch
@@ -228,7 +223,7 @@ class _Conversation:
         service, name = self._shell.service, request.method
         if request.unpin or request.abandon:
             self._shell.sessions.drop(self._session, request.unpin, request.abandon)
-        if (request.reads or request.has_strayed) and self._session.has_descriptors:
+        if (request.reads or request.touched_freed_page) and self._session.has_descriptors:
             self._shell.note_reads(request)
         if not name:
             reply = pb.LocalReply(body=b"")
@@ -241,8 +236,8 @@ class _Conversation:
                 raise Unavailable("this session is an earlier server's; start another")
             if (grant := service.authenticate(self._session.key, LANE)) is not self.grant:
                 self._take_up(grant)
-            if request.cards or self._gpus:
-                self._gpus = self._shell.gpus.chosen(self._role_on_gpus, request.cards)
+            if request.gpus or self._gpus:
+                self._gpus = self._shell.gpus.chosen(self._role_on_gpus, request.gpus)
             if name == "ExportPages":
                 return self._export(parse(pb.ExportPagesRequest, request.body))
             self.client.received_bytes += len(data := request.body)
@@ -332,7 +327,7 @@ class _Conversation:
         if self.maps_writable and (region := self._regions.get(block.allocator)) is not None:
             slot.region = region
         elif block.allocator.place in self._gpus and target.nbytes and not is_strided:
-            on_gpus[block] = slot.card = self._gpus[block.allocator.place]
+            on_gpus[block] = slot.gpu = self._gpus[block.allocator.place]
         else:
             return False
         return True
@@ -360,7 +355,7 @@ class _Conversation:
             for item, reading in zip(page.items, remaining, strict=False):
                 sent = item.WhichOneof("payload") not in ("same_as", "unchanged")
                 if sent and (gpu := gpu_of(reading, self._gpus)) is not None:
-                    item.card = gpu
+                    item.gpu = gpu
             yield page
 
     def _download(self, readings: Readings, call: int, is_writable: bool) -> None:
