@@ -12,7 +12,7 @@ from tensord._transport.base import Delivery
 from tensord._transport.link import Link
 from tensord.drafts import Draft
 from tensord.errors import InvalidArgument
-from tensord.results import DraftInfo, TensorSet, VersionInfo, from_message
+from tensord.results import DraftInfo, Provenance, TensorSet, VersionInfo, from_message
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1 import version_service_pb2
 from tensord.versions import Version
@@ -222,13 +222,14 @@ class SetCalls:
                 )
             earlier = {key: x for key, x in since.items() if not values.is_spoiled(x)}
             request.known.update({k: r for k, r in since.revisions.items() if k in earlier})
-            request.known_instance = since._origin or "unknown"
-            request.known_tags.update({k: tag for k, tag in since._tags.items() if k in earlier})
+            request.known_instance = since.provenance.instance
+            tags = since.provenance.tags
+            request.known_tags.update({k: tag for k, tag in tags.items() if k in earlier})
             request.deltas_from = since.revision if framework != "arrow" else 0
         delivery = self._download_set(request, values.access_for(framework, copy), earlier)
         result = TensorSet()
-        result._origin = delivery.first.instance
-        result._tags = {item.key: item.tag for item in delivery.items if item.tag}
+        tags = {item.key: item.tag for item in delivery.items if item.tag}
+        result.provenance = Provenance(delivery.first.instance or "unknown", tags)
         result.prefix, result.form, result.revisions, result.lod = prefix, form, {}, {}
         result.revision, result.attrs = delivery.first.revision, dict(delivery.first.attrs)
         fetched = values.convert_all(delivery, framework, copy)

@@ -66,9 +66,9 @@ async def _run(call: Callable[[], R]) -> R:
 
 
 class _Twin(Generic[B]):
-    """Stands for a blocking object."""
+    """Wraps an object of the blocking client, which does all the work."""
 
-    _blocking: B
+    blocking: B
 
 
 def _twin(
@@ -78,8 +78,8 @@ def _twin(
 
     @functools.wraps(method)
     async def run(self: _Twin[Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        result = await _run(lambda: method(self._blocking, *args, **kwargs))
-        if result is self._blocking and isinstance(self, Tensor):
+        result = await _run(lambda: method(self.blocking, *args, **kwargs))
+        if result is self.blocking and isinstance(self, Tensor):
             return self._renewed()
         return returns(result)
 
@@ -104,19 +104,19 @@ class Expression(_Twin[Any], Operations["Expression"]):
     """As `tensord.Expression`. Building one takes no `await`; `fetch` and `save` do."""
 
     def __init__(self, blocking: handles.Expression) -> None:
-        self._blocking = blocking
-        self._link = blocking._link
+        self.blocking = blocking
+        self.link = blocking.link
 
     @property
-    def _source(self) -> Node | Name:
-        source: Node | Name = self._blocking._source
+    def source(self) -> Node | Name:
+        source: Node | Name = self.blocking.source
         return source
 
-    def _wrap(self, source: Node) -> Expression:
-        return Expression(handles.Expression(self._link, source))
+    def derive(self, source: Node) -> Expression:
+        return Expression(handles.Expression(self.link, source))
 
     def __repr__(self) -> str:
-        return repr(self._blocking).replace("tensord.", "tensord.aio.", 1)
+        return repr(self.blocking).replace("tensord.", "tensord.aio.", 1)
 
     def __array__(self, *_: object, **__: object) -> Any:
         self._not_fetched()
@@ -133,7 +133,7 @@ class TopK(NamedTuple):
     indices: Expression
 
     async def fetch(self, *, copy: bool = False, framework: str = "numpy") -> tuple[Any, Any]:
-        blocking = handles.TopK(self.values._blocking, self.indices._blocking)
+        blocking = handles.TopK(self.values.blocking, self.indices.blocking)
         return await _run(lambda: blocking.fetch(copy=copy, framework=framework))
 
 
@@ -145,13 +145,13 @@ class Tensor(handles.Described, Expression):
         self._renewed()
 
     def _renewed(self) -> Self:
-        is_string = isinstance(self._blocking, handles.StringTensor)
+        is_string = isinstance(self.blocking, handles.StringTensor)
         self.__class__ = StringTensor if is_string else DenseTensor  # type: ignore[assignment]
         return self
 
     @property
-    def _message(self) -> tensor_pb2.TensorInfo:
-        message: tensor_pb2.TensorInfo = self._blocking._message
+    def message(self) -> tensor_pb2.TensorInfo:  # type: ignore[override]
+        message: tensor_pb2.TensorInfo = self.blocking.message
         return message
 
     @property
@@ -160,7 +160,7 @@ class Tensor(handles.Described, Expression):
         return self.info.lod
 
     async def fetch_lod(self) -> list[list[int]]:
-        return await _run(lambda: list(self._blocking.lod))
+        return await _run(lambda: list(self.blocking.lod))
 
     fetch = _plain(handles.Tensor.fetch)
     append = _plain(handles.Tensor.append)
@@ -195,7 +195,7 @@ def _putting(
     @functools.wraps(method)
     async def run(self: Draft, /, *args: P.args, **kwargs: P.kwargs) -> R:
         async with self._failing():
-            return await _run(lambda: method(self._blocking, *args, **kwargs))
+            return await _run(lambda: method(self.blocking, *args, **kwargs))
 
     return run
 
@@ -204,19 +204,19 @@ class Draft(_Twin[drafts.Draft]):
     """As `tensord.Draft`, for `async with`."""
 
     def __init__(self, blocking: drafts.Draft) -> None:
-        self._blocking = blocking
+        self.blocking = blocking
         self.prefix, self.attrs = blocking.prefix, blocking.attrs
 
     @property
     def revision(self) -> int | None:
-        return self._blocking.revision
+        return self.blocking.revision
 
     async def __aenter__(self) -> Self:
-        await _run(self._blocking.begin)
+        await _run(self.blocking.begin)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        await _run(lambda: self._blocking.__exit__(kind, error, None))
+        await _run(lambda: self.blocking.__exit__(kind, error, None))
 
     async def put_all(self, pairs: Pairs | AsyncIterable[tuple[str, Any]]) -> None:
         """It takes an asynchronous iterable too."""
@@ -225,7 +225,7 @@ class Draft(_Twin[drafts.Draft]):
                 async for pair in pairs:
                     await self.put(*next(pairs_of([pair])))
             else:
-                await _run(lambda: self._blocking.put_all(pairs))
+                await _run(lambda: self.blocking.put_all(pairs))
 
     @asynccontextmanager
     async def _failing(self) -> AsyncIterator[None]:
@@ -233,8 +233,8 @@ class Draft(_Twin[drafts.Draft]):
         try:
             yield
         except (Exception, asyncio.CancelledError) as error:
-            cause = self._blocking._note_failure(error)
-            await _run(lambda: self._blocking.abort(cause))
+            cause = self.blocking.note_failure(error)
+            await _run(lambda: self.blocking.abort(cause))
             raise
 
     begin = __aenter__
@@ -248,7 +248,7 @@ class Version(_Twin[versions.Version]):
     """As `tensord.Version`, with `async for` over `items`."""
 
     def __init__(self, blocking: versions.Version) -> None:
-        self._blocking = blocking
+        self.blocking = blocking
         self.prefix, self.revision, self.attrs = blocking.prefix, blocking.revision, blocking.attrs
 
     async def __aenter__(self) -> Self:
@@ -258,19 +258,19 @@ class Version(_Twin[versions.Version]):
         await self.close()
 
     def __len__(self) -> int:
-        return len(self._blocking)
+        return len(self.blocking)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._blocking)
+        return iter(self.blocking)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._blocking
+        return key in self.blocking
 
     def keys(self) -> KeysView[str]:
-        return self._blocking.keys()
+        return self.blocking.keys()
 
     def info(self, key: str) -> TensorInfo:
-        return self._blocking.info(key)
+        return self.blocking.info(key)
 
     async def items(
         self, *, copy: bool = False, framework: str = "numpy"
@@ -306,7 +306,7 @@ def _drafting(
 ) -> Callable[Concatenate[Any, P], Draft]:
     @functools.wraps(method)
     def draft(self: Store, /, *args: P.args, **kwargs: P.kwargs) -> Draft:
-        return Draft(method(self._blocking, *args, **kwargs))
+        return Draft(method(self.blocking, *args, **kwargs))
 
     return draft
 
@@ -315,7 +315,7 @@ class Store(_Twin[store.Store]):
     """As `tensord.Store`, with `await store[name]` and `await store.contains(name)`."""
 
     def __init__(self, blocking: store.Store, transport: str) -> None:
-        self._blocking = blocking
+        self.blocking = blocking
         self.address = blocking.address
         self.transport = transport  # As of the connection.
 
@@ -323,7 +323,11 @@ class Store(_Twin[store.Store]):
         return self
 
     async def __aexit__(self, *details: object) -> None:
-        await _run(lambda: self._blocking.__exit__(*details))
+        await _run(lambda: self.blocking.__exit__(*details))
+
+    @property
+    def closed(self) -> bool:
+        return self.blocking.closed
 
     def __repr__(self) -> str:
         return f"<tensord.aio.Store at {self.address}>"
@@ -332,7 +336,7 @@ class Store(_Twin[store.Store]):
         raise TypeError("`in` cannot wait; use `await store.contains(name)`")
 
     def open(self, prefix: str, *, revision: int | None = None) -> Opening[Version]:
-        return Opening(lambda: Version(self._blocking.open(prefix, revision=revision)))
+        return Opening(lambda: Version(self.blocking.open(prefix, revision=revision)))
 
     async def publish(
         self,
@@ -353,7 +357,7 @@ class Store(_Twin[store.Store]):
         options: dict[str, Any] = {"replace": replace, "attrs": attrs, "lod": lod, "ttl": ttl}
         options.update(if_revision=if_revision, replicas=replicas, keep=keep, dtype=dtype)
         if not isinstance(mapping, AsyncIterable):
-            return await _run(lambda: self._blocking.publish(prefix, mapping, place, **options))
+            return await _run(lambda: self.blocking.publish(prefix, mapping, place, **options))
         async with self.draft(prefix, place, timeout=None, **options) as draft:
             await draft.put_all(mapping)
         return draft.revision or 0
@@ -417,6 +421,6 @@ connect = _connecting(store.connect)
 
 async def follow(client: Store, prefix: str, **options: Any) -> AsyncIterator[TensorSet]:
     """As `tensord.follow`, for `async for`."""
-    with following.follow(client._blocking, prefix, **options) as follower:
+    with following.follow(client.blocking, prefix, **options) as follower:
         while True:
             yield await _run(follower.__next__)

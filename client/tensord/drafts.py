@@ -224,11 +224,11 @@ class Draft:
         try:
             yield
         except BaseException as error:
-            self.abort(self._note_failure(error))
+            self.abort(self.note_failure(error))
             raise
 
-    def _note_failure(self, error: BaseException) -> str:
-        """The first error stays, so a draft that lacks a value is never committed."""
+    def note_failure(self, error: BaseException) -> str:
+        """Records an error, so that the draft is never committed. Returns its cause for `abort`."""
         if not self._is_over:
             self._failure = self._failure or _detached(error)
         return cause_of(error)

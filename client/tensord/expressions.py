@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Generic, NoReturn, TypeVar
@@ -77,48 +77,65 @@ def integers(values: Any, what: str) -> list[int]:
     return [integer(value, what) for value in (values if several else (values,))]
 
 
+def operand(link: Link, value: Any, *, snapshot: bool = True) -> Any:
+    """Turns a value into an argument of a node for that server.
+
+    With `snapshot`, an array counts as it is now, not as it is when the request leaves.
+    """
+    if isinstance(value, Operations):
+        if value.link.options.address != link.options.address:
+            raise InvalidArgument(
+                f"the operands are on two servers, {link.options.address} and "
+                f"{value.link.options.address}; fetch() one of them"
+            )
+        return value.source
+    if type(value) in (bool, int, float, complex):
+        return value
+    payload = to_payload(value)
+    if payload.lod:
+        raise InvalidArgument("an operand cannot be ragged; feed() it and use its handle")
+    if snapshot:
+        _check_operand_size(payload)
+        payload.parts = tuple(part.copy() for part in payload.parts)
+    return payload
+
+
+def _binary(operation: str) -> Callable[[Operations[E], Any], E]:
+    """Makes the method of an operator."""
+    return lambda x, y: x.derive(node(operation, x.source, operand(x.link, y)))
+
+
+def _reflected(operation: str) -> Callable[[Operations[E], Any], E]:
+    """Makes the method of an operator whose left side is no expression."""
+    return lambda y, x: y.derive(node(operation, operand(y.link, x), y.source))
+
+
 class Operations(ABC, Generic[E]):
-    """The operations of every expression and handle, blocking or not. `E` is what they return."""
+    """The operations of every expression and handle, blocking or not. `E` is what they return.
+
+    `link`, `source` and `derive` are all that the code which combines or sends expressions needs.
+    """
 
     __array_ufunc__ = None  # So that `array + expression` is an expression too.
-    _link: Link
+    link: Link
 
     @property
     @abstractmethod
-    def _source(self) -> Node | Name:
-        """What this stands for."""
+    def source(self) -> Node | Name:
+        """The node or the stored name that this stands for."""
 
     @abstractmethod
-    def _wrap(self, source: Node) -> E:
-        """An expression on the same server."""
+    def derive(self, source: Node) -> E:
+        """Returns the expression for a node, of this kind and on the same server."""
 
     def _apply(self, operation: str, *arguments: Any) -> E:
-        return self._wrap(node(operation, self._source, *arguments))
-
-    def _operand(self, value: Any, *, snapshot: bool = True) -> Any:
-        """With `snapshot`, an array counts as it is now, not as it is when the request leaves."""
-        if isinstance(value, Operations):
-            if value._link.options.address != self._link.options.address:
-                raise InvalidArgument(
-                    f"the operands are on two servers, {self._link.options.address} and "
-                    f"{value._link.options.address}; fetch() one of them"
-                )
-            return value._source
-        if type(value) in (bool, int, float, complex):
-            return value
-        payload = to_payload(value)
-        if payload.lod:
-            raise InvalidArgument("an operand cannot be ragged; feed() it and use its handle")
-        if snapshot:
-            _check_operand_size(payload)
-            payload.parts = tuple(part.copy() for part in payload.parts)
-        return payload
+        return self.derive(node(operation, self.source, *arguments))
 
     def _rows(self, value: Any, *, snapshot: bool = True) -> Any:
         """An operand that must be a mask or an array of integers, even of one or of none."""
         if isinstance(value, int) or (isinstance(value, list | tuple | range) and not value):
             value = np.array(value, None if isinstance(value, int) else np.int64)
-        rows = self._operand(value, snapshot=snapshot)
+        rows = operand(self.link, value, snapshot=snapshot)
         if not isinstance(rows, Node | Name) and not (
             isinstance(rows, Payload) and rows.dtype.kind in ("biu" if rows.shape else "iu")
         ):
@@ -144,9 +161,9 @@ class Operations(ABC, Generic[E]):
     def __getitem__(self, index: Any) -> E:
         """Basic indexing, which gives a view, or an array or a mask of rows, which gives a copy."""
         if type(index) is np.ndarray and index.dtype == _ROWS and index.nbytes <= MAX_OPERAND_BYTES:  # noqa: SIM102
-            if type(source := self._source) is Name and index.ndim == 1:  # The hot path of lookups.
+            if type(source := self.source) is Name and index.ndim == 1:  # The hot path of lookups.
                 rows = Payload(dtypes.INT64, index.shape, (index.copy(),))
-                return self._wrap(Node("index", (source, [rows]), 1))
+                return self.derive(Node("index", (source, [rows]), 1))
         return self._apply("index", self._index(index))
 
     def reshape(self, shape: int | Sequence[int], *more: int) -> E:
@@ -192,7 +209,7 @@ class Operations(ABC, Generic[E]):
         return self._apply("sqrt")
 
     def clip(self, min: Any = None, max: Any = None) -> E:
-        return self._apply("clip", *(b if b is None else self._operand(b) for b in (min, max)))
+        return self._apply("clip", *(b if b is None else operand(self.link, b) for b in (min, max)))
 
     def _reduce(self, operation: str, axis: Axes, keepdims: bool) -> E:
         axes = None if axis is None else integers(axis, "an axis")
@@ -231,15 +248,15 @@ class Operations(ABC, Generic[E]):
     def isin(self, values: Any, *, invert: bool = False) -> E:
         """Whether each element is among the values, which are numbers or strings, as it is."""
         given = list(values) if isinstance(values, Set) else _array(values)
-        return self._apply("isin", self._operand(given), bool(invert))
+        return self._apply("isin", operand(self.link, given), bool(invert))
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> E:
         along = None if axis is None else integer(axis, "axis")
         return self._apply("argmax", along, bool(keepdims))
 
     def _topk(self, k: int, axis: int, largest: bool) -> tuple[E, E]:
-        both = node("topk", self._source, integer(k, "k"), integer(axis, "axis"), bool(largest))
-        return self._wrap(node("pick", both, 0)), self._wrap(node("pick", both, 1))
+        both = node("topk", self.source, integer(k, "k"), integer(axis, "axis"), bool(largest))
+        return self.derive(node("pick", both, 0)), self.derive(node("pick", both, 1))
 
     def sequences(self, ids: Any) -> E:
         """The rows of these sequences of the outermost LoD level, with a LoD of their own."""
@@ -259,78 +276,31 @@ class Operations(ABC, Generic[E]):
         """In code points for strings, and in bytes for bytes."""
         return self._apply("lengths")
 
-    def _reflected(self, operation: str, left: Any) -> E:
-        return self._wrap(node(operation, self._operand(left), self._source))
-
-    def __add__(self, other: Any) -> E:
-        return self._apply("add", self._operand(other))
-
-    def __radd__(self, other: Any) -> E:
-        return self._reflected("add", other)
-
-    def __sub__(self, other: Any) -> E:
-        return self._apply("subtract", self._operand(other))
-
-    def __rsub__(self, other: Any) -> E:
-        return self._reflected("subtract", other)
-
-    def __mul__(self, other: Any) -> E:
-        return self._apply("multiply", self._operand(other))
-
-    def __rmul__(self, other: Any) -> E:
-        return self._reflected("multiply", other)
-
-    def __truediv__(self, other: Any) -> E:
-        return self._apply("divide", self._operand(other))
-
-    def __rtruediv__(self, other: Any) -> E:
-        return self._reflected("divide", other)
-
-    def __pow__(self, other: Any) -> E:
-        return self._apply("power", self._operand(other))
-
-    def __rpow__(self, other: Any) -> E:
-        return self._reflected("power", other)
-
-    def __matmul__(self, other: Any) -> E:
-        return self._apply("matmul", self._operand(other))
-
-    def __rmatmul__(self, other: Any) -> E:
-        return self._reflected("matmul", other)
-
-    def __and__(self, other: Any) -> E:
-        return self._apply("bitwise_and", self._operand(other))
-
-    def __or__(self, other: Any) -> E:
-        return self._apply("bitwise_or", self._operand(other))
-
-    def __xor__(self, other: Any) -> E:
-        return self._apply("bitwise_xor", self._operand(other))
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __add__ = _binary("add")
+    __radd__ = _reflected("add")
+    __sub__ = _binary("subtract")
+    __rsub__ = _reflected("subtract")
+    __mul__ = _binary("multiply")
+    __rmul__ = _reflected("multiply")
+    __truediv__ = _binary("divide")
+    __rtruediv__ = _reflected("divide")
+    __pow__ = _binary("power")
+    __rpow__ = _reflected("power")
+    __matmul__ = _binary("matmul")
+    __rmatmul__ = _reflected("matmul")
+    __and__ = __rand__ = _binary("bitwise_and")
+    __or__ = __ror__ = _binary("bitwise_or")
+    __xor__ = __rxor__ = _binary("bitwise_xor")
+    __eq__ = _binary("equal")  # type: ignore[assignment]
+    __ne__ = _binary("not_equal")  # type: ignore[assignment]
+    __lt__ = _binary("less")
+    __le__ = _binary("less_equal")
+    __gt__ = _binary("greater")
+    __ge__ = _binary("greater_equal")
+    __hash__ = object.__hash__
 
     def __invert__(self) -> E:
         return self._apply("invert")
-
-    def __eq__(self, other: Any) -> E:  # type: ignore[override]
-        return self._apply("equal", self._operand(other))
-
-    def __ne__(self, other: Any) -> E:  # type: ignore[override]
-        return self._apply("not_equal", self._operand(other))
-
-    def __lt__(self, other: Any) -> E:
-        return self._apply("less", self._operand(other))
-
-    def __le__(self, other: Any) -> E:
-        return self._apply("less_equal", self._operand(other))
-
-    def __gt__(self, other: Any) -> E:
-        return self._apply("greater", self._operand(other))
-
-    def __ge__(self, other: Any) -> E:
-        return self._apply("greater_equal", self._operand(other))
-
-    __hash__ = object.__hash__
 
     def _not_fetched(self, *_: object) -> NoReturn:
         raise NotFetched("this is a tensor on the server, not its value; call .fetch() first")
@@ -353,7 +323,8 @@ def where(condition: E | Any, x: E | Any, y: E | Any) -> E:
     first = next((one for one in (condition, x, y) if isinstance(one, Operations)), None)
     if first is None:
         raise InvalidArgument("where needs at least one handle or expression")
-    chosen: E = first._wrap(node("where", *map(first._operand, (_array(condition), x, y))))
+    operands = [operand(first.link, one) for one in (_array(condition), x, y)]
+    chosen: E = first.derive(node("where", *operands))
     return chosen
 
 
@@ -364,8 +335,8 @@ def _join(operation: str, tensors: Sequence[E | Any], axis: int) -> E:
     first = next((tensor for tensor in tensors if isinstance(tensor, Operations)), None)
     if first is None:
         raise InvalidArgument(f"{operation} needs at least one handle or expression")
-    operands = [first._operand(x if isinstance(x, Operations) else _array(x)) for x in tensors]
-    joined: E = first._wrap(node(operation, operands, integer(axis, "axis")))
+    operands = [operand(first.link, _array(x)) for x in tensors]
+    joined: E = first.derive(node(operation, operands, integer(axis, "axis")))
     return joined
 
 

@@ -96,7 +96,7 @@ class _Cursor:
                 if (found := self._try(left_s)) is not None:
                     return found
             except (Unavailable, Timeout) as error:
-                if self.store._link.is_closed:
+                if self.store.closed:
                     raise
                 if time.monotonic() >= deadline:
                     cause = f": {error}" if isinstance(error, Unavailable) else ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from tensord._convert.payloads import Upload, put_inline
 from tensord._requests import Lod, add_rows, build, fill_expression, lod_levels, optional_place
 from tensord._transport.link import Link
 from tensord.errors import InvalidArgument
-from tensord.expressions import Name, Node, Operations, integer, integers, node
+from tensord.expressions import Name, Node, Operations, integer, integers, node, operand
 from tensord.limits import MAX_RANK
 from tensord.results import TensorInfo, tensor_info
 from tensord.v1 import local_pb2, tensor_pb2
@@ -60,15 +59,15 @@ class Expression(Operations["Expression"]):
     """A computation that the server carries out, in one round trip, when it is fetched or saved."""
 
     def __init__(self, link: Link, source: Node) -> None:
-        self._link = link
+        self.link = link
         self._node = source
 
     @property
-    def _source(self) -> Node | Name:
+    def source(self) -> Node | Name:
         return self._node
 
-    def _wrap(self, source: Node) -> Expression:
-        return Expression(self._link, source)
+    def derive(self, source: Node) -> Expression:
+        return Expression(self.link, source)
 
     def __repr__(self) -> str:
         return f"<tensord.Expression {self._node.operation}(...)>"
@@ -80,15 +79,15 @@ class Expression(Operations["Expression"]):
     def fetch(self, *, copy: bool = False, framework: str = "numpy") -> Any:
         """The value. The options are those of `Store.fetch`."""
         if self._node.operation == "index":  # noqa: SIM102
-            if (value := _read_part(self._link, self._node, framework, copy)) is not None:
+            if (value := _read_part(self.link, self._node, framework, copy)) is not None:
                 return value
-        return evaluate(self._link, [self._source], framework, copy)[0]
+        return evaluate(self.link, [self.source], framework, copy)[0]
 
     def save(self, name: str, *, if_revision: int | None = None) -> Tensor:
         """Stores the value. A view of a stored tensor becomes its alias, with no copy."""
         request = build(pb.SaveRequest, name=name, if_revision=if_revision)
-        fill_expression(request.expression, [self._source], put_inline)
-        return Tensor(self._link, self._link.call("Save", request))
+        fill_expression(request.expression, [self.source], put_inline)
+        return Tensor(self.link, self.link.call("Save", request))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.fetch(copy=bool(copy)), dtype)
@@ -100,32 +99,30 @@ class TopK(NamedTuple):
 
     def fetch(self, *, copy: bool = False, framework: str = "numpy") -> tuple[Any, Any]:
         """Both, in one round trip."""
-        first, second = evaluate(self.values._link, [x._source for x in self], framework, copy)
+        first, second = evaluate(self.values.link, [x.source for x in self], framework, copy)
         return first, second
 
 
-class Described(ABC):
+class Described:
     """A handle's meta, as of its last call."""
 
-    @property
-    @abstractmethod
-    def _message(self) -> tensor_pb2.TensorInfo: ...
+    message: tensor_pb2.TensorInfo
 
     @property
     def info(self) -> TensorInfo:
-        return tensor_info(self._message)
+        return tensor_info(self.message)
 
     @property
     def name(self) -> str:
-        return self._message.name
+        return self.message.name
 
     @property
     def shape(self) -> Shape:
-        return tuple(self._message.shape)
+        return tuple(self.message.shape)
 
     @property
     def ndim(self) -> int:
-        return len(self._message.shape)
+        return len(self.message.shape)
 
     def __len__(self) -> int:
         if not self.shape or self.shape[0] < 0:
@@ -139,43 +136,43 @@ class Described(ABC):
 
     @property
     def place(self) -> str:
-        return self._message.place
+        return self.message.place
 
     @property
     def nbytes(self) -> int:
-        return self._message.nbytes
+        return self.message.nbytes
 
     @property
     def capacity_bytes(self) -> int:
         """The size of the holder, which aliases share."""
-        return self._message.capacity_bytes
+        return self.message.capacity_bytes
 
     @property
     def initialized(self) -> bool:
         """Whether it has memory."""
-        return self._message.initialized
+        return self.message.initialized
 
     @property
     def revision(self) -> int:
-        return self._message.revision
+        return self.message.revision
 
     @property
     def strides(self) -> Shape:
         """In bytes, as in NumPy."""
-        return tuple(self._message.strides)
+        return tuple(self.message.strides)
 
     @property
     def offset(self) -> int:
         """Bytes from the holder's start to the first element."""
-        return self._message.offset
+        return self.message.offset
 
     @property
     def layout(self) -> str:
-        return self._message.layout
+        return self.message.layout
 
     def __repr__(self) -> str:
         state = "" if self.initialized else ", no memory"
-        meta = f"{dtypes.from_code(self._message.dtype)} {self.shape} on {self.place}{state}"
+        meta = f"{dtypes.from_code(self.message.dtype)} {self.shape} on {self.place}{state}"
         return f"<tensord.{type(self).__name__} {self.name!r}: {meta}>"
 
 
@@ -183,50 +180,46 @@ class Tensor(Described, Expression):
     """A handle. It stands for its name, and so follows the name when that is fed again."""
 
     def __init__(self, link: Link, message: tensor_pb2.TensorInfo) -> None:
-        self._link = link
+        self.link = link
         self._update(message)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._link, self._info.SerializeToString())
+        return _unpickle, (self.link, self.message.SerializeToString())
 
     @property
-    def _message(self) -> tensor_pb2.TensorInfo:
-        return self._info
-
-    @property
-    def _source(self) -> Name:
-        return Name(self._info.name)
+    def source(self) -> Name:
+        return Name(self.message.name)
 
     def _update(self, message: tensor_pb2.TensorInfo) -> Self:
-        self._info = message
+        self.message = message
         is_string = dtypes.from_code(message.dtype).is_string
         self.__class__ = StringTensor if is_string else DenseTensor  # type: ignore[assignment]
         return self
 
     def _change(self, method: str, request: Message) -> Self:
-        return self._update(self._link.call(method, request))
+        return self._update(self.link.call(method, request))
 
     @property
     def lod(self) -> list[list[int]]:
         """Levels of offsets, outermost first. One too large to come with every reply is fetched."""
-        if self._info.lod_omitted:
+        if self.message.lod_omitted:
             request = pb.StatRequest(names=[self.name], whole_lod=True)
-            self._update(self._link.call("Stat", request).tensors[0])
-        return [list(level.offsets) for level in self._info.lod]
+            self._update(self.link.call("Stat", request).tensors[0])
+        return [list(level.offsets) for level in self.message.lod]
 
     def refresh(self) -> Self:
         """Renews the meta."""
-        return self._update(stat(self._link, self.name))
+        return self._update(stat(self.link, self.name))
 
     def fetch(self, *, copy: bool = False, framework: str = "numpy") -> Any:
         access, name = values.access_for(framework, copy), self.name
-        if (index := self._link.patiently().index) and (found := index.find(name)):
+        if (index := self.link.patiently().index) and (found := index.find(name)):
             array = index.value(found) if found[2].is_described else None
             if array is not None and (info := index.describe(name, found)) is not None:
                 self._update(info)
                 return values.convert(found[2].item, array, framework, copy)
         request = pb.FetchRequest(name=name, with_info=True)
-        delivery = self._link.download("FetchStream", request, access)
+        delivery = self.link.download("FetchStream", request, access)
         # A copy, so that the handle does not keep the message that an inline value came in.
         self._update(tensor_pb2.TensorInfo.FromString(delivery.first.info.SerializeToString()))
         return values.convert_all(delivery, framework, copy)[0]
@@ -237,16 +230,16 @@ class Tensor(Described, Expression):
         )
         upload = Upload()
         fill_expression(request.operands, operands, upload.put)
-        return self._update(self._link.call("Write", request, upload.streamed))
+        return self._update(self.link.call("Write", request, upload.streamed))
 
     def _written(self, value: Any) -> Any:
         """The operand of a write. As in NumPy, an array is cast but a list's integers must fit."""
-        operand = self._operand(value, snapshot=False)
-        if isinstance(value, list | tuple | range) and operand.dtype.kind in "iu":
-            (numbers,) = operand.parts
+        written = operand(self.link, value, snapshot=False)
+        if isinstance(value, list | tuple | range) and written.dtype.kind in "iu":
+            (numbers,) = written.parts
 
             def misfits() -> Array:
-                dtype = dtypes.from_code(self._info.dtype)
+                dtype = dtypes.from_code(self.message.dtype)
                 if dtype.kind not in "iu":
                     return np.empty(0)
                 bounds = np.iinfo(dtype.numpy)
@@ -257,7 +250,7 @@ class Tensor(Described, Expression):
                 self.refresh()  # The name may have another dtype by now.
                 if (wrong := misfits()).size:
                     raise InvalidArgument(f"{wrong[0]} is out of range for {self.dtype}")
-        return operand
+        return written
 
     def assign(self, index: Any, value: Any, *, if_revision: int | None = None) -> Self:
         """`t[index] = value`, all or nothing. Aliases see it; arrays already fetched do not."""
@@ -279,14 +272,14 @@ class Tensor(Described, Expression):
         """Adds rows at the end, and returns the index of the first. `lod` is theirs alone."""
         request = pb.AppendRequest()
         streamed = add_rows(request, {self.name: rows}, {self.name: lod})
-        reply = self._link.call("Append", request, streamed)
+        reply = self.link.call("Append", request, streamed)
         self._update(reply.tensors[0])
         return int(reply.first_rows[0])
 
     def mutable_data(self) -> Array:
         """A live, writable array on the server's memory, with no isolation. Same host only."""
         request = local_pb2.MutableDataRequest(name=self.name)
-        delivery = self._link.download("MutableData", request, "write")
+        delivery = self.link.download("MutableData", request, "write")
         self._update(delivery.first.info)
         (array,) = delivery.arrays
         assert array is not None
@@ -310,20 +303,20 @@ class Tensor(Described, Expression):
     def is_shared_with(self, other: Described | str) -> bool:
         """Whether the two have one holder now, even if their elements do not overlap."""
         request = build(pb.StatRequest, names=[self.name, self._name_of(other)])
-        mine, theirs = self._link.call("Stat", request).tensors
+        mine, theirs = self.link.call("Stat", request).tensors
         self._update(mine)
         return bool(mine.initialized and mine.holder_id == theirs.holder_id)
 
     def _name_of(self, other: Described | str) -> str:
         if isinstance(other, str):
             return other
-        if isinstance(other, Described) and isinstance(source := self._operand(other), Name):
+        if isinstance(other, Described) and isinstance(source := operand(self.link, other), Name):
             return source.name
         raise InvalidArgument(f"{other!r:.80} is not a stored tensor; save() it first")
 
     def view(self, dtype: object, *, into: str) -> Tensor:
         """An alias that reads the same bytes as another dtype."""
-        return self._wrap(node("view", self._source, dtypes.parse_dtype(dtype).name)).save(into)
+        return self.derive(node("view", self.source, dtypes.parse_dtype(dtype).name)).save(into)
 
     def split(
         self, size_or_sizes: int | Sequence[int], axis: int = 0, *, into: str
@@ -341,7 +334,7 @@ class Tensor(Described, Expression):
         request = build(
             pb.SplitRequest, name=self.name, into=into, axis=integer(axis, "axis"), **how
         )
-        return [Tensor(self._link, part) for part in self._link.call("Split", request).tensors]
+        return [Tensor(self.link, part) for part in self.link.call("Split", request).tensors]
 
     def set_lod(self, offsets: Iterable[Iterable[int]] | None) -> Self:
         return self._change("SetLod", pb.SetLodRequest(name=self.name, lod=lod_levels(offsets)))

@@ -186,6 +186,14 @@ class SpaceInfo:
     refusals: int
 
 
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    """What a server needs, beside the revisions, to tell which of a set's values a caller has."""
+
+    instance: str = "unknown"  # The store that issued the revisions.
+    tags: Mapping[str, bytes] = field(default_factory=dict)  # Of a cluster set's members.
+
+
 class TensorSet(dict[str, Any]):
     """The tensors under a prefix by key, all from one revision."""
 
@@ -195,9 +203,7 @@ class TensorSet(dict[str, Any]):
     lod: dict[str, list[list[int]]]  # For the keys that have one.
     revisions: dict[str, int]  # Each key's own.
     form: tuple[str, bool]  # The framework and `copy` that it was fetched with.
-    # What `since` goes by: the store that issued the revisions, and what cluster members hold.
-    _origin: str = ""
-    _tags: Mapping[str, bytes] = MappingProxyType({})
+    provenance = Provenance()
 
 
 def from_message(record: type[T], message: object, **given: object) -> T:

@@ -68,6 +68,10 @@ class Store(SetCalls, AdminCalls):
         """The transport in use."""
         return self._link.transport().name
 
+    @property
+    def closed(self) -> bool:
+        return self._link.is_closed
+
     def close(self) -> None:
         """Ends the client and its handles. Arrays that it fetched stay valid.
 
@@ -193,9 +197,9 @@ class Store(SetCalls, AdminCalls):
                 raise InvalidArgument(
                     f"{one!r:.80} is no handle or expression; pass each by itself"
                 )
-            if (other := one._link.options.address) != self.address:
+            if (other := one.link.options.address) != self.address:
                 raise InvalidArgument(f"an expression is on {other}, and this is {self.address}")
-        sources = [one._source for one in expressions]
+        sources = [one.source for one in expressions]
         return tuple(evaluate(self._link, sources, framework, copy) if sources else ())
 
     def fetch_many(

@@ -36,7 +36,7 @@ def own_parts(value: Any) -> Sequence[Any]:
 
 def local_shards(dtensor: Any) -> list[Shard]:
     """The boxes that this rank has, as views of its memory. As a rule that is one."""
-    local, shape = dtensor._local_tensor, tuple(dtensor.shape)
+    local, shape = dtensor._local_tensor, tuple(dtensor.shape)  # noqa: SLF001
     mesh = dtensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return []

@@ -51,7 +51,7 @@ def convert(item: Item, array: Array, framework: str, copy: bool) -> Any:
 def is_spoiled(value: Any) -> bool:
     """Whether a fetched value shows that it has been written to, or donated to JAX."""
     if is_torch(value):
-        return not value.is_inference() and bool(value._version)
+        return not value.is_inference() and bool(value._version)  # noqa: SLF001
     return is_jax(value) and bool(value.is_deleted())
 
 

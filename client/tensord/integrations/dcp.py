@@ -279,7 +279,7 @@ def _job_store() -> Any:
     """The key-value store through which the job's ranks met. Using it is no collective."""
     if _ranks() == 1:
         raise InvalidArgument("a save with several writers needs their process group")
-    return dist.distributed_c10d._get_default_store()
+    return dist.distributed_c10d._get_default_store()  # noqa: SLF001
 
 
 def _attempt() -> str:

@@ -25,7 +25,7 @@ class Turn:
         self._thread: threading.Thread | None = None
         self._begun, self._ended = threading.Event(), threading.Event()
         with _lock:
-            _turns[:] = [turn for turn in _turns if not turn._is_over()]
+            _turns[:] = [turn for turn in _turns if not turn.is_over()]
             self._earlier = _turns.copy()
             _turns.append(self)
 
@@ -39,9 +39,13 @@ class Turn:
     def wait(self) -> None:
         """Returns once the earlier saves with this prefix are over."""
         while self._earlier:
-            (turn := self._earlier.pop()).wait_until_begun()
-            while turn._prefix == self._prefix and not turn._is_over():
-                turn._ended.wait(_CHECK_S)
+            self._earlier.pop().wait_until_over(self._prefix)
+
+    def wait_until_over(self, prefix: str | None) -> None:
+        """Returns once this save is over, or has shown itself to be for another prefix."""
+        self.wait_until_begun()
+        while self._prefix == prefix and not self.is_over():
+            self._ended.wait(_CHECK_S)
 
     def wait_until_begun(self) -> None:
         if not self._begun.wait(_START_S):
@@ -51,7 +55,7 @@ class Turn:
         self._ended.set()
         self._begun.set()
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         thread = self._thread
         is_gone = thread is threading.current_thread() or (thread and not thread.is_alive())
         return self._ended.is_set() or bool(is_gone)

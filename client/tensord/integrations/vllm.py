@@ -194,9 +194,8 @@ def _other_engines(prefix: str) -> list[Any]:
         return []
     if parallel.data_parallel_size > 1:
         return [get_dp_group()]
-    if (
-        parallel._data_parallel_master_port_list
-    ):  # All that shows it in the engines of a dense model.
+    # In the engines of a dense model, only this shows that there are several.
+    if parallel._data_parallel_master_port_list:  # noqa: SLF001
         raise InvalidArgument(
             "these data-parallel engines share no process group, so each would choose its own "
             'version. Give the extra config a "revision", and each reload the weights_path '

@@ -142,7 +142,7 @@ def _check_loadable(model: Any, skeleton: Any, state: dict[str, Any]) -> None:
 
 def _casts(skeleton: Any, state: dict[str, Any], dtype: Any) -> dict[str, DType | None]:
     """The dtype of each key. Those that the class keeps in a dtype of its own are not cast."""
-    plan, built = skeleton._get_dtype_plan(dtype), skeleton.state_dict()
+    plan, built = skeleton._get_dtype_plan(dtype), skeleton.state_dict()  # noqa: SLF001
     kept = re.compile("|".join(pattern.replace("*", ".*") for pattern in plan) or "(?!)")
     is_built_in = skeleton.config.dtype == dtype
     own = {key for key, x in built.items() if is_built_in and getattr(x, "dtype", 0) != dtype}

@@ -112,7 +112,7 @@ def _load(
 
 def _writes(weights: TensorSet) -> list[int]:
     """Torch's count of the writes in place to each tensor."""
-    return [tensor._version for tensor in weights.values() if not tensor.is_inference()]
+    return [tensor._version for tensor in weights.values() if not tensor.is_inference()]  # noqa: SLF001
 
 
 def _tensors(model: Any) -> dict[str, Any]:
