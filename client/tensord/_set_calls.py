@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from tensord._common import dtypes
 from tensord._convert import trees, values
-from tensord._requests import (
-    Lod,
-    Pairs,
-    add_members,
-    build,
-    by_key,
-    publish_request,
-)
+from tensord._requests import Lod, Pairs, add_members, build, by_key, publish_request
 from tensord._transport.base import Delivery
 from tensord._transport.link import Link
 from tensord.drafts import Draft
-from tensord.errors import InvalidArgument, Unavailable
-from tensord.results import (
-    DraftInfo,
-    TensorSet,
-    VersionInfo,
-    from_message,
-)
+from tensord.errors import InvalidArgument
+from tensord.results import DraftInfo, Provenance, TensorSet, VersionInfo, from_message
 from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1 import version_service_pb2
 from tensord.versions import Version
@@ -65,6 +52,7 @@ class SetCalls:
         """
         options: dict[str, Any] = {"replace": replace, "attrs": attrs, "ttl": ttl}
         options.update(if_revision=if_revision, replicas=replicas, keep=keep)
+        # For very many small members, one call is three times as fast as a draft.
         if isinstance(mapping, Mapping) and dtype is None:
             request = publish_request(prefix, place, **options)
             streamed = add_members(request, mapping, by_key(lod, "lod"))
@@ -150,16 +138,8 @@ class SetCalls:
         return self._versions("Retained", version_service_pb2.RetainedRequest())
 
     def _versions(self, method: str, request: Any) -> list[VersionInfo]:
-        versions = []
-        while True:
-            page = self._link.call(method, request)
-            versions += [
-                dataclasses.replace(from_message(VersionInfo, one), attrs=dict(one.attrs))
-                for one in page.versions
-            ]
-            if not page.next_page_token:
-                return versions
-            request.page_token = page.next_page_token
+        found = (one for page in self._link.pages(method, request) for one in page.versions)
+        return [from_message(VersionInfo, one, attrs=dict(one.attrs)) for one in found]
 
     def rollback(self, prefix: str, revision: int, *, if_revision: int | None = None) -> int:
         """Makes a retained version the newest, at a new revision, which it returns."""
@@ -242,18 +222,14 @@ class SetCalls:
                 )
             earlier = {key: x for key, x in since.items() if not values.is_spoiled(x)}
             request.known.update({k: r for k, r in since.revisions.items() if k in earlier})
-            request.known_instance = since._origin or "unknown"
-            request.known_tags.update({k: tag for k, tag in since._tags.items() if k in earlier})
+            request.known_instance = since.provenance.instance
+            tags = since.provenance.tags
+            request.known_tags.update({k: tag for k, tag in tags.items() if k in earlier})
             request.deltas_from = since.revision if framework != "arrow" else 0
         delivery = self._download_set(request, values.access_for(framework, copy), earlier)
-        if revision not in (None, delivery.first.revision):
-            raise Unavailable("the server is too old to retain versions; upgrade it")
         result = TensorSet()
-        result._origin = delivery.first.instance or self._link.options.address
-        if since and not delivery.first.instance and since._origin != result._origin:
-            # A server of the first release takes any revisions for its own.
-            return self.fetch_all(prefix, revision=revision, copy=copy, framework=framework)
-        result._tags = {item.key: item.tag for item in delivery.items if item.tag}
+        tags = {item.key: item.tag for item in delivery.items if item.tag}
+        result.provenance = Provenance(delivery.first.instance or "unknown", tags)
         result.prefix, result.form, result.revisions, result.lod = prefix, form, {}, {}
         result.revision, result.attrs = delivery.first.revision, dict(delivery.first.attrs)
         fetched = values.convert_all(delivery, framework, copy)

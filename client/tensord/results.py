@@ -186,6 +186,14 @@ class SpaceInfo:
     refusals: int
 
 
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    """What a server needs, beside the revisions, to tell which of a set's values a caller has."""
+
+    instance: str = "unknown"  # The store that issued the revisions.
+    tags: Mapping[str, bytes] = field(default_factory=dict)  # Of a cluster set's members.
+
+
 class TensorSet(dict[str, Any]):
     """The tensors under a prefix by key, all from one revision."""
 
@@ -195,14 +203,13 @@ class TensorSet(dict[str, Any]):
     lod: dict[str, list[list[int]]]  # For the keys that have one.
     revisions: dict[str, int]  # Each key's own.
     form: tuple[str, bool]  # The framework and `copy` that it was fetched with.
-    # What `since` goes by: the store that issued the revisions, and what cluster members hold.
-    _origin: str = ""
-    _tags: Mapping[str, bytes] = MappingProxyType({})
+    provenance = Provenance()
 
 
-def from_message(record: type[T], message: object) -> T:
-    """A record from the message that has the same fields."""
-    return record(*(getattr(message, one.name) for one in fields(record)))  # type: ignore[arg-type]
+def from_message(record: type[T], message: object, **given: object) -> T:
+    """Makes a record of a message's fields of the same names, but for those that are given."""
+    names = (one.name for one in fields(record))  # type: ignore[arg-type]
+    return record(**{name: getattr(message, name) for name in names} | given)
 
 
 def tensor_info(info: tensor_pb2.TensorInfo) -> TensorInfo:

@@ -1,6 +1,5 @@
 """Torch's CUDA tensors, fed from the GPU and fetched onto it. Imported only when they are met."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from tensord._common import dtypes
@@ -9,7 +8,7 @@ from tensord._common.dtypes import Array
 from tensord._common.payload import Payload
 from tensord._convert import torch_arrays
 from tensord._convert.torch_arrays import torch
-from tensord._gpu.windows import Lease
+from tensord._gpu.windows import GpuMapping
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_RANK
 from tensord.v1.tensor_service_pb2 import Item
@@ -40,14 +39,6 @@ class CudaPayload(Payload):
     def nbytes(self) -> int:
         return int(self._tensor.numel()) * self.dtype.itemsize
 
-    @property
-    def address(self) -> int:
-        return int(self._tensor.data_ptr())
-
-    @property
-    def identity(self) -> Hashable | None:
-        return torch_arrays.identity(self._tensor) if self.nbytes else None
-
     def copy_to_gpu(self, gpu: Gpu, address: int) -> None:
         packed = self._tensor.to(f"cuda:{gpu.ordinal}").resolve_conj().resolve_neg().contiguous()
         gpu.synchronize()
@@ -55,11 +46,11 @@ class CudaPayload(Payload):
             gpu.copy(address, packed.data_ptr(), self.nbytes)
 
 
-def on_lease(item: Item, lease: Lease, ordinal: int, copy: bool) -> Any:
-    """A tensor on the server's memory, which keeps the lease alive; or a copy of that."""
+def on_mapping(item: Item, mapping: GpuMapping, ordinal: int, copy: bool) -> Any:
+    """A tensor on the server's memory, which keeps the mapping alive; or a copy of that."""
     dtype = dtypes.from_code(item.dtype)
     # Through bytes, since the interface has no name for bfloat16 or float8.
-    flat = torch.as_tensor(lease, device=f"cuda:{ordinal}").view(torch_arrays.torch_dtype(dtype))
+    flat = torch.as_tensor(mapping, device=f"cuda:{ordinal}").view(torch_arrays.torch_dtype(dtype))
     if item.strides:
         tensor = flat.as_strided(item.shape[:], [s // dtype.itemsize for s in item.strides])
     else:
