@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, InitVar, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,32 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Options:
-    """The options of `Server`, checked."""
-
-    places: Mapping[str, int | str]
-    listen: str
-    direct_port: int
-    socket: str | os.PathLike[str] | None
-    socket_mode: int | None
-    socket_group: str | int | None
-    max_tensors: int
-    release_after: float | None
-    compact_after: float | None
-    data_dir: Path | None
-    snapshot_every: float | None
-    memory_dir: str | os.PathLike[str] | None
-    http: str | None
-    tls: ServerTls | None
-    etcd: list[str] | None
-    advertise: str | None
-    cluster_name: str
-    lease: int
-    etcd_tls: Tls | None
-    peer_ca: str | os.PathLike[str] | None
-
-
+@dataclass(eq=False, repr=False)
 class Server:
     """A tensord server on threads of this process. It serves from its making until `stop`.
 
@@ -75,93 +50,72 @@ class Server:
     other options are those of `tensord serve`.
     """
 
-    def __init__(
-        self,
-        places: Mapping[str, int | str] | None = None,
-        *,
-        listen: str = "127.0.0.1:0",
-        direct_port: int = 0,
-        socket: str | os.PathLike[str] | None = None,
-        socket_mode: int | None = None,
-        socket_group: str | int | None = None,
-        max_tensors: int = MAX_TENSORS,
-        release_after: float | None = None,
-        data_dir: str | os.PathLike[str] | None = None,
-        snapshot_every: float | None = None,
-        http: str | None = None,
-        tokens: Mapping[str, str | Iterable[str]] | None = None,
-        tls: ServerTls | None = None,
-        insecure: bool = False,
-        etcd: str | Iterable[str] | None = None,
-        advertise: str | None = None,
-        cluster_name: str = DEFAULT_CLUSTER_NAME,
-        lease: int = DEFAULT_LEASE_S,
-        etcd_tls: Tls | None = None,
-        peer_ca: str | os.PathLike[str] | None = None,
-        memory_dir: str | os.PathLike[str] | None = None,
-        compact_after: float | None = None,
-    ) -> None:
-        if not isinstance(places, Mapping | None):
-            raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {places!r:.80}')
-        if not isinstance(max_tensors, int) or max_tensors < 1:
-            raise InvalidArgument(f"max_tensors must be at least 1, not {max_tensors!r}")
-        if snapshot_every is not None and data_dir is None:
+    places: Mapping[str, int | str] | None = None
+    _: KW_ONLY
+    listen: str = "127.0.0.1:0"
+    direct_port: int = 0
+    socket: str | os.PathLike[str] | None = None
+    socket_mode: int | None = None
+    socket_group: str | int | None = None
+    max_tensors: int = MAX_TENSORS
+    release_after: float | None = None
+    data_dir: str | os.PathLike[str] | None = None
+    snapshot_every: float | None = None
+    http: str | None = None
+    tokens: InitVar[Mapping[str, str | Iterable[str]] | None] = None
+    tls: ServerTls | None = None
+    insecure: bool = False
+    etcd: str | Iterable[str] | None = None
+    advertise: str | None = None
+    cluster_name: str = DEFAULT_CLUSTER_NAME
+    lease: int = DEFAULT_LEASE_S
+    etcd_tls: Tls | None = None
+    peer_ca: str | os.PathLike[str] | None = None
+    memory_dir: str | os.PathLike[str] | None = None
+    compact_after: float | None = None
+
+    def __post_init__(self, tokens: Mapping[str, str | Iterable[str]] | None) -> None:
+        if not isinstance(self.places, Mapping | None):
+            raise InvalidArgument(f'places must be like {{"cpu": "1GiB"}}, not {self.places!r:.80}')
+        if not isinstance(self.max_tensors, int) or self.max_tensors < 1:
+            raise InvalidArgument(f"max_tensors must be at least 1, not {self.max_tensors!r}")
+        if self.snapshot_every is not None and self.data_dir is None:
             raise InvalidArgument("snapshots at an interval need a data folder; give --data-dir")
-        is_plain = (cluster_name, lease) == (DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S)
-        if etcd is None and (advertise or etcd_tls or peer_ca or not is_plain):
+        is_plain = (self.cluster_name, self.lease) == (DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S)
+        if self.etcd is None and (self.advertise or self.etcd_tls or self.peer_ca or not is_plain):
             raise InvalidArgument("the options of a cluster need --etcd URL")
-        if peer_ca and tls is None:
+        if self.peer_ca and self.tls is None:
             raise InvalidArgument("--peer-ca is for servers that serve TLS; give --tls-cert too")
-        if etcd is not None:
-            _check_advertised(advertise, listen)
-        access = Access(tokens or {}, insecure)
-        for address in (listen,) if http is None else (listen, http):
+        if self.etcd is not None:
+            _check_advertised(self.advertise, self.listen)
+        access = Access(tokens or {}, self.insecure)
+        for address in (self.listen,) if self.http is None else (self.listen, self.http):
             access.check_exposure(address)
-        folder = None if data_dir is None else _make_folder(data_dir)
+        self._folder = None if self.data_dir is None else _make_folder(self.data_dir)
+        self.etcd = None if self.etcd is None else _split_urls(self.etcd)
         self._pid = os.getpid()
         self._stopping = threading.Lock()  # The steps of a stop must run in their order.
         self.http_address: str | None = None
-        self._options = _Options(
-            places=places or {"cpu": memory_limit() // 2},
-            data_dir=folder,
-            socket=socket,
-            listen=listen,
-            direct_port=direct_port,
-            socket_mode=socket_mode,
-            socket_group=socket_group,
-            max_tensors=max_tensors,
-            release_after=release_after,
-            compact_after=compact_after,
-            snapshot_every=snapshot_every,
-            http=http,
-            tls=tls,
-            etcd=None if etcd is None else _split_urls(etcd),
-            advertise=advertise,
-            cluster_name=cluster_name,
-            lease=lease,
-            etcd_tls=etcd_tls,
-            peer_ca=peer_ca,
-            memory_dir=memory_dir,
-        )
-        self._start(self._options, access)
+        self._start(access)
         self._watch = (
-            None if memory_dir is None else Periodic("check of the folder", self._mend, 0.1)
+            None if self.memory_dir is None else Periodic("check of the folder", self._mend, 0.1)
         )
 
-    def _start(self, given: _Options, access: Access) -> None:
+    def _start(self, access: Access) -> None:
         with ExitStack() as cleanup:
-            places, socket, folder, memory = given.places, given.socket, given.data_dir, None
-            if given.memory_dir is not None:
-                memory = MemoryDir(given.memory_dir, places, given.max_tensors, folder)
+            places, memory = self.places or {"cpu": memory_limit() // 2}, None
+            socket, folder = self.socket, self._folder
+            if self.memory_dir is not None:
+                memory = MemoryDir(self.memory_dir, places, self.max_tensors, folder)
                 cleanup.callback(memory.close)
                 socket = socket or memory.path / "socket"  # Where its clients will look again.
             backings = memory.backings if memory else None
-            self._store = store = Store(places, given.max_tensors, folder, backings)
+            self._store = store = Store(places, self.max_tensors, folder, backings)
             cleanup.callback(store.close)
             _warn_of_odd_places(self.capacities)
             snapshots = None
             if folder is not None:
-                snapshots = Snapshotter(store, folder, given.snapshot_every)
+                snapshots = Snapshotter(store, folder, self.snapshot_every)
                 cleanup.callback(snapshots.close)
             staged = []
             if memory is not None:
@@ -174,13 +128,13 @@ class Server:
                 snapshots.start()
             # Filled once the server is up: one that fails to start writes nothing.
             after_last_call = cleanup.enter_context(ExitStack())
-            if given.release_after is not None:
+            if self.release_after is not None:
                 allocators = [place.allocator for place in store.pool.places.values()]
-                cleanup.callback(release_when_idle(allocators, given.release_after).stop)
-            if given.compact_after is not None:
-                cleanup.callback(Compactor(store.pool.places.values(), given.compact_after).stop)
+                cleanup.callback(release_when_idle(allocators, self.release_after).stop)
+            if self.compact_after is not None:
+                cleanup.callback(Compactor(store.pool.places.values(), self.compact_after).stop)
             self._node = node = None
-            if given.etcd is None:
+            if self.etcd is None:
                 with store.catalog.transaction() as transaction:
                     transaction.unshare()
                 for version, _ in staged:
@@ -191,12 +145,12 @@ class Server:
                 self._node = node = _node_class()(
                     store,
                     staged,
-                    given.etcd,
-                    name=given.cluster_name,
-                    lease_s=given.lease,
-                    etcd_tls=given.etcd_tls,
+                    _split_urls(self.etcd),
+                    name=self.cluster_name,
+                    lease_s=self.lease,
+                    etcd_tls=self.etcd_tls,
                     peer_token=access.peer_token(),
-                    peer_tls=given.tls.for_peers(given.peer_ca) if given.tls else None,
+                    peer_tls=self.tls.for_peers(self.peer_ca) if self.tls else None,
                 )
             take_snapshot = snapshots.take if snapshots else None
             service = Service(store, access, take_snapshot, node and node.handlers)
@@ -205,7 +159,7 @@ class Server:
             self._local: LocalShell | None = None
             service.hello.outlives_server = memory is not None
             if hasattr(os, "memfd_create"):
-                listener = UnixListener(socket, given.socket_mode, given.socket_group)
+                listener = UnixListener(socket, self.socket_mode, self.socket_group)
                 cleanup.callback(listener.close)
                 self._local = local = LocalShell(service, listener, memory)
                 cleanup.callback(local.stop)
@@ -214,12 +168,12 @@ class Server:
             elif socket is not None:
                 raise InvalidArgument("the local lane needs Linux; leave out the socket")
             http_port = cleanup.enter_context(ExitStack())
-            if given.http is not None:
+            if self.http is not None:
                 with suppress(OSError):  # The monitor says why it cannot listen.
-                    http_port.enter_context(reserved(*split_address(given.http)))
-            shares_socket = given.socket_group is not None or bool((given.socket_mode or 0) & 0o066)
+                    http_port.enter_context(reserved(*split_address(self.http)))
+            shares_socket = self.socket_group is not None or bool((self.socket_mode or 0) & 0o066)
             remote = GrpcShell(
-                service, given.listen, given.tls, given.direct_port, shares_socket=shares_socket
+                service, self.listen, self.tls, self.direct_port, shares_socket=shares_socket
             )
             remote.start()
             cleanup.callback(remote.stop)
@@ -228,14 +182,14 @@ class Server:
             if node is not None:
                 cleanup.callback(node.stop)
                 node.start(
-                    given.advertise.strip() if given.advertise else remote.address,
+                    self.advertise.strip() if self.advertise else remote.address,
                     service.hello.instance,
                 )
-            if given.http is not None:  # Last to start and first to stop, since it reports health.
+            if self.http is not None:  # Last to start and first to stop, since it reports health.
                 from tensord_server.monitor import Monitor
 
                 http_port.close()
-                monitor = Monitor(service, given.http, given.tls, node)
+                monitor = Monitor(service, self.http, self.tls, node)
                 cleanup.callback(monitor.stop)
                 self.http_address = monitor.address
             if snapshots is not None:
@@ -264,15 +218,14 @@ class Server:
                     self._remote.report_unhealthy()
                 if obstacle:
                     return
-                self._options = replace(
-                    self._options,
-                    places=self.capacities,
-                    listen=self.address,
-                    http=self.http_address,
+                self.places, self.listen, self.http = (
+                    self.capacities,
+                    self.address,
+                    self.http_address,
                 )
                 self._memory = None
                 self._cleanup.close()
-            self._start(self._options, self._service.access)
+            self._start(self._service.access)
             self._service.notice = "the memory folder was removed, and has been written again"
             log.warning("%s", self._service.notice)
 

@@ -1,6 +1,6 @@
 """ClusterService: the list of servers and sets, and the calls between servers."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 from tensord.errors import NotFound
 from tensord.results import Traffic
@@ -17,22 +17,15 @@ from tensord_server.store.readings import Readings
 from tensord_server.store.store import Store
 
 
+@dataclass(eq=False)
 class Handlers:
     """The cluster's RPCs, each served by the method of its name."""
 
-    def __init__(
-        self,
-        mirror: Mirror,
-        replicas: Replicas,
-        pulls: Pulls,
-        serving: Serving,
-        reconciler: Reconciler,
-    ) -> None:
-        self._mirror = mirror
-        self._replicas = replicas
-        self._pulls = pulls
-        self._reconciler = reconciler
-        self._serving = serving
+    _mirror: Mirror
+    _replicas: Replicas
+    _pulls: Pulls
+    _serving: Serving
+    _reconciler: Reconciler
 
     def describe(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.Manifest:
         with self._replicas.using(request.version) as version:

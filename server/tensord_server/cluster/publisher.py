@@ -11,7 +11,7 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensord._common.parallel import run_all
@@ -47,24 +47,15 @@ _MAX_TTL_S = 9_000_000_000  # The longest lease that etcd grants.
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Publisher:
-    def __init__(
-        self,
-        store: Store,
-        etcd: Etcd,
-        mirror: Mirror,
-        membership: Membership,
-        replicas: Replicas,
-        peers: Peers,
-        reconciler: Reconciler,
-    ) -> None:
-        self._store = store
-        self._etcd = etcd
-        self._mirror = mirror
-        self._membership = membership
-        self._replicas = replicas
-        self._peers = peers
-        self._reconciler = reconciler
+    _store: Store
+    _etcd: Etcd
+    _mirror: Mirror
+    _membership: Membership
+    _replicas: Replicas
+    _peers: Peers
+    _reconciler: Reconciler
 
     def place_for(self, prefix: str, request: PublishOptions) -> str:
         """Refuses a publish that is bound to fail, and says where its tensors go here."""

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -43,26 +44,21 @@ _REVISIONS_NAMED = 16
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Pulls:
-    def __init__(
-        self,
-        store: Store,
-        replicas: Replicas,
-        mirror: Mirror,
-        peers: Peers,
-        on_end: Callable[[], None],
-    ) -> None:
+    _store: Store
+    _replicas: Replicas
+    _mirror: Mirror
+    _peers: Peers
+    _on_end: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.completed: Counter[str] = Counter()  # By cause, as is the next.
         self.failed: Counter[str] = Counter()
         self.pulled_bytes = self.pulled_for_bytes = self.reused_bytes = self.mismatches = 0
         self.seconds = 0.0
         self.failed_at: dict[str, float] = {}  # By version, on the monotonic clock.
-        self._store = store
-        self._pool = store.pool
-        self._replicas = replicas
-        self._mirror = mirror
-        self._peers = peers
-        self._on_end = on_end
+        self._pool = self._store.pool
         self._changed = threading.Condition()
         self._jobs: dict[str, Future[None]] = {}  # By version.
         self._busy: set[str] = set()  # A prefix has one pull at a time, so each builds on the last.

@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensord.errors import Conflict, NotFound, Unavailable
 from tensord_server.cluster.etcd import MAX_TRANSACTION_ITEMS, Etcd, Put
@@ -35,25 +35,18 @@ _REPORT_WAIT_S = 1.0  # A server that has just pulled a set may not have told et
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Reconciler:
-    def __init__(
-        self,
-        etcd: Etcd,
-        mirror: Mirror,
-        membership: Membership,
-        replicas: Replicas,
-        pulls: Pulls,
-        lease_s: int,
-        woken: threading.Event,
-    ) -> None:
+    _etcd: Etcd
+    _mirror: Mirror
+    _membership: Membership
+    _replicas: Replicas
+    _pulls: Pulls
+    _lease_s: int
+    _woken: threading.Event
+
+    def __post_init__(self) -> None:
         self.proposals: set[str] = set()  # The versions that calls on this server are publishing.
-        self._etcd = etcd
-        self._mirror = mirror
-        self._membership = membership
-        self._replicas = replicas
-        self._pulls = pulls
-        self._lease_s = lease_s
-        self._woken = woken
         self._reporting = threading.Lock()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="tensord-reconciler", daemon=True)

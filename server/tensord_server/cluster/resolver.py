@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 
 from tensord.errors import TensordError, Timeout, Unavailable
 from tensord_server.catalog import Version
@@ -26,25 +27,18 @@ from tensord_server.store.store import Store
 _DROP_WAIT_S = 2.0
 
 
+@dataclass(eq=False)
 class ClusterResolver(Resolver):
-    def __init__(
-        self,
-        store: Store,
-        mirror: Mirror,
-        replicas: Replicas,
-        pulls: Pulls,
-        descriptions: Descriptions,
-        publisher: Publisher,
-        reconciler: Reconciler,
-    ) -> None:
-        self._reconciler = reconciler
-        self._descriptions = descriptions
-        self._publisher = publisher
-        self._store = store
-        self._catalog = store.catalog
-        self._mirror = mirror
-        self._replicas = replicas
-        self._pulls = pulls
+    _store: Store
+    _mirror: Mirror
+    _replicas: Replicas
+    _pulls: Pulls
+    _descriptions: Descriptions
+    _publisher: Publisher
+    _reconciler: Reconciler
+
+    def __post_init__(self) -> None:
+        self._catalog = self._store.catalog
 
     def holding(self, names: Collection[str], is_wanted: Wanted) -> AbstractContextManager[None]:
         return self._reading(self._sets_with(names), is_wanted)
