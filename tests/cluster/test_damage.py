@@ -75,3 +75,18 @@ def test_bytes_damaged_on_the_way_cost_the_source_nothing(trio, monkeypatch):
     assert_set(reader.store.fetch_all("m"), given)
     assert (faults, before <= holders(publisher, "m")) == ([], True)
     assert sum(member.metric("damaged_copies_total") for member in trio) == 0
+
+
+def test_damage_to_the_newest_version_spares_the_history_that_does_not_share_it(trio):
+    publisher, reader, _ = trio
+    good = publisher.store.publish("m", weights(0), replicas=1, keep=3)
+    shares = publisher.store.publish("m", weights(1), replicas=1)
+    publisher.store.publish("m", weights(1) | {"w3": [1]}, replicas=1)
+    flip_a_bit(publisher, "m/w0")
+    with pytest.raises(tensord.Unavailable, match="damaged"):
+        reader.store.fetch_all("m")
+    assert [version.revision for version in publisher.store.history("m")] == [good]
+    with pytest.raises(tensord.Unavailable, match=f"the revisions {good};"):
+        publisher.store.rollback("m", shares)
+    publisher.store.rollback("m", good)
+    assert_set(reader.store.fetch_all("m"), weights(0))

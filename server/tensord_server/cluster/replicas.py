@@ -9,9 +9,10 @@ way of another set, it moves under `lost+found/`, and back once it is in its own
 """
 
 import logging
+import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -118,13 +119,15 @@ class Replicas:
         with self.using(id) as version:
             return not self._drop_if_damaged(version)
 
-    def discard(self, version: Replica) -> None:
+    def discard(self, version: Replica, damaged: Collection[Holder] = ()) -> None:
         """Drops a version once the calls on it have ended. New ones wait, and then pull it."""
         with self._lock:
             version.is_leaving = True
             while self._versions.get(version.id) is version:
                 if self._readers[version.prefix] and self._is_bound(version):
                     self._unread.wait()
+                elif damaged:
+                    self._drop_damaged(version, damaged)
                 else:
                     self._drop(version)
 
@@ -243,7 +246,7 @@ class Replicas:
         if wrong and (replica := self._versions.get(version.id)):
             if not replica.is_leaving:
                 self._report_damage(replica, repr(wrong[0]))
-            self.discard(replica)
+            self.discard(replica, {tensors[key].holder for key in wrong})
         return bool(wrong)
 
     def _report_damage(self, version: Replica, what: str) -> None:
@@ -260,12 +263,14 @@ class Replicas:
             return
         for version in list(self._versions.values()):
             if self._is_bound(version) and (prefix := self._place_for(version)) != version.prefix:
-                self._move(version, prefix)
+                log.warning("moving this server's copy of %r to %r", version.prefix, prefix)
+                history = self._catalog.older(version.prefix)
+                self._bind_again([version.version, *history], prefix, version)
         for version in list(self._versions.values()):
             is_newest = view.is_newest(version.prefix, version.id)
             if is_newest and view.sets[version.prefix].digest not in ("", version.digest):
                 self._report_damage(version, "what its snapshot had")
-                self._drop(version)
+                self._drop_damaged(version, set(version.version.members.holders()))
             elif view.wants(version.prefix, version.id):
                 version.is_orphan = False
             elif not self._is_bound(version) or not self._stays(version):
@@ -317,25 +322,41 @@ class Replicas:
         is_free = not self._catalog.latest_revision(wanted)
         return wanted if origin == view.origin.get("") and is_free else version.prefix
 
-    def _move(self, old: Replica, prefix: str) -> None:
-        """Gives a bound version and its history another prefix. If that fails, they stay."""
-        catalog = self._catalog
+    def _drop_damaged(self, replica: Replica, damaged: Collection[Holder]) -> None:
+        """Drops a replica, and shows the newest of its history that shares none of the damage."""
+        versions = self._catalog.versions
+        with ExitStack() as stack:
+            with self._catalog.transaction():
+                older = self._catalog.older(replica.prefix) if self._is_bound(replica) else ()
+                sound = [x for x in older if set(damaged).isdisjoint(x.members.holders())]
+                for version in sound:
+                    stack.enter_context(versions.releasing(versions.acquire(version)))
+            self._drop(replica)
+            if sound:
+                self._bind_again(sound, replica.prefix, replica)
+
+    def _bind_again(self, versions: list[Version], prefix: str, old: Replica) -> None:
+        """Puts a set of these versions, newest first, in place of a replica, or logs why not."""
+        newest = versions[0]
+        id = newest.id or origin_of(old.id) + secrets.token_hex(12)  # A restart forgets the older.
         try:
-            for revision in reversed(catalog.revisions(old.prefix)):
-                with catalog.versions.releasing(catalog.open(old.prefix, revision)) as source:
-                    version = source.rebound(prefix)
-                    version.id = old.id if source is old.version else _MOVING
-                    version.keep, version.digests = old.version.keep, dict(source.digests)
-                    with catalog.transaction(version) as transaction:
-                        transaction.replace_shared(prefix, version, revision)
+            for source in reversed(versions):
+                version = source.rebound(prefix)
+                version.id, version.keep = id if source is newest else _MOVING, old.version.keep
+                with self._catalog.transaction(version) as transaction:
+                    transaction.replace_shared(prefix, version, source.revision)
         except TensordError as error:
-            log.error("cannot move this server's copy of %r to %r: %s", old.prefix, prefix, error)
-            if catalog.version_at(prefix) == _MOVING:
+            log.error("cannot keep this server's copy of %r at %r: %s", old.prefix, prefix, error)
+            if self._catalog.version_at(prefix) == _MOVING:
                 self._unbind(prefix)
             return
-        log.warning("this server's copy of %r now lies at %r", old.prefix, prefix)
-        self._drop(old)
-        self._add(Replica(version))
+        with self._catalog.versions.releasing(self._catalog.versions.acquire(version)):
+            version.digests = dict(newest.digests)
+            if not version.digests:
+                seal(self._store, version)
+            if old.id in self._versions:
+                self._drop(old)
+            self._add(Replica(version))
 
     def _is_bound(self, version: Replica) -> bool:
         return self._catalog.version_at(version.prefix) == version.id
