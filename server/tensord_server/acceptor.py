@@ -1,11 +1,14 @@
 """Accepts connections on a listening socket, and serves each on a thread of its own."""
 
+import errno
 import logging
+import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from tensord._common.frames import Connection
 
@@ -13,6 +16,28 @@ _RETRY_S = 0.1
 _STOP_GRACE_S = 2.0
 
 log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Listens on the first of the host's addresses that this machine has, IPv4 before IPv6."""
+    *others, last = sorted(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    for family, *_, address in others:
+        try:
+            return _bind(family, address)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # Clients would reach its other user.
+                raise
+    return _bind(last[0], last[4])
+
+
+def _bind(family: socket.AddressFamily, address: tuple[Any, ...]) -> socket.socket:
+    both = address[0] == "::" and socket.has_dualstack_ipv6()
+    try:
+        return socket.create_server(
+            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        )
+    except OSError as error:  # Its own text repeats the address.
+        raise OSError(error.errno, os.strerror(error.errno or 0)) from None
 
 
 class Acceptor:

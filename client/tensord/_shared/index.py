@@ -25,6 +25,7 @@ from tensord._common.index_layout import (
     WAYS,
 )
 from tensord._common.mapping import libc, map_file
+from tensord._common.strides import is_packed
 from tensord._shared.regions import Region
 from tensord.limits import INLINE_BYTES
 from tensord.v1.local_pb2 import LocalRequest
@@ -50,9 +51,7 @@ class Form:
         self.strides = (1,) if dtype.is_string else tuple(info.strides)
         self.dtype = np.dtype(np.uint8) if dtype.is_string else dtype.numpy
         self.offset, self.nbytes, self.holder_bytes = info.offset, info.nbytes, info.capacity_bytes
-        self.is_packed = not self.nbytes or _is_packed(
-            self.shape, self.strides, self.dtype.itemsize
-        )
+        self.is_packed = is_packed(self.shape, self.strides, self.dtype.itemsize)
 
 
 # Its cell and that cell's stamp, its form, and its holder's offset, its revision and holder's id.
@@ -228,11 +227,3 @@ def _read_rows(whole: Array, rows: Array) -> Array | None:
         if libc.process_vm_readv(os.getpid(), target, ctypes.c_ulong(1), *pieces) != target[1]:
             return None
     return copy
-
-
-def _is_packed(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    for dim, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if dim != 1 and stride != itemsize:
-            return False
-        itemsize *= dim
-    return True

@@ -427,7 +427,7 @@ def _after_fork_in_child() -> None:
 
 # The lock's own methods are hooks by themselves, since Ctrl-C could skip a line of a Python one.
 # Hooks run before a fork in the reverse of this order, and after it in this order.
-os.register_at_fork(after_in_child=_fork_lock._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_fork_lock._at_fork_reinit)  # type: ignore[attr-defined]  # noqa: SLF001
 os.register_at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

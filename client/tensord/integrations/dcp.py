@@ -77,7 +77,22 @@ class _Call(threading.local):
         self.reset()
 
 
-class TensordWriter(StorageWriter, staging.BlockingAsyncStager):  # type: ignore[misc]
+class _OnPrefix:
+    """What the writer and the reader share: for both, a `checkpoint_id` is a prefix."""
+
+    prefix: str
+    _call: _Call
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return isinstance(checkpoint_id, str) and bool(checkpoint_id)
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        self._call.reset(checkpoint_id)
+        self.prefix = self._call.checkpoint_id or self.prefix
+
+
+class TensordWriter(_OnPrefix, StorageWriter, staging.BlockingAsyncStager):  # type: ignore[misc]
     """Saves a checkpoint as one new version of `prefix`. The options are those of `Store.draft`.
 
     After a save, `revision` is that version's on the coordinator.
@@ -108,15 +123,6 @@ class TensordWriter(StorageWriter, staging.BlockingAsyncStager):  # type: ignore
             staged = super().stage(state_dict)
         self._handover.offer()
         return staged
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return isinstance(checkpoint_id, str) and bool(checkpoint_id)
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """A `checkpoint_id` is a prefix."""
-        self._call.reset(checkpoint_id)
-        self.prefix = self._call.checkpoint_id or self.prefix
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         (call := self._call).begin(self.prefix)
@@ -185,7 +191,7 @@ class TensordWriter(StorageWriter, staging.BlockingAsyncStager):  # type: ignore
         self.revision = draft.revision
 
 
-class TensordReader(StorageReader):  # type: ignore[misc]
+class TensordReader(_OnPrefix, StorageReader):  # type: ignore[misc]
     """Loads the newest version of `prefix`, or the one at `revision`. All ranks get the same.
 
     After a load, `revision` is the one that was read. What is not a tensor is unpickled as by
@@ -199,15 +205,6 @@ class TensordReader(StorageReader):  # type: ignore[misc]
         self.store, self.prefix, self.revision = store, prefix, revision
         self._wanted, self._weights_only = revision, weights_only
         self._call = _Call()
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return TensordWriter.validate_checkpoint_id(checkpoint_id)
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """A `checkpoint_id` is a prefix."""
-        self._call.reset(checkpoint_id)
-        self.prefix = self._call.checkpoint_id or self.prefix
 
     def read_metadata(self) -> Any:
         """It takes no rank, or after a failure a rank would go on without the others."""

@@ -51,6 +51,11 @@ class Client:
             timeout=timeout,
         )
 
+    @functools.cached_property
+    def store(self) -> tensord.Store:
+        """The connection, which is made when it is first used and closed after the command."""
+        return self.connect()
+
     def report(self, data: object, lines: Iterable[str]) -> None:
         """Prints the data for a program, or the lines for a person."""
         if self.as_json:
@@ -68,7 +73,11 @@ def client_command(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         client = Client(**{name: options.pop(name) for name in shared})
-        command(client, **options)
+        try:
+            command(client, **options)
+        finally:
+            if "store" in vars(client):
+                client.store.close()
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -14,15 +14,13 @@ from tensord_server.cli.output import columns
 
 def cluster(client: Client) -> None:
     """List the cluster's servers, its sets and their replicas."""
-    with client.connect() as store:
-        found = store.cluster()
+    found = client.store.cluster()
     client.report(asdict(found), cluster_lines(found))
 
 
 def drop_replica(client: Client, prefix: Annotated[str, Argument(metavar="PREFIX")]) -> None:
     """Give up this server's copy of a cluster set, if enough others have one."""
-    with client.connect() as store:
-        store.drop_replica(prefix)
+    client.store.drop_replica(prefix)
     client.report({"prefix": prefix}, [f"dropped this server's copy of {prefix}"])
 
 

@@ -23,8 +23,7 @@ def ls(
     ] = "",
 ) -> None:
     """List tensors."""
-    with client.connect() as store:
-        infos = store.list(prefix)
+    infos = client.store.list(prefix)
     client.report([_record(info) for info in infos], _listing(infos))
 
 
@@ -49,10 +48,9 @@ def _sharing(info: TensorInfo, first: TensorInfo) -> str:
 
 def stat(client: Client, name: Annotated[str, Argument(metavar="NAME")]) -> None:
     """Show a tensor's meta."""
-    with client.connect() as store:
-        tensor = find(store, name, f"list them with: tensord ls {name}")
-        info = tensor.info
-        lod = tensor.lod if isinstance(tensor, DenseTensor) else []
+    tensor = find(client.store, name, f"list them with: tensord ls {name}")
+    info = tensor.info
+    lod = tensor.lod if isinstance(tensor, DenseTensor) else []
     rows = [
         ("name", info.name),
         ("dtype", _dtype(info)),
@@ -90,20 +88,20 @@ def rm(
 ) -> None:
     """Delete tensors. If one of the names is wrong, none is deleted."""
     deleted = 0
-    with client.connect() as store:
-        shared = _cluster_sets(store) if recursive else set()
-        for name in names:
-            if not (_covered(shared, name) or (recursive and name and store.list(name))):
-                find(store, name, "add -r to delete them all")
-        # A cluster set is deleted only by its own prefix.
-        inner = [prefix for name in names for prefix in _covered(shared, name)]
-        for name in dict.fromkeys([*inner, *(name.removesuffix("/") for name in names)]):
-            with suppress(NotFound):  # An earlier name covered it, or it has just been deleted.
-                if recursive:
-                    deleted += store.delete_all(name)
-                else:
-                    store.delete(name)
-                    deleted += 1
+    store = client.store
+    shared = _cluster_sets(store) if recursive else set()
+    for name in names:
+        if not (_covered(shared, name) or (recursive and name and store.list(name))):
+            find(store, name, "add -r to delete them all")
+    # A cluster set is deleted only by its own prefix.
+    inner = [prefix for name in names for prefix in _covered(shared, name)]
+    for name in dict.fromkeys([*inner, *(name.removesuffix("/") for name in names)]):
+        with suppress(NotFound):  # An earlier name covered it, or it has just been deleted.
+            if recursive:
+                deleted += store.delete_all(name)
+            else:
+                store.delete(name)
+                deleted += 1
     client.report({"deleted": deleted}, [f"deleted {counted(deleted, 'tensor')}"])
 
 

@@ -25,8 +25,7 @@ Place = Annotated[
 
 def _ask(client: Client, place: str | None, call: Callable[[Store, str], T]) -> dict[str, T]:
     chosen = [] if place is None else [parse_place(place)]
-    with client.connect() as store:
-        return {name: call(store, name) for name in chosen or store.places()}
+    return {name: call(client.store, name) for name in chosen or client.store.places()}
 
 
 def stats(client: Client, place: Place = None) -> None:
@@ -119,8 +118,8 @@ def set_capacity(
     size: Annotated[str, Argument(metavar="SIZE", help="Such as 8GiB.")],
 ) -> None:
     """Grow or shrink a place, until the server stops."""
-    with client.connect() as store, progress("resizing"):
-        found = store.set_capacity(place, size)
+    with progress("resizing"):
+        found = client.store.set_capacity(place, size)
     capacity, used = format_size(found.capacity_bytes), format_size(found.allocated_bytes)
     note = f"to keep it, give the next server --place {found.place}={size}"
     client.report(asdict(found), [f"{found.place}: {used} of {capacity} allocated; {note}"])

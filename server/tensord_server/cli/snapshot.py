@@ -9,8 +9,7 @@ from tensord_server.cli.output import counted
 
 def snapshot(client: Client) -> None:
     """Write the store to the server's data folder."""
-    with client.connect() as store:
-        result = store.snapshot()
+    result = client.store.snapshot()
     line = (
         f"saved {counted(result.tensors, 'tensor')} at revision {result.revision}, writing "
         f"{format_size(result.written_bytes)} of {format_size(result.total_bytes)}"

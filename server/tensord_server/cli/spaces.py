@@ -22,10 +22,10 @@ def du(
     ] = "",
 ) -> None:
     """Show the memory that a prefix holds, and each of its children, largest first."""
-    with client.connect() as store:
-        found = store.usage(prefix, max_children=MAX_CHILDREN)
-        if prefix and not any(found[1:6]) and all(x.prefix != found.prefix for x in store.spaces()):
-            store.touch(prefix)  # It raises NotFound, unless that is a set with nothing here.
+    store = client.store
+    found = store.usage(prefix, max_children=MAX_CHILDREN)
+    if prefix and not any(found[1:6]) and all(x.prefix != found.prefix for x in store.spaces()):
+        store.touch(prefix)  # It raises NotFound, unless that is a set with nothing here.
     children = sorted(found.children.values(), key=lambda child: -child.held_bytes)
     header = ("PREFIX", "TENSORS", "HELD", "HISTORY", "DRAFTS", "DELETED")
     rows = [(x.prefix, f"{x.tensors:,}", *map(format_size, x[2:6])) for x in (*children, found)]
@@ -42,8 +42,7 @@ def _record(usage: Usage) -> dict[str, Any]:
 
 def spaces(client: Client) -> None:
     """List the prefixes that have a quota or that evict."""
-    with client.connect() as store:
-        found = store.spaces()
+    found = client.store.spaces()
     client.report(list(map(asdict, found)), space_lines(found) if found else ["no spaces"])
 
 
@@ -76,9 +75,8 @@ def set_space(
     ] = False,
 ) -> None:
     """Give a prefix a policy, in place of any that it has."""
-    with client.connect() as store:
-        before = store.spaces()
-        space = store.set_space(prefix, quota=quota, evict=evict)
+    before = client.store.spaces()
+    space = client.store.set_space(prefix, quota=quota, evict=evict)
     lines = list(space_lines([space]))
     for old in (one for one in before if one.prefix == space.prefix):
         if old.quota is not None and quota is None:
@@ -90,8 +88,7 @@ def set_space(
 
 def remove_space(client: Client, prefix: Prefix) -> None:
     """End a prefix's policy. Its tensors stay."""
-    with client.connect() as store:
-        store.remove_space(prefix)
+    client.store.remove_space(prefix)
     client.report({"removed": prefix}, [f"{prefix or 'the whole store'} is no space any more"])
 
 
@@ -104,6 +101,5 @@ def touch(
     ] = None,
 ) -> None:
     """Count tensors as just used, so that they are evicted and spilled last."""
-    with client.connect() as store:
-        touched = store.touch(name, ttl=ttl)
+    touched = client.store.touch(name, ttl=ttl)
     client.report({"touched": touched}, [f"touched {counted(touched, 'tensor')}"])

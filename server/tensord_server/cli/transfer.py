@@ -57,28 +57,28 @@ def load(
     if not source:
         raise InvalidArgument("PATH is empty; name a file or a folder")
     place = None if place is None else parse_place(place)
-    with client.connect() as store:
-        with explaining(f"cannot load {source}"):
-            found = _read(Path(source))
-        dropped = 0
-        with progress(f"storing {prefix}"):
-            if isinstance(found, Contents):
-                # A cluster set that is lost cannot be listed, but it can be replaced.
-                present = store.list(prefix) if replicas is None else []
-                keys = (info.name[len(prefix.removesuffix("/")) + 1 :] for info in present)
-                dropped = sum(key != "" and key not in found.tensors for key in keys)
-                revision = store.publish(
-                    prefix, found.tensors, place, attrs=found.attrs, replicas=replicas, keep=keep
-                )
-                count, nbytes = len(found.tensors), found.nbytes
-            elif replicas is not None or keep is not None:
-                raise InvalidArgument(
-                    f"{source} is one tensor, and only a set has replicas and versions; "
-                    "load a .safetensors or .npz file, or a folder"
-                )
-            else:
-                tensor = store.feed(prefix, found, place)
-                revision, count, nbytes = tensor.revision, 1, tensor.nbytes
+    store = client.store
+    with explaining(f"cannot load {source}"):
+        found = _read(Path(source))
+    dropped = 0
+    with progress(f"storing {prefix}"):
+        if isinstance(found, Contents):
+            # A cluster set that is lost cannot be listed, but it can be replaced.
+            present = store.list(prefix) if replicas is None else []
+            keys = (info.name[len(prefix.removesuffix("/")) + 1 :] for info in present)
+            dropped = sum(key != "" and key not in found.tensors for key in keys)
+            revision = store.publish(
+                prefix, found.tensors, place, attrs=found.attrs, replicas=replicas, keep=keep
+            )
+            count, nbytes = len(found.tensors), found.nbytes
+        elif replicas is not None or keep is not None:
+            raise InvalidArgument(
+                f"{source} is one tensor, and only a set has replicas and versions; "
+                "load a .safetensors or .npz file, or a folder"
+            )
+        else:
+            tensor = store.feed(prefix, found, place)
+            revision, count, nbytes = tensor.revision, 1, tensor.nbytes
     line = f"loaded {counted(count, 'tensor')}, {format_size(nbytes)}, as {prefix}"
     if replicas is not None:
         line += f", a cluster set on {counted(replicas, 'server')}"
@@ -141,16 +141,17 @@ def save(
     single = not folder and extension in _TENSOR_WRITERS
     if single and revision is not None:
         raise InvalidArgument("--revision is for a set; save it to a .safetensors or .npz file")
-    with client.connect() as store, replacing(path, folder=folder) as draft:
+    store = client.store
+    with replacing(path, folder=folder) as scratch:
         with progress(f"fetching {prefix}"):
             found = _fetch_one(store, prefix) if single else _fetch_set(store, prefix, revision)
         contents, omitted = found
         if folder:
-            checkpoints.write(draft, contents, limit)
+            checkpoints.write(scratch, contents, limit)
         elif single:
-            _TENSOR_WRITERS[extension](draft, *contents.tensors.values())
+            _TENSOR_WRITERS[extension](scratch, *contents.tensors.values())
         else:
-            _SET_WRITERS[extension](draft, contents)
+            _SET_WRITERS[extension](scratch, contents)
     for part in omitted:
         complain(f"warning: {target} does not have {part}")
     count, nbytes = len(contents.tensors), contents.nbytes

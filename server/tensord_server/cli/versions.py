@@ -19,8 +19,7 @@ _ATTRS_CHARS = 60  # JSON has them whole.
 
 def history(client: Client, prefix: Prefix) -> None:
     """List a set's newest version and those that the server retains."""
-    with client.connect() as store:
-        versions = store.history(prefix)
+    versions = client.store.history(prefix)
     rows = [(str(v.revision), f"{v.tensors:,}", format_size(v.nbytes), _attrs(v)) for v in versions]
     lines = columns([("REVISION", "TENSORS", "SIZE", "ATTRS"), *rows], right=[1, 2])
     client.report(list(map(asdict, versions)), lines)
@@ -43,8 +42,7 @@ def rollback(
     ] = None,
 ) -> None:
     """Make a retained version of a set the newest."""
-    with client.connect() as store:
-        new = store.rollback(prefix, revision, if_revision=if_revision)
+    new = client.store.rollback(prefix, revision, if_revision=if_revision)
     client.report({"revision": new}, [f"rolled {prefix} back to {revision}, as revision {new}"])
 
 

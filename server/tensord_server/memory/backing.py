@@ -10,7 +10,8 @@ import numpy as np
 
 from tensord._common.chunks import pieces, spread
 from tensord._common.dtypes import Array, DType
-from tensord_server.memory.views import STAGE_BYTES, View, is_packed, slabs
+from tensord._common.strides import is_packed
+from tensord_server.memory.views import STAGE_BYTES, View, slabs
 
 # Capacity limits committed pages, not addresses. With this many addresses to spare, a large request
 # need not wait for a large gap: free pages are decommitted where they lie and committed elsewhere.

@@ -17,10 +17,11 @@ import numpy as np
 from tensord._common.cuda import Gpu, missing_extra
 from tensord._common.dtypes import Array, DType, Shape, parse_dtype
 from tensord._common.sizes import format_size, format_sizes
+from tensord._common.strides import is_packed
 from tensord.errors import InvalidArgument, OutOfMemory, TensordError
 from tensord_server.memory.backing import ADDRESS_FACTOR, Backing, NeedsHost
 from tensord_server.memory.staging import Staging
-from tensord_server.memory.views import View, is_packed, slabs
+from tensord_server.memory.views import View, slabs
 
 _MAX_PIECES = 8  # Of an overlapping copy. One that would take more goes through the scratch page.
 

@@ -24,7 +24,7 @@ from tensord._common.sizes import format_size
 from tensord.errors import OutOfMemory
 from tensord_server.memory.backing import ADDRESS_FACTOR, Backing
 
-COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
+_COMMIT_STEP_BYTES = 8 << 20  # Zeroing new pages is most of the cost, and threads share it.
 MADV_COLLAPSE = 25
 _MADV_REMOVE = 9
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it requires.
@@ -78,65 +78,80 @@ class HostBacking(Backing):
         offset: int = array.__array_interface__["data"][0] - self._address
         return offset if 0 <= offset < self.span_bytes else None
 
-    def punch(self, fd: int, offset: int, nbytes: int) -> None:
-        """Frees a part of the file that is mapped here. Sandboxes such as gVisor lack one way."""
-        if self._advise(offset, nbytes, _MADV_REMOVE):
-            punch_file(fd, offset, nbytes)
-
     def _advise(self, offset: int, nbytes: int, advice: int) -> int:
         return int(libc.madvise(self._address + offset, nbytes, advice))
 
 
-class SharedBacking(HostBacking):
-    """A memfd, in huge pages where the kernel grants them."""
+class MappedFile(HostBacking):
+    """A sparse file. Committing a page changes none of its bytes, and is never SIGBUS."""
 
-    fd: int
+    wants_huge_pages = False
+    _descriptor: int
+    _medium: str  # What an error says has refused the space.
 
     def _reserve(self, nbytes: int) -> Array:
-        fd = os.memfd_create("tensord", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            os.ftruncate(fd, nbytes)
-            # A client that could shrink the file would bring SIGBUS on all the others.
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
-            os.fchmod(fd, 0o400)  # Or any user could reopen a read-only descriptor to write.
-            mapping = map_file(fd, 0, nbytes, "write")
-        except BaseException:
-            os.close(fd)
-            raise
-        self.fd = fd
+        mapping = map_file(self._descriptor, 0, nbytes, "write")
+        os.ftruncate(self._descriptor, nbytes)
         return mapping.bytes_at(0, nbytes)
 
     def commit(self, offset: int, nbytes: int) -> None:
-        refused = []
-
-        def collapse(start: int) -> None:
-            # MADV_COLLAPSE makes huge pages even where they are set to `never`, but not empty ones.
-            length = min(COMMIT_STEP_BYTES, offset + nbytes - start)
-            self._bytes[start : start + length : HUGE_PAGE_BYTES] = 0
-            if self._advise(start, length, MADV_COLLAPSE):
-                refused.append(start)
-
-        starts = range(offset, offset + nbytes, COMMIT_STEP_BYTES)
-        run_all([partial(collapse, start) for start in starts], threads_for(nbytes))
-        if not refused:
+        if self.wants_huge_pages and self._commit_huge(offset, nbytes):
             return
         try:
-            os.posix_fallocate(self.fd, offset, nbytes)
+            os.posix_fallocate(self._descriptor, offset, nbytes)
         except OSError as error:
             with suppress(OSError):
                 self.decommit(offset, nbytes)
             raise OutOfMemory(
-                f"the system refused {format_size(nbytes)} of memory: {error.strerror}"
+                f"{self._medium} refused {format_size(nbytes)}: {error.strerror}"
             ) from error
-        self._advise(offset, nbytes, MADV_POPULATE_WRITE)  # Only saves faults, so it may fail.
+        if self.wants_huge_pages:
+            self._advise(offset, nbytes, MADV_POPULATE_WRITE)  # Only saves faults, so it may fail.
+
+    def _commit_huge(self, offset: int, nbytes: int) -> bool:
+        """Asks for huge pages, and says whether the kernel has granted them all."""
+        refused = []
+
+        def collapse(start: int) -> None:
+            # MADV_COLLAPSE makes huge pages even where they are set to `never`, but not empty ones.
+            length = min(_COMMIT_STEP_BYTES, offset + nbytes - start)
+            for page in range(start, start + length, HUGE_PAGE_BYTES):
+                self._advise(page, mmap.PAGESIZE, MADV_POPULATE_WRITE)
+            if self._advise(start, length, MADV_COLLAPSE):
+                refused.append(start)
+
+        starts = range(offset, offset + nbytes, _COMMIT_STEP_BYTES)
+        run_all([partial(collapse, start) for start in starts], threads_for(nbytes))
+        return not refused
 
     def decommit(self, offset: int, nbytes: int) -> None:
-        self.punch(self.fd, offset, nbytes)
+        if self._advise(offset, nbytes, _MADV_REMOVE):  # Sandboxes such as gVisor lack one way.
+            punch_file(self._descriptor, offset, nbytes)
+
+
+class SharedBacking(MappedFile):
+    """A memfd, in huge pages where the kernel grants them."""
+
+    wants_huge_pages = True
+    _medium = "the system"
+
+    def _reserve(self, nbytes: int) -> Array:
+        fd = os.memfd_create("tensord", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = self._descriptor = fd
+        try:
+            memory = super()._reserve(nbytes)
+            # A client that could shrink the file would bring SIGBUS on all the others.
+            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+            os.fchmod(fd, 0o400)  # Or any user could reopen a read-only descriptor to write.
+        except BaseException:
+            os.close(fd)
+            raise
+        return memory
 
     def close(self) -> None:
         super().close()
-        os.close(self.fd)
+        os.close(self._descriptor)
 
 
 def punch_file(fd: int, offset: int, nbytes: int) -> None:

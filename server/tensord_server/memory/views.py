@@ -4,19 +4,11 @@ import math
 from collections.abc import Iterator
 
 from tensord._common.dtypes import Shape
+from tensord._common.strides import is_packed
 
 View = tuple[Shape, Shape, int]  # A shape, its strides, and the offset of its first element.
 
 STAGE_BYTES = 4 << 20
-
-
-def is_packed(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    """Whether the elements lie end to end, in row-major order."""
-    for dim, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if dim != 1 and stride != itemsize:
-            return 0 in shape
-        itemsize *= dim
-    return True
 
 
 def slabs(view: View, itemsize: int) -> Iterator[View]:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from tensord._common.addresses import join_address, split_address
 from tensord._common.frames import Connection
 from tensord.errors import Unavailable
-from tensord_server.acceptor import Acceptor
+from tensord_server import acceptor
 from tensord_server.periodic import Periodic
 
 MAX_CONNECTIONS = 64
@@ -30,7 +30,7 @@ class Listener:
     ) -> None:
         host, port = split_address(listen)
         try:
-            self._socket = _bind(host, port)
+            self._socket = acceptor.listen(host, port)
         except OSError as error:
             raise Unavailable(
                 f"cannot listen on {listen}: {error.strerror}; choose another with --http"
@@ -39,7 +39,7 @@ class Listener:
         self.address = join_address(host, port)
         self._context = context
         self._serve = serve
-        self._acceptor = Acceptor(self._socket, self._work, "http")
+        self._acceptor = acceptor.Acceptor(self._socket, self._work, "http")
 
     def start(self) -> None:
         self._acceptor.start()
@@ -65,17 +65,3 @@ class Listener:
             raise
         except Exception:
             log.exception("an HTTP request failed")
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    family, *_, address = min(found, key=lambda one: one[0])  # IPv4, where a name has both.
-    listener = socket.socket(family)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen(socket.SOMAXCONN)
-    except OSError:
-        listener.close()
-        raise
-    return listener

@@ -16,7 +16,7 @@ from tensord_server.memory.transfer import copy_range, fill
 from tensord_server.ops import gpus
 from tensord_server.ops.elementwise import ELEMENTWISE
 from tensord_server.ops.reductions import product_shape
-from tensord_server.ops.registry import Operation, operation
+from tensord_server.ops.registry import Operation, leaves, operation
 from tensord_server.ops.workspace import Workspace
 from tensord_server.tensors import geometry
 from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tensor, zeros
@@ -69,11 +69,6 @@ class Deferred(DenseTensor):
             for x in (*leaves(step.arguments), *_cuts(step.arguments)):
                 if isinstance(x, Tensor) and not isinstance(x, Deferred):
                     yield x
-
-
-def leaves(arguments: Sequence[Any]) -> Iterator[Any]:
-    for argument in arguments:
-        yield from argument if isinstance(argument, list) else (argument,)
 
 
 def _cuts(arguments: Sequence[Any]) -> Iterator[DenseTensor]:

@@ -16,6 +16,7 @@ from tensord.errors import OutOfMemory, Unavailable
 from tensord_server.memory.backing import NeedsHost
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.transfer import copy_range
+from tensord_server.ops.registry import leaves
 from tensord_server.ops.workspace import Workspace
 from tensord_server.tensors.crossing import carry, copy_holder
 from tensord_server.tensors.tensor import DenseTensor, Tensor
@@ -48,9 +49,8 @@ def run(work: Workspace, function: _Function, arguments: Sequence[Any]) -> Any:
 
 def _may_be_lacking(error: Exception, arguments: Sequence[Any]) -> bool:
     """CuPy has bfloat16 in only some of its functions. The host has it in all of them."""
-    leaves = (x for a in arguments for x in (a if isinstance(a, list) else (a,)))
     return not isinstance(error, OutOfMemory | Unavailable) and any(
-        str(getattr(x, "dtype", x)) == "bfloat16" for x in leaves
+        str(getattr(x, "dtype", x)) == "bfloat16" for x in leaves(arguments)
     )
 
 

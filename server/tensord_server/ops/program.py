@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from tensord.errors import InvalidArgument
 from tensord_server.memory.pool import Scope
 from tensord_server.ops import blockwise, gpus
-from tensord_server.ops.blockwise import Deferred, leaves
+from tensord_server.ops.blockwise import Deferred
 from tensord_server.ops.folds import fold
-from tensord_server.ops.registry import Operation
+from tensord_server.ops.registry import Operation, leaves
 from tensord_server.ops.workspace import Workspace
 from tensord_server.tensors.incoming import Incoming, receive
 from tensord_server.tensors.tensor import Tensor, on_holder

@@ -7,7 +7,7 @@ any heap memory that a library takes in proportion to the data.
 
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import UnionType
 from typing import Any, TypeVar
 
@@ -79,6 +79,12 @@ class Registry:
 
 operation = Registry("operation")
 write = Registry("write")
+
+
+def leaves(arguments: Sequence[Any]) -> Iterator[Any]:
+    """Yields an operation's arguments, with the items of each list in its place."""
+    for argument in arguments:
+        yield from argument if isinstance(argument, list) else (argument,)
 
 
 def _fits(value: object, annotation: Any) -> bool:

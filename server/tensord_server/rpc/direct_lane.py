@@ -6,19 +6,17 @@ issued the ticket, so pins and reservations keep their one owner.
 
 import queue
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from tensord import direct
 from tensord._common.frames import Connection
 from tensord.errors import InvalidArgument, Unavailable
-from tensord_server.acceptor import Acceptor
+from tensord_server.acceptor import Acceptor, listen
 from tensord_server.rpc import owners
 
 MAX_DIRECT_CONNECTIONS = 1024
@@ -70,7 +68,7 @@ class DirectLane:
         if not isinstance(port, int) or not 0 <= port <= 65535:
             raise InvalidArgument(f"the direct port must be 0 to 65535, not {port!r}")
         try:
-            self._listener = _listen(host, port)
+            self._listener = listen(host, port)
         except OSError as error:
             raise Unavailable(
                 f"cannot listen on the direct port {port}: {error.strerror}"
@@ -110,21 +108,3 @@ class DirectLane:
             if not ticket.completed:
                 return
             patience_s = direct.IDLE_S
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """On the first of the host's addresses that this machine has. Clients try them all."""
-    *others, last = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    for family, _, _, _, address in others:
-        try:
-            return _bind(family, address)
-        except OSError:
-            continue
-    return _bind(last[0], last[4])
-
-
-def _bind(family: socket.AddressFamily, address: tuple[Any, ...]) -> socket.socket:
-    both = address[0] == "::" and socket.has_dualstack_ipv6()
-    return socket.create_server(
-        address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
-    )

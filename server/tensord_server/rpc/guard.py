@@ -37,7 +37,7 @@ class _Check:
             raise PermissionDenied("that lease is for a set outside this token's prefixes")
 
     def begin(self, id: bytes, check: Callable[[], None]) -> None:
-        """A new lease ends an older one that has its id."""
+        """Checks a call that begins a lease, which would end an older one that has its id."""
         check()
         self.lease(id)
 
@@ -67,10 +67,12 @@ def _operands(expression: Expression) -> Iterator[str]:
 
 
 def _fetch(check: _Check, request: Any) -> None:
-    names = (
-        list(_operands(request.expression)) if request.HasField("expression") else [request.name]
-    )
-    check.read(names) if names else check.never("no space would pay for work on no stored tensor")
+    if not request.HasField("expression"):
+        check.read([request.name])
+    elif names := list(_operands(request.expression)):
+        check.read(names)
+    else:
+        check.never("no space would pay for work on no stored tensor")
 
 
 def _touch(check: _Check, request: Any) -> None:

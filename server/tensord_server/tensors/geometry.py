@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tensord._common.dtypes import Shape
+from tensord._common.strides import is_packed
 from tensord.errors import InvalidArgument
 from tensord.limits import MAX_INFOS, MAX_RANK
-from tensord_server.memory.views import is_packed
 
 BasicIndex: TypeAlias = int | slice | EllipsisType | None
 _MAX_BYTES = 2**62

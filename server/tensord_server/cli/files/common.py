@@ -81,11 +81,11 @@ def replacing(path: Path, *, folder: bool) -> Iterator[Path]:
         if path.is_dir() and any(path.iterdir()):
             raise InvalidArgument("the folder is not empty; name a new one, or a file in it")
         with tempfile.TemporaryDirectory(prefix=".tensord-", dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            yield draft
-            for written in filter(Path.is_file, draft.rglob("*")) if folder else [draft]:
+            new = Path(scratch, path.name)
+            yield new
+            for written in filter(Path.is_file, new.rglob("*")) if folder else [new]:
                 with written.open("rb") as stream:
                     os.fsync(stream.fileno())
             if path.exists():
-                shutil.copymode(path, draft)
-            draft.replace(path)
+                shutil.copymode(path, new)
+            new.replace(path)

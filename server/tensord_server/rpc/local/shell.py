@@ -14,6 +14,7 @@ from typing import Any
 from tensord._common.frames import Connection
 from tensord._common.index_layout import CELLS, IS_ORDERED
 from tensord._common.rpcs import RELEASES_BYTES, Role, check_protocol
+from tensord._common.strides import is_packed
 from tensord.errors import InvalidArgument, OutOfMemory, PermissionDenied, TensordError, Unavailable
 from tensord.limits import MAX_MESSAGE_BYTES
 from tensord.v1 import local_pb2 as pb
@@ -23,7 +24,6 @@ from tensord_server.memory.allocator import Allocator
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder, Owner, Pin
 from tensord_server.memory.transfer import Section, Target, inlets
-from tensord_server.memory.views import is_packed
 from tensord_server.periodic import Periodic
 from tensord_server.persistence.memory_dir import MemoryDir
 from tensord_server.persistence.memory_dir.pins import locked_copy
