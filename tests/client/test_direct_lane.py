@@ -222,7 +222,7 @@ def test_a_taken_direct_port_is_refused():
 
 @pytest.mark.parametrize("option", ["listen", "http"])
 def test_the_lane_cannot_be_given_a_port_that_the_server_needs(monkeypatch, option):
-    wanted, listen = free_port(), server_lane._listen
+    wanted, listen = free_port(), server_lane.listen
 
     def unlucky(host, port):
         """The system's choice of a free port falls on the wanted one, if it is free."""
@@ -233,6 +233,6 @@ def test_the_lane_cannot_be_given_a_port_that_the_server_needs(monkeypatch, opti
             return listen(host, port)
         return listen(host, wanted)
 
-    monkeypatch.setattr(server_lane, "_listen", unlucky)
+    monkeypatch.setattr(server_lane, "listen", unlucky)
     with Server({"cpu": "8MiB"}, **{option: f"127.0.0.1:{wanted}"}) as server:
         assert f"127.0.0.1:{wanted}" in (server.address, server.http_address)
