@@ -38,12 +38,12 @@ class AdminCalls:
         return from_message(PlaceStats, self._link.call("Stats", _place_request(place)))
 
     def pins(self, place: str = DEFAULT_PLACE) -> list[PinInfo]:
-        """Who holds what, oldest first."""
+        """Lists which process pins which block, oldest first."""
         pages = self._link.pages("Pins", admin.PinsRequest(place=parse_place(place)))
         return [from_message(PinInfo, pin) for page in pages for pin in page.pins]
 
     def page_map(self, place: str = DEFAULT_PLACE) -> PageMap:
-        """What each committed page holds."""
+        """Returns the live and the pinned bytes of each committed page."""
         found = self._link.call("Map", _place_request(place))
         lists = (found.pages, found.live_bytes, found.pinned_bytes)
         return PageMap(from_message(PlaceStats, found.stats), *map(tuple, lists))
@@ -64,7 +64,7 @@ class AdminCalls:
         return from_message(PlaceStats, reply)
 
     def usage(self, prefix: str = "", *, max_children: int | None = None) -> Usage:
-        """What the prefix holds, and each of its children: by default the first 500."""
+        """Returns the memory that a prefix holds, and that of its children: 500 by default."""
         request = build(admin.UsageRequest, prefix=prefix, max_children=max_children)
         found = self._link.call("Usage", request)
         apart = found.history_bytes, found.draft_bytes, found.deleted_bytes

@@ -37,7 +37,7 @@ class Fill:
 def plan(
     infos: Mapping[str, TensorInfo], targets: Pairs, label: str, *, strict: bool, cast: bool
 ) -> list[Fill]:
-    """Of targets that are the same memory only the last is filled, as `load_state_dict` ends up."""
+    """Checks the targets and lists the fills. Of tied targets, only the last is filled."""
     fills: dict[Hashable, Fill] = {}
     absent: dict[Hashable, str] = {}
     used: set[Hashable] = set()
@@ -64,7 +64,7 @@ def plan(
 
 
 def _view(info: TensorInfo) -> Hashable:
-    """Equal for tied members."""
+    """Returns a key that is equal for tied members."""
     return info.holder_id or info.name, info.offset, info.dtype, *info.shape, *info.strides
 
 
@@ -124,7 +124,7 @@ def _request(lease: bytes, fills: Sequence[Fill]) -> ReadVersionRequest:
     for fill in fills:
         part, shape = request.parts.add(key=fill.key), fill.target.shape
         cut = [axis for axis, dim in enumerate(fill.info.shape) if dim != shape[axis]]
-        for axis in range(cut[-1] + 1) if cut else ():
+        for axis in range(max(cut, default=-1) + 1):
             bounds = part.index.add().slice
             bounds.start, bounds.stop = fill.offset[axis], fill.offset[axis] + shape[axis]
     return request

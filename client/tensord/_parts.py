@@ -38,7 +38,7 @@ class Batch:
 
 
 class Batcher:
-    """For one writer's run of values. If they all exist at once, the run is `steady`."""
+    """Batches one writer's values. They are `steady` if they all exist at once."""
 
     def __init__(self, lease: bytes, rank: int, dtype: DType | None, *, steady: bool) -> None:
         self._lease = lease

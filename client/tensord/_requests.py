@@ -158,7 +158,7 @@ def by_key(given: Mapping[str, Any] | None, what: str) -> Mapping[str, Any]:
 
 
 def pairs_of(given: Pairs) -> Iterator[tuple[str, Any]]:
-    """It asks for each pair only when the last has been dealt with."""
+    """Yields checked keys and values, and asks for each only when the last is dealt with."""
     if isinstance(given, Mapping):
         given = given.items()
     elif isinstance(given, str | bytes) or not isinstance(given, Iterable):

@@ -82,7 +82,7 @@ class SetCalls:
         keep: int | None = None,
         dtype: object = None,
     ) -> Draft:
-        """This writer's part in a new version, to use in a `with` block.
+        """Returns this writer's part in a new version, to use in a `with` block.
 
         The writers that give one prefix and `tag` build one version, which is committed when all
         have left their blocks, within `timeout` seconds. Leaving waits for that, unless `wait` is
@@ -168,7 +168,7 @@ class SetCalls:
         copy: bool = False,
         framework: str | None = None,
     ) -> Any:
-        """What `publish_tree` was given. Each tensor comes as it went, or as `framework`'s."""
+        """Returns the tree that `publish_tree` stored, with its tensors' own or one framework."""
 
         def fetch(kinds: Mapping[str, str]) -> dict[str, Any]:
             fetched: dict[str, Any] = {}

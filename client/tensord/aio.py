@@ -156,7 +156,7 @@ class Tensor(handles.Described, Expression):
 
     @property
     def lod(self) -> list[list[int]] | None:
-        """None for a LoD too large to come with every reply, until `await t.fetch_lod()`."""
+        """The LoD. A large one is None until `await t.fetch_lod()`."""
         return self.info.lod
 
     async def fetch_lod(self) -> list[list[int]]:
@@ -219,7 +219,7 @@ class Draft(_Twin[drafts.Draft]):
         await _run(lambda: self.blocking.__exit__(kind, error, None))
 
     async def put_all(self, pairs: Pairs | AsyncIterable[tuple[str, Any]]) -> None:
-        """It takes an asynchronous iterable too."""
+        """As `tensord.Draft.put_all`, and for an asynchronous iterable too."""
         async with self._failing():
             if isinstance(pairs, AsyncIterable):
                 async for pair in pairs:
@@ -285,7 +285,7 @@ class Version(_Twin[versions.Version]):
 
 
 class Opening(Generic[C]):
-    """What `connect` and `open` return: await it, or enter it with `async with`."""
+    """The result of `connect` or `open`: await it, or enter it with `async with`."""
 
     def __init__(self, open: Callable[[], C]) -> None:
         self._open: Callable[[], C] = open

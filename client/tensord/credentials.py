@@ -30,7 +30,7 @@ class Tls:
 
 
 def parse_tls(tls: "Tls | str | os.PathLike[str] | bool | None") -> Tls | None:
-    """From `connect`'s argument. None takes $TENSORD_TLS_CA, _CLIENT_CERT and _CLIENT_KEY."""
+    """Reads `connect`'s argument. None takes $TENSORD_TLS_CA, _CLIENT_CERT and _CLIENT_KEY."""
     if tls is None:
         paths = [
             os.environ.get(f"TENSORD_TLS_{n}") or None for n in ("CA", "CLIENT_CERT", "CLIENT_KEY")
@@ -77,7 +77,7 @@ def read_tokens(path: str | os.PathLike[str]) -> list[str]:
 
 
 def read_token_lines(path: str | os.PathLike[str]) -> list[str]:
-    """The same, each with its limits."""
+    """Returns the checked lines of a token file, each a token with its limits."""
     try:
         text = Path(path).read_bytes().decode("utf-8-sig")
     except OSError as error:  # What was given as its path may be the token itself.

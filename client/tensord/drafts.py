@@ -235,7 +235,7 @@ class Draft:
 
 
 def _detached(error: BaseException) -> BaseException:
-    """One to raise again. It has no traceback, which would keep the caller's values alive."""
+    """Copies an error without its traceback, which would keep the caller's values alive."""
     if isinstance(error, TensordError):
         return type(error)(str(error))
     return Conflict(f"the draft has ended, because {cause_of(error)}")

@@ -72,7 +72,7 @@ def integer(value: Any, what: str) -> int:
 
 
 def integers(values: Any, what: str) -> list[int]:
-    """From one integer or from several."""
+    """Checks one integer or several, and returns them as a list."""
     several = isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
     return [integer(value, what) for value in (values if several else (values,))]
 
@@ -246,7 +246,7 @@ class Operations(ABC, Generic[E]):
         )
 
     def isin(self, values: Any, *, invert: bool = False) -> E:
-        """Whether each element is among the values, which are numbers or strings, as it is."""
+        """Tells for each element whether it is among the values, which are numbers or strings."""
         given = list(values) if isinstance(values, Set) else _array(values)
         return self._apply("isin", operand(self.link, given), bool(invert))
 
@@ -273,7 +273,7 @@ class Operations(ABC, Generic[E]):
         return self._apply("strip")
 
     def lengths(self) -> E:
-        """In code points for strings, and in bytes for bytes."""
+        """Gives each element's length: in code points for strings, and in bytes for bytes."""
         return self._apply("lengths")
 
     __add__ = _binary("add")

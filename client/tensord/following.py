@@ -50,7 +50,7 @@ def follow(
 
 
 class _Cursor:
-    """Where a follower stands. Its thread has this alone, so a follower can be collected."""
+    """A follower's position. Its thread holds only this, so the follower can be collected."""
 
     def __init__(self, store: Store, prefix: str, after: int, framework: str, copy: bool) -> None:
         self.store, self.prefix = store, prefix

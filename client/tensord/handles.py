@@ -98,7 +98,7 @@ class TopK(NamedTuple):
     indices: Expression
 
     def fetch(self, *, copy: bool = False, framework: str = "numpy") -> tuple[Any, Any]:
-        """Both, in one round trip."""
+        """Fetches the values and the indices in one round trip."""
         first, second = evaluate(self.values.link, [x.source for x in self], framework, copy)
         return first, second
 
@@ -149,7 +149,7 @@ class Described:
 
     @property
     def initialized(self) -> bool:
-        """Whether it has memory."""
+        """True if the tensor has memory."""
         return self.message.initialized
 
     @property
@@ -158,7 +158,7 @@ class Described:
 
     @property
     def strides(self) -> Shape:
-        """In bytes, as in NumPy."""
+        """The strides in bytes, as in NumPy."""
         return tuple(self.message.strides)
 
     @property
@@ -301,7 +301,7 @@ class Tensor(Described, Expression):
         return self._change("ShareData", request)
 
     def is_shared_with(self, other: Described | str) -> bool:
-        """Whether the two have one holder now, even if their elements do not overlap."""
+        """Says whether two tensors have one holder now, even if their elements do not overlap."""
         request = build(pb.StatRequest, names=[self.name, self._name_of(other)])
         mine, theirs = self.link.call("Stat", request).tensors
         self._update(mine)

@@ -101,7 +101,7 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
 
 
 def _same(left: Any, right: Any) -> bool:
-    """Equal in every bit, so NaNs are too."""
+    """Says whether two tensors are equal in every bit, so that NaNs are equal too."""
     from tensord._convert.torch_arrays import identity, torch
 
     if identity(left) == identity(right):

@@ -61,7 +61,7 @@ class PlaceStats:
 
 @dataclass(frozen=True, slots=True)
 class PinInfo:
-    """One reader's claim on one block, or on all that a version has in the place."""
+    """A reader's pin on one block, or on all that a version has in the place."""
 
     pid: int
     process: str
@@ -74,7 +74,7 @@ class PinInfo:
 
 @dataclass(frozen=True, slots=True)
 class PageMap:
-    """For each committed page in address order: its position, live bytes and pinned bytes."""
+    """The position, live bytes and pinned bytes of each committed page, in address order."""
 
     stats: PlaceStats
     pages: tuple[int, ...]
@@ -161,7 +161,7 @@ class DraftInfo:
 
 
 class Usage(NamedTuple):
-    """What a prefix holds. A holder counts once and whole, however small the views on it."""
+    """The memory that a prefix holds. A holder counts once and whole, however it is viewed."""
 
     prefix: str
     tensors: int

@@ -76,7 +76,7 @@ class Version:
         return key in self._infos
 
     def keys(self) -> KeysView[str]:
-        """In sorted order."""
+        """Returns the members' keys in sorted order."""
         return self._infos.keys()
 
     def info(self, key: str) -> TensorInfo:
@@ -109,7 +109,7 @@ class Version:
         return fetched
 
     def items(self, *, copy: bool = False, framework: str = "numpy") -> Iterator[tuple[str, Any]]:
-        """Each key with its value, which is fetched only when it is asked for."""
+        """Yields each key with its value, which is fetched only when it is asked for."""
         return ((key, self.fetch(key, copy=copy, framework=framework)) for key in self._infos)
 
     def fetch_into(self, targets: Pairs, *, strict: bool = True, cast: bool = False) -> None:

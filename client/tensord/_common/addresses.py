@@ -23,7 +23,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def host_id() -> str:
-    """The same in every process and container under one kernel. Empty where that is unknown."""
+    """Returns the kernel's boot id, which all its containers share, or "" if it is unknown."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

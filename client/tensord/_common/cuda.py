@@ -59,7 +59,7 @@ def missing_extra(error: ImportError) -> InvalidArgument:
 
 
 class Gpu:
-    """One GPU. A context takes hundreds of MiB of it, so there is none before the first use."""
+    """A GPU. Its context is made at the first use, since that takes hundreds of MiB."""
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -150,7 +150,7 @@ class Gpu:
         self._call("cuMemHostUnregister", host)
 
     def address_of(self, host: int) -> int:
-        """Where this GPU's kernels find registered host memory."""
+        """Returns the address at which this GPU's kernels find registered host memory."""
         return int(self._call("cuMemHostGetDevicePointer", host, 0))
 
     def copy(self, target: int, source: int, nbytes: int) -> None:

@@ -21,7 +21,7 @@ _GAP_PLANES = 3  # A window has under 2 ** 24 elements.
 
 
 class BadDelta(ValueError):
-    """It is not a delta of a tensor of that size."""
+    """The bytes are not a delta of a tensor of that size."""
 
 
 def width_of(dtype: DType) -> int:
@@ -30,7 +30,7 @@ def width_of(dtype: DType) -> int:
 
 
 def windows(nbytes: int) -> list[tuple[int, int]]:
-    """Each one's start and length."""
+    """Cuts a tensor's bytes into windows, and returns the start and length of each."""
     return [(at, min(WINDOW_BYTES, nbytes - at)) for at in range(0, nbytes, WINDOW_BYTES)]
 
 

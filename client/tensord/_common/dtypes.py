@@ -37,13 +37,13 @@ class DType:
         return self.kind == "s"
 
     def holds_kind_of(self, other: "DType") -> bool:
-        """For numbers, whose kinds rise from bool over integers and floats to complex."""
+        """Says whether this kind is as high as the other's: bool, integer, float, complex."""
         ours, theirs = ("bifc".index(kind.replace("u", "i")) for kind in (self.kind, other.kind))
         return ours >= theirs
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        """For strings, an entry of the table of offsets. A packed byte is a record of one field."""
+        """NumPy's dtype. That of strings is an offset's, and that of a packed byte a record."""
         if self.name.endswith("_x2"):
             return np.dtype([(self.name, np.uint8)])
         if self.is_numpys:
@@ -112,7 +112,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
 
 
 def parse_dtype(dtype: object) -> DType:
-    """From a name, or from anything that NumPy or PyTorch takes for a dtype."""
+    """Returns the dtype for a name, or for anything that NumPy or PyTorch takes for one."""
     name = str(dtype).removeprefix("torch.")
     if found := _BY_NAME.get(name.lower()):
         return found

@@ -76,7 +76,7 @@ class Connection:
             done += self.socket.recv_into(view[done:], 0, socket.MSG_WAITALL) or _closed()
 
     def is_open(self) -> bool:
-        """Whether the other side is still there. It takes no bytes, so any thread may ask."""
+        """Says whether the other side is still there. Any thread may ask: no byte is taken."""
         try:
             return bool(self.socket.recv(1, _PEEK))
         except BlockingIOError:

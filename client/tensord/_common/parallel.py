@@ -29,7 +29,7 @@ def threads_for(nbytes: int, most: int = _MAX_THREADS) -> int:
 
 
 def threads_for_coding(nbytes: int) -> int:
-    """For work that the cores bound, and not the bus."""
+    """Returns how many threads suit work that the cores limit, and not the memory bus."""
     return threads_for(nbytes, _MAX_CODING_THREADS)
 
 

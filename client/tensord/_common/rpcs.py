@@ -30,7 +30,7 @@ def check_protocol(*, client: int, server: int) -> None:
 
 
 class Role(IntEnum):
-    """Each role may do all that the ones before it may."""
+    """A caller's rights. Each role may do all that the ones before it may."""
 
     read = 1
     write = 2
@@ -53,7 +53,7 @@ class Rpc:
 
     @property
     def needs_lease(self) -> bool:
-        """Its request names a lease that exists already."""
+        """True if the request names a lease that exists already."""
         field = self.request.DESCRIPTOR.fields_by_name.get("lease")
         return field is not None and field.type == field.TYPE_BYTES
 

@@ -29,6 +29,6 @@ def format_size(nbytes: int) -> str:
 
 
 def format_sizes(*sizes: int) -> list[str]:
-    """For figures that a message compares: exact, if rounding would hide a difference."""
+    """Formats sizes that a message compares, exactly if rounding would hide a difference."""
     rounded = [format_size(nbytes) for nbytes in sizes]
     return rounded if len(set(rounded)) == len(set(sizes)) else [f"{n:,} B" for n in sizes]

@@ -33,7 +33,7 @@ def to_payload(array: pa.Array) -> tuple[Array, Array]:
 
 
 def from_objects(items: Sequence[Any], when_empty: DType) -> tuple[DType, pa.Array]:
-    """From a flat list of str, or of bytes."""
+    """Makes an Arrow array of a flat list of str, or of bytes."""
     kinds = set(map(type, items))
     if not kinds:
         dtype = when_empty
@@ -55,7 +55,7 @@ def from_objects(items: Sequence[Any], when_empty: DType) -> tuple[DType, pa.Arr
 
 
 def from_arrow(array: pa.Array | pa.ChunkedArray) -> tuple[DType, pa.Array] | None:
-    """From an Arrow array of any string or binary type. None if it holds something else."""
+    """Converts an Arrow array of any string or binary type. Returns None for other types."""
     if array.null_count:
         raise InvalidArgument(f"the Arrow array has {array.null_count} nulls; fill_null() them")
     if pa.types.is_dictionary(array.type):

@@ -27,7 +27,7 @@ class ElasticThreads(Executor):
         self._reserve: _Inbox | None = None
 
     def keep_reserve(self) -> None:
-        """From now on `submit` never fails: when no thread can start, one kept for that serves."""
+        """Starts a spare thread, which runs a job when no other thread can be started."""
         self._reserve = self._start(_serve_for_good)
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -49,11 +49,12 @@ class ElasticThreads(Executor):
         threads = self._threads.copy()
         for inbox in threads:
             inbox.put(None)
-        for thread in threads.values() if wait else ():
-            thread.join()
+        if wait:
+            for thread in threads.values():
+                thread.join()
 
     def forget(self) -> None:
-        """For a forked child, which has none of the threads."""
+        """Forgets all threads, as a forked child must."""
         self._threads.clear()
         self._idle.clear()
 

@@ -40,7 +40,7 @@ def merge_attrs(by_rank: Sequence[Mapping[str, str]]) -> dict[str, str]:
 
 
 def _merge(first: Any, second: Any) -> Any:
-    """All branches of both. Where they have two plain values for one place, the first holds."""
+    """Joins the branches of two trees. Of two plain values at one path, the first wins."""
     if first == second:
         return first
     kinds = {_kind(first), _kind(second)}

@@ -12,7 +12,7 @@ except ImportError as error:
 
 
 def from_numpy(array: Array, *, copy: bool) -> Any:
-    """On JAX's default device. If that is the CPU, it may share the array's memory."""
+    """Puts an array on JAX's default device. On the CPU it may share the array's memory."""
     if array.dtype.names:
         raise InvalidArgument(f'JAX has no {array.dtype.names[0]}; fetch it with "numpy"')
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Whether the value is of that module's class.
+    """Says whether a value is of a module's class, without importing the module.
 
     Another thread may be midway through the import. No value exists before its class does.
     """

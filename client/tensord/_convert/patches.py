@@ -19,7 +19,7 @@ from tensord.v1.tensor_service_pb2 import Item
 
 
 def patch_all(delivery: Delivery, earlier: Mapping[str, Any]) -> bool:
-    """False if a result is wrong, as when the caller has changed its earlier value."""
+    """Applies a download's deltas. Returns False if a result fails its digest."""
     patched = {at: item for at, item in enumerate(delivery.items) if item.delta_digest}
     jobs, results = [], {}
     try:

@@ -19,7 +19,7 @@ _INLINE_BUDGET_BYTES = 1 << 20  # Of one request. Past it, small payloads are st
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Ragged:
-    """What `tensord.ragged` makes: all rows, and the levels of offsets that cut them."""
+    """The result of `tensord.ragged`: all rows, and the levels of offsets that cut them."""
 
     values: Array
     lod: Sequence[Array]
@@ -56,7 +56,7 @@ def put_inline(message: tensor_pb2.Value, payload: Payload) -> None:
 
 
 def to_payload(value: Any) -> Payload:
-    """No dense bytes are copied if the value is an array in this process's memory."""
+    """Converts any value that can be fed. A dense array in host memory is not copied."""
     if type(value) is not np.ndarray:
         if type(value) is Ragged:
             return replace(to_payload(value.values), lod=value.lod)

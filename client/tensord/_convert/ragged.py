@@ -79,7 +79,7 @@ def _joined(items: Sequence[Any], dtype: dtypes.DType | None) -> Array:
         raise InvalidArgument(f"the sequences have no dtype in common: {error}") from None
     if dtype is None:
         return values
-    is_integers = values.size and values.dtype.kind in "iu"
-    for extreme in (values.min(), values.max()) if is_integers else ():
-        dtypes.check_fits(int(extreme), dtype)
+    if values.size and values.dtype.kind in "iu":
+        for extreme in (values.min(), values.max()):
+            dtypes.check_fits(int(extreme), dtype)
     return values.astype(dtype.numpy)

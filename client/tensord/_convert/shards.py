@@ -25,7 +25,7 @@ class Shard:
 
 
 def own_parts(value: Any) -> Sequence[Any]:
-    """What this process has of a value: the boxes of one that is sharded, or else itself."""
+    """Returns this process's boxes of a sharded value, or else the value itself."""
     if is_dtensor(value):
         return local_shards(value)
     if not is_jax(value) or value.is_fully_replicated:
@@ -79,7 +79,7 @@ def _boxes(
 
 
 def _chunk(runs: list[range], count: int, number: int) -> list[range]:
-    """One of the parts that `torch.chunk` makes of these positions, end to end."""
+    """Returns one of the parts that `torch.chunk` would make of these runs, end to end."""
     size = -(-sum(map(len, runs)) // count)
     start, kept = size * number, []
     for run in runs:

@@ -22,7 +22,7 @@ class Target:
     tensor: Any  # If it is torch's.
 
     def fill(self, source: Array) -> None:
-        """From values on the host, of any dtype."""
+        """Fills the target from a host array of any dtype."""
         if self.tensor is None:
             assert self.array is not None
             with np.errstate(all="ignore"):

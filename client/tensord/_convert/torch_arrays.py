@@ -28,7 +28,7 @@ def torch_dtype(dtype: dtypes.DType) -> Any:
 
 
 def identity(tensor: Any) -> Hashable:
-    """Equal for the same view of the same memory on any device, for as long as both live."""
+    """Returns a key that is equal for tied tensors on any device, while both of them live."""
     try:
         address, view = tensor.data_ptr(), (tuple(tensor.shape), tensor.stride(), tensor.dtype)
     except RuntimeError:  # Sparse, nested or without storage.

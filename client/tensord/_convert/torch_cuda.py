@@ -15,7 +15,7 @@ from tensord.v1.tensor_service_pb2 import Item
 
 
 class CudaPayload(Payload):
-    """It comes to the host only if its `parts` are asked for."""
+    """A payload on a GPU, which is copied to the host only if its `parts` are asked for."""
 
     __slots__ = ("_parts", "_tensor")
 

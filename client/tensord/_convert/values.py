@@ -19,7 +19,7 @@ FRAMEWORKS = ("numpy", "torch", "jax", "arrow")
 
 
 def access_for(framework: str, copy: bool) -> str:
-    """How shared memory must be mapped for such a fetch."""
+    """Checks the framework, and returns how a fetch for it must map shared memory."""
     if framework not in FRAMEWORKS:
         raise InvalidArgument(f"{framework!r} is not a framework; use {', '.join(FRAMEWORKS)}")
     # Torch has no read-only tensors, so it gets a mapping whose writes stay in this process.
@@ -49,7 +49,7 @@ def convert(item: Item, array: Array, framework: str, copy: bool) -> Any:
 
 
 def is_spoiled(value: Any) -> bool:
-    """Whether a fetched value shows that it has been written to, or donated to JAX."""
+    """Says whether a fetched value has been written to, or donated to JAX."""
     if is_torch(value):
         return not value.is_inference() and bool(value._version)  # noqa: SLF001
     return is_jax(value) and bool(value.is_deleted())
@@ -67,7 +67,7 @@ def download(link: Link, method: str, request: Message, framework: str, copy: bo
 
 
 def convert_all(delivery: Delivery, framework: str, copy: bool) -> list[Any]:
-    """One value for each item: the same object for tied ones, and None for unchanged ones."""
+    """Returns a value for each item: one object for tied ones, and None for unchanged ones."""
     values: list[Any] = []
     on_gpus = delivery.on_gpus
     for item, array in zip(delivery.items, delivery.arrays, strict=True):

@@ -53,7 +53,7 @@ class Window:
         self._hold([(0, extent) for extent in extents], export)
 
     def unmap_all(self, pid: int) -> None:
-        """No work may be queued on them. A forked child cannot use CUDA, and leaves them alone."""
+        """Unmaps every page, none of which may have queued work. A forked child does nothing."""
         if os.getpid() == pid:
             with suppress(TensordError):  # A context that has failed keeps nothing.
                 self._unmap(self._users)
@@ -141,7 +141,7 @@ class GpuMapping:
 
 
 class Gpus:
-    """Nothing here starts CUDA until a call needs a GPU, since that rules out a later fork."""
+    """The server's GPUs. CUDA starts only when a call needs one, as it rules out a later fork."""
 
     def __init__(self, regions: Sequence[GpuRegion], releases: memoryview) -> None:
         """`releases` is the server's counter, which changes before it gives a page back."""
@@ -165,7 +165,7 @@ class Gpus:
         return [number for number in range(len(self._regions)) if self.find(number)]
 
     def find(self, number: int) -> Gpu | None:
-        """None if this process has no such GPU, no driver, or no torch that can use them."""
+        """Returns a GPU, or None if this process lacks it, a driver, or a torch with CUDA."""
         with self._lock:
             if number not in self._found:
                 import torch
@@ -205,7 +205,7 @@ class Gpus:
         self.drop_stale_imports()
 
     def drop_stale_imports(self) -> None:
-        """Each goes once the feeds that are using it have ended."""
+        """Drops the writable pages if the server has released any. Feeds under way keep theirs."""
         with self._lock:
             for number, imports in list(self._imports.items()):
                 if imports.releases != self._releases[0]:

@@ -39,7 +39,7 @@ _NAME_AT = HEAD.size
 
 
 class Form:
-    """What many names have in common."""
+    """The meta that many names have in common: all but the name, revision and address."""
 
     def __init__(self, data: bytes) -> None:
         self.info = info = TensorInfo.FromString(data)
@@ -62,7 +62,7 @@ class SharedIndex:
     def __init__(
         self, descriptor: int, region: Region, connection: Connection, *, may_fault: bool
     ) -> None:
-        """With `may_fault`, touching a page that has been released may raise SIGBUS."""
+        """Maps the index. With `may_fault`, touching a released page may raise SIGBUS."""
         memory = map_file(descriptor, 0, INDEX_BYTES, "read").bytes_at(0, INDEX_BYTES)
         self._bytes, self._stamps = memory.data, memory[:CELLS_AT].data.cast("Q")
         self.epoch = 0  # That at which the server last let this session read.
@@ -74,7 +74,7 @@ class SharedIndex:
         self._touched_freed_page = False
 
     def find(self, name: str) -> Found | None:
-        """What it gives may be torn, until `_still_valid` says otherwise."""
+        """Looks a name up. The result may be torn, until `_still_valid` confirms it."""
         key, stamps = name.encode("utf-8", "surrogatepass"), self._stamps
         first = crc32(key) % BUCKETS
         for cell in range(first, first + WAYS):
@@ -93,7 +93,7 @@ class SharedIndex:
         return None
 
     def has(self, name: str) -> bool:
-        """False is no answer."""
+        """Says whether the index lists a name. False means unknown: ask the server."""
         return (found := self.find(name)) is not None and self._still_valid(found)
 
     def describe(self, name: str, found: Found | None) -> TensorInfo | None:
@@ -105,7 +105,7 @@ class SharedIndex:
         return info
 
     def value(self, found: Found) -> Array | None:
-        """A small one's elements, or for strings its payload."""
+        """Copies a small tensor's elements, or for strings its payload."""
         form = found[2]
         if form.nbytes >= INLINE_BYTES:
             return None
@@ -133,7 +133,7 @@ class SharedIndex:
         return self._part(*table, index)
 
     def _whole(self, found: Found) -> Array | None:
-        """The tensor where it lies. It is not pinned, so nothing may be read but by `_part`."""
+        """Returns an unpinned view of the tensor, which only `_part` may read."""
         form, offset = found[2], found[3]
         if form.is_string or not form.nbytes or self._stamps[found[0]] != found[1]:
             return None
@@ -182,7 +182,7 @@ class SharedIndex:
         return self._stamps[EPOCH]
 
     def _still_valid(self, found: Found) -> bool:
-        """The second look. A dead server's stamps stand still, whatever its successor does."""
+        """Checks a cell again after a read. A dead server's stamps stand still, so it must live."""
         stamps = self._stamps
         is_same = stamps[found[0]] == found[1] and stamps[EPOCH] == self.epoch
         return is_same and self._connection.is_open()
@@ -213,7 +213,7 @@ class SharedIndex:
 
 
 def _read_rows(whole: Array, rows: Array) -> Array | None:
-    """By way of the kernel, which gives an error where a load would give a signal."""
+    """Copies rows through the kernel, which gives an error where a load would give SIGBUS."""
     if not whole[0, ...].flags.c_contiguous:
         return None
     copy = np.empty((*rows.shape, *whole.shape[1:]), whole.dtype)

@@ -26,7 +26,7 @@ _filling = weakref.WeakKeyDictionary[mmap.mmap, tuple["Region", int, int, int]](
 
 
 class Region:
-    """One place's range. Each method that maps raises OSError if the system refuses."""
+    """The address range of one place. A method that maps raises OSError if it is refused."""
 
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self.descriptor = descriptor
@@ -59,7 +59,7 @@ class Region:
         return window
 
     def private(self, extents: Sequence[Extent]) -> list[Mapping]:
-        """For each extent, a mapping whose writes stay in this process.
+        """Maps each extent so that writes to it stay in this process.
 
         Neighbours share one. Extents that overlap do not, so no value sees another's writes.
         """
@@ -112,7 +112,7 @@ def stop_filling(buffer: mmap.mmap) -> None:
 
 
 def _stop_all_filling() -> None:
-    """Nobody could tell when a forked child has stopped."""
+    """Makes a forked child's writable mappings private, as no draft would wait for it."""
     for buffer in list(_filling):
         stop_filling(buffer)
 

@@ -289,7 +289,7 @@ class Session:
         threading.Thread(target=_flush, args=arguments, name="tensord-unpin", daemon=True).start()
 
     def look_after(self) -> None:
-        """The work of the session's own thread."""
+        """Sends pending unpins and reads, and notices a lost server. Its own thread calls it."""
         if self._borrowed and not self._inherit():
             return
         # An idle client must not keep a dead server's memory.
@@ -314,7 +314,7 @@ class Session:
                 index.epoch = self._asked_at
 
     def _send_unpins(self, request: pb.LocalRequest) -> bool:
-        """False if they must wait for the next server. Any other that has gone keeps no pins."""
+        """Sends a request on the session's connection. False: it must wait for the next server."""
         try:
             if self.outlives_server and not self._connection.is_open():
                 self._connection = self._rejoin(pb.Join(session=self.id))[0]
@@ -331,7 +331,7 @@ class Session:
         return open_connection(self.path, instance, join, None)[:2]
 
     def _inherit(self) -> bool:
-        """In a child: moves from the parent's pins to copies of them."""
+        """Moves a forked child from its parent's pins to copies of them."""
         self._settle()
         if (live := list(self._live)) and (self.outlives_server or self._connection.is_open()):
             try:
@@ -362,7 +362,7 @@ class Session:
             self._forking = None
 
     def after_fork_in_child(self) -> None:
-        """Only inherited arrays use this session from here on."""
+        """Reduces a child's copy of the session to keeping its inherited arrays valid."""
         self._settling = threading.RLock()
         self._dead, self._abandoned, self._children, self.gpus = set(), set(), set(), None
         self._tells_reads = False  # They are the parent's.

@@ -52,7 +52,7 @@ class Transport(Protocol):
 
     @property
     def index(self) -> SharedIndex | None:
-        """The server's, if it can be read from here."""
+        """The server's shared index, if this transport can read it."""
 
     def call(
         self, method: str, request: Message, timeout_s: float | None, streamed: Sequence[Payload]
@@ -90,7 +90,7 @@ class Backoff:
 
 
 def connect_timeout(timeout_s: float | None) -> float:
-    """How long a client whose calls have that limit waits for a server's first answer."""
+    """Returns how long to wait for a server's first answer, given the limit for a call."""
     return min(timeout_s or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S)
 
 

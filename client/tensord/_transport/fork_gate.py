@@ -25,7 +25,7 @@ class Displaced(Exception):
 
 @dataclass(slots=True, eq=False)
 class Passage:
-    """One call."""
+    """A gRPC call under way, which a fork must wait for or displace."""
 
     thread: int
     interrupt: Callable[[], object] | None = None

@@ -24,7 +24,7 @@ _FIRST_S = 10.0  # Until the parked call has arrived.
 
 
 class Lease:
-    """It ends with `end`, with its client, or soon after it has been dropped."""
+    """A lease, which ends with `end`, with its client, or soon after it has been dropped."""
 
     def __init__(self, link: Link) -> None:
         self.id = secrets.token_bytes(16)
@@ -49,7 +49,7 @@ class Lease:
         return reply
 
     def end(self, cause: str = "its client was closed") -> None:
-        """It never fails. In a forked child it does nothing, since the lease is the parent's."""
+        """Ends the lease, and never fails. A forked child leaves its parent's lease alone."""
         if self._dropped.detach() and os.getpid() == self._pid:
             Context().run(_end, self._link, self.id, cause)  # A cancelled task must send it too.
 

@@ -36,8 +36,9 @@ def linger(link: Link, wait: Callable[[], None]) -> None:
 def _guard_exit() -> None:
     threading.main_thread().join()
     has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for thread in [] if has_crashed else list(_threads):
-        thread.join()
+    if not has_crashed:
+        for thread in list(_threads):
+            thread.join()
 
 
 def _after_fork_in_child() -> None:

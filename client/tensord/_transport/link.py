@@ -214,7 +214,7 @@ class Link:
                 woken.wait(_RESTART_PAUSE_S)
 
     def _try(self, method: str, action: Callable[[Transport], T]) -> T:
-        """After a lost connection, tries once more, unless that could make a change twice."""
+        """Runs a call, and once more after a lost connection unless it could take effect twice."""
         address = self.options.address
         unknown = (
             "" if RPCS[method].is_retried else f"; whether the {method} took effect is unknown"

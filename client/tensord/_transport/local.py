@@ -44,14 +44,14 @@ class _NoMapping(Exception):
 
 
 class LocalTransport:
-    """Each call in progress has a connection of its own, and all of them join one session."""
+    """The client's end of the local lane: a connection for each call, all in one session."""
 
     name = "local"
 
     def __init__(
         self, path: str, instance: str, token: str | None, timeout_s: float, *, may_copy: bool
     ) -> None:
-        """With `may_copy`, what the system refuses to map is copied."""
+        """Starts a session. With `may_copy`, what the system refuses to map is copied."""
         self._may_copy = may_copy
         self._has_warned = False
         self.path = path
@@ -155,7 +155,7 @@ class LocalTransport:
     def _copies(
         self, region: Region, slot: pb.Slot, payload: Payload
     ) -> Iterable[tuple[Array, Array]]:
-        """Those that are still to be made, to put the payload there."""
+        """Stores a payload in its slot, or returns the copies that will, for threads to make."""
         if not (nbytes := payload.nbytes):
             return ()
         offset = slot.offset

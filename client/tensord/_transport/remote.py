@@ -220,7 +220,7 @@ class GrpcTransport:
 
 
 def _across_a_fork(holding: RenewLeaseRequest) -> RenewLeaseRequest:
-    """What keeps a lease until the call that holds it is made again, with a higher serial."""
+    """Returns a renewal that keeps a lease until its parked call is sent again."""
     holding.serial += 2
     return RenewLeaseRequest(lease=holding.lease, seconds=_FORK_S, serial=holding.serial - 1)
 

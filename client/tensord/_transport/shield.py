@@ -25,7 +25,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 class _Call:
-    """It runs once, however many threads are given it."""
+    """A function and its outcome. It runs once, however many threads are given it."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.function: Callable[[], Any] | None = function
@@ -58,7 +58,7 @@ class _Worker:
         self.is_retiring = False
 
     def start(self) -> None:
-        """On a bare thread, since `Thread.start` is itself unsafe on the main one."""
+        """Starts the worker. Call it on a bare thread: `Thread.start` is unsafe on the main one."""
         try:
             threading.Thread(target=self._serve, name="tensord-call", daemon=True).start()
         except RuntimeError:
@@ -86,7 +86,7 @@ class _Worker:
 
 
 def shielded(function: Callable[[], T]) -> T:
-    """If a signal handler raises, the call is cancelled, and has ended when that comes out here."""
+    """Runs a function where no signal handler can strike. If one raises, the call is ended."""
     if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         return function()
     call, pid = _Call(function), os.getpid()
@@ -116,7 +116,7 @@ def shielded(function: Callable[[], T]) -> T:
 
 
 def _start(function: Callable[..., object], *arguments: object) -> bool:
-    """False if there is no thread to be had, as while the interpreter exits."""
+    """Starts a bare thread. Returns False if it cannot, as while the interpreter exits."""
     try:
         _thread.start_new_thread(function, arguments)
     except RuntimeError:

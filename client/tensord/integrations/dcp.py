@@ -138,7 +138,7 @@ class TensordWriter(_OnPrefix, StorageWriter, staging.BlockingAsyncStager):  # t
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """Each save has a tag of its own, so it never meets what is left of a failed one."""
+        """Gives the save a tag of its own, so it never meets what is left of a failed one."""
         call, save = self._call, secrets.token_hex(8)
         if not call.is_alone:
             terms = [{"writers": len(plans), "rank": rank} for rank in range(len(plans))]
@@ -207,7 +207,7 @@ class TensordReader(_OnPrefix, StorageReader):  # type: ignore[misc]
         self._call = _Call()
 
     def read_metadata(self) -> Any:
-        """It takes no rank, or after a failure a rank would go on without the others."""
+        """Opens a version. It takes no `rank`, or one would go on alone after a failure."""
         (call := self._call).begin(self.prefix)
         call.version = self.store.open(call.prefix, revision=self._wanted)
         return _metadata(call.version)
@@ -226,7 +226,7 @@ class TensordReader(_OnPrefix, StorageReader):  # type: ignore[misc]
         return [dataclasses.replace(plan, storage_data=revisions) for plan in plans]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        """If a publish fell between the ranks, all read the newest version that one has open."""
+        """Fills the plan's targets from the newest version that any rank has open."""
         self.revision = revision = max(plan.storage_data)
         try:
             version = self._catch_up(revision)
@@ -292,7 +292,7 @@ def _value(item: Any, data: Any) -> Any:
 
 
 def _harmless(key: str, stream: io.BytesIO) -> io.BytesIO:
-    """The same value pickled anew, if building it runs no code. The planner would run any."""
+    """Pickles a value anew, and refuses one whose loading would run code in the planner."""
     array, scalar = np.empty(0).__reduce__()[0], np.float32(0).__reduce__()[0]
     kinds = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
     torch.serialization.add_safe_globals([np.ndarray, np.dtype, array, scalar, *kinds])
@@ -322,7 +322,7 @@ def _describe(saved: Any) -> str:
 
 
 def _metadata(version: Version) -> Any:
-    """Each tensor is one chunk, so the planner asks for exactly the boxes that it needs."""
+    """Describes a version with one chunk a tensor, so the planner asks for exact boxes."""
     described: dict[str, Any] = {"bytes": [], "paths": {}}
     for attr in (attr for attr in version.attrs if attr.startswith(DCP_ATTR)):
         packed = base64.b64decode(version.attrs[attr])

@@ -18,7 +18,7 @@ os.register_at_fork(after_in_child=_turns.clear)
 
 
 class Turn:
-    """It ends with its save or with that save's thread. PyTorch tells a writer of no failure."""
+    """A save's place in line. PyTorch reports no failure, so it also ends with its thread."""
 
     def __init__(self) -> None:
         self._prefix: str | None = None
@@ -30,7 +30,7 @@ class Turn:
             _turns.append(self)
 
     def begin(self, prefix: str, *, has_own_thread: bool) -> None:
-        """Nobody waits for a save on its caller's thread, since no later call can overtake it."""
+        """Takes the turn up. A save on its caller's thread cannot be overtaken, so none waits."""
         self._prefix, self._thread = prefix, threading.current_thread()
         if not has_own_thread:
             self._ended.set()

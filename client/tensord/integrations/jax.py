@@ -100,14 +100,14 @@ def _fetch_scalar(version: Version, key: str, like: Any) -> Any:
 
 
 def _weaken(array: Any) -> Any:
-    """Gives it a weak type, or it would widen what it meets. Only an update keeps one."""
+    """Gives an array a weak type, so that it widens nothing. Only an update keeps one."""
     zero = jax.numpy.asarray(np.zeros((), array.dtype).item())
     zeros = jax.lax.broadcast(zero, array.shape, out_sharding=jax.typeof(array).sharding)
     return zeros.at[...].set(array)
 
 
 def _sharding(like: Any) -> Any:
-    """None for an array that is not committed to its device, which `jit` is free to move."""
+    """Returns an array's sharding, or None if it is uncommitted and `jit` may move it."""
     if isinstance(like, jax.Array) and not like.committed:
         return None
     if isinstance(like.sharding, NamedSharding) and isinstance(like.sharding.mesh, AbstractMesh):

@@ -46,7 +46,7 @@ def by_file(tensors: Mapping[str, T]) -> dict[str, dict[str, T]]:
 
 
 def path_in(folder: Path, name: str) -> Path:
-    """Where to write a file that a set names. It makes the subfolders."""
+    """Returns the path for a file that a set names, and makes its subfolders."""
     parts = PurePosixPath(name).parts
     if not parts or name.startswith("/") or ".." in parts:
         raise InvalidArgument(f"the set has the file {name!r:.200}, which is not in its folder")

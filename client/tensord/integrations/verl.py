@@ -44,7 +44,7 @@ class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
         self._store: aio.Store | None = None
 
     def prepare(self) -> dict[str, Any]:
-        """Each update gets an id, since a job that resumes repeats its steps' numbers."""
+        """Gives the update an id, since a job that resumes repeats its steps' numbers."""
         return {"update": secrets.token_hex(8) if self.is_master else ""}
 
     @classmethod
@@ -76,7 +76,7 @@ class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
     async def receive_weights(
         self, global_steps: int | None = None
     ) -> AsyncIterator[tuple[str, Any]]:
-        """It waits for the prepared update, else for that step, else for any new version."""
+        """Yields the prepared update's weights, or else that step's, or else any new version's."""
         store, deadline = await self._connected(), time.monotonic() + self._timeout_s
         wanted = {} if global_steps is None else {_STEP_ATTR: str(global_steps)}
         wanted = {_UPDATE_ATTR: self._update} if self._update else wanted

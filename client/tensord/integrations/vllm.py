@@ -44,7 +44,7 @@ class _Held:
     version: Version
     shapes: list[tuple[list[str], Any]]  # Of each tensor, with the keys that are tied to it.
     opened: ExitStack
-    is_draft: bool
+    is_speculator: bool
     name: str  # vLLM's name for the model, and the prefix that it was configured with.
     configured: str | None
     is_asleep: bool = False  # vLLM has dropped its weights.
@@ -59,7 +59,7 @@ def register() -> None:
 
 
 class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
-    """It replaces only the files. The model fuses, slices and quantizes, and vLLM checks it."""
+    """Reads a set in place of files. The model still fuses, slices and quantizes its weights."""
 
     def __init__(self, load_config: Any) -> None:
         others = dict(load_config.model_loader_extra_config or {})
@@ -81,14 +81,14 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             held.is_asleep = level >= 2
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **more: Any) -> None:
-        """What can be refused is refused here, before vLLM takes the model apart."""
+        """Moves the model to another version. A refusal comes before vLLM takes the model apart."""
         held = _held.get(model)
         if (held and held.is_checkpointed) or self._choose(model_config, model):
             super().reload_model(vllm_config, model_config, model, **more)
             _held[model].is_asleep = _held[model].is_checkpointed = False
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
-        """Those of the model's version. Only a first load or a reload chooses another."""
+        """Yields the weights of the model's version, which only a load or a reload changes."""
         # Before vLLM 0.35, a reload is this call.
         if model not in _held or not hasattr(DefaultModelLoader, "reload_model"):
             self._choose(model_config, model)
@@ -105,7 +105,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         model.tensord_revision = version.revision
 
     def _reopened(self, held: _Held) -> Version:
-        """After a restart of the server or of this process, the version must be opened again."""
+        """Returns the model's version, opened again if the server or this process has restarted."""
         with suppress(TensordError):
             for key in _own_keys(held.version)[:1]:
                 held.version.fetch(key, (slice(0),) * len(held.version.info(key).shape))
@@ -120,7 +120,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         if path := _PATH.fullmatch(name):
             return path[1], int(path[2]) if path[2] else None
         if model_config.runner == "draft":
-            target = next((held for held in _held.values() if not held.is_draft), None)
+            target = next((held for held in _held.values() if not held.is_speculator), None)
             if target and target.name == name:  # Its layers lie in the target's checkpoint.
                 prefix, revision = target.version.prefix, target.version.revision
             elif (
@@ -135,13 +135,13 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         """Opens the version that the model is to have next. False if it must stay as it is."""
         if getattr(model_config, "quantization", None) == "torchao":
             raise InvalidArgument("vLLM unpacks torchao's checkpoints only from files")
-        before, is_draft = _held.get(model), model_config.runner == "draft"
+        before, is_speculator = _held.get(model), model_config.runner == "draft"
         prefix, revision = self._source(model_config, is_first=before is None)
         # A speculator lies on the last stage alone.
-        groups = [get_tp_group()] if is_draft else [get_tp_group(), get_pp_group()]
+        groups = [get_tp_group()] if is_speculator else [get_tp_group(), get_pp_group()]
         with ExitStack() as opened:
             try:
-                engines = _other_engines(prefix) if revision is None and not is_draft else []
+                engines = _other_engines(prefix) if revision is None and not is_speculator else []
                 shapes = before.shapes if before else []
                 version = self._agree(opened, groups + engines, prefix, revision, shapes)
             except TensordError:
@@ -154,7 +154,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             names = (
                 (before.name, before.configured) if before else (model_config.model, self._prefix)
             )
-            _held[model] = _Held(version, _shapes(version), opened.pop_all(), is_draft, *names)
+            _held[model] = _Held(version, _shapes(version), opened.pop_all(), is_speculator, *names)
         if before:
             before.opened.close()
         _watch_checkpoints()
@@ -163,7 +163,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
     def _agree(
         self, opened: ExitStack, groups: list[Any], prefix: str, revision: int | None, shapes: Any
     ) -> Version:
-        """Each worker opens the version alone, until all have the same. If one fails, all do."""
+        """Opens a version in each worker until all have the same. If one fails, all do."""
         outcomes = list[Any]()
         store: Store | None = None
         for _ in range(_ROUNDS):
@@ -242,7 +242,7 @@ def _check_complete(version: Version, shapes: list[tuple[list[str], Any]]) -> No
 
 
 def _own_keys(version: Version) -> list[str]:
-    """Those of the checkpoint, without an adapter's or a further module's."""
+    """Returns the checkpoint's keys, without an adapter's or a further module's."""
     return list(by_file(dict.fromkeys(version))[""])
 
 

@@ -3,8 +3,10 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -28,13 +30,14 @@ from tensord_server.cli.output import complain
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(serve.serve)
 app.command()(free.free)
-for _command in (
-    *(names.ls, names.stat, names.rm),
-    *(transfer.load, transfer.save, versions.history, versions.rollback),
-    *(places.stats, places.pins, places.map_, places.release, places.compact),
-    *(places.set_capacity, spaces.du, spaces.spaces, spaces.set_space, spaces.remove_space),
-    *(spaces.touch, top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica),
-):
+_CLIENT_COMMANDS: list[list[Callable[..., None]]] = [
+    [names.ls, names.stat, names.rm],
+    [transfer.load, transfer.save, versions.history, versions.rollback],
+    [places.stats, places.pins, places.map_, places.release, places.compact, places.set_capacity],
+    [spaces.du, spaces.spaces, spaces.set_space, spaces.remove_space, spaces.touch],
+    [top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica],
+]
+for _command in chain.from_iterable(_CLIENT_COMMANDS):
     app.command(_command.__name__.rstrip("_").replace("_", "-"))(client_command(_command))
 
 

@@ -24,7 +24,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def columns(rows: Iterable[Sequence[str]], *, right: Collection[int] = ()) -> Iterator[str]:
-    """One line a row, never wrapped or cut, so that grep finds whole names."""
+    """Lays out a table with one line a row, never wrapped or cut, so that grep finds names."""
     table = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     for row in table:

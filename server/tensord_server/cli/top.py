@@ -85,7 +85,7 @@ def top(
 
 
 def _watch(store: Store, console: "Console", frame: _Frame, interval_s: float) -> None:
-    """While the server is away the last frame stays, dimmed, under the reason."""
+    """Redraws until Ctrl-C. While the server is away, the last frame stays, dimmed."""
     from rich.text import Text
 
     trouble = ""

@@ -24,8 +24,8 @@ from typing import NamedTuple
 from tensord.errors import OutOfMemory
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.blocks import Block, Blocks
+from tensord_server.memory.observer import NO_OBSERVER
 from tensord_server.memory.ranges import Range, Ranges
-from tensord_server.memory.witness import NO_WITNESS
 
 OVERSHOOT_PAGES = 2  # How far past the capacity a slide may go.
 _COMMIT_RETRY_S = 0.1
@@ -47,7 +47,7 @@ class Usage(NamedTuple):
 
 
 class _Site(NamedTuple):
-    """Where a block can go once the pages from `cold_start` to `cold_end` are committed."""
+    """A position for a block, once the pages from `cold_start` to `cold_end` are committed."""
 
     cold_bytes: int
     start: int
@@ -66,7 +66,7 @@ class Allocator:
         self.reserved_bytes = self.peak_reserved_bytes = 0
         self.pinned_bytes = 0  # The `Ledger` keeps it.
         self.last_freed: dict[int, float] | None = None  # By page, if `release_idle` is in use.
-        self.witness = NO_WITNESS
+        self.observer = NO_OBSERVER
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._lent_bytes = 0
@@ -106,7 +106,7 @@ class Allocator:
             return self._register(site.start, size)
 
     def adopt(self, extents: Sequence[Range]) -> list[Block]:
-        """For a new allocator: blocks that the backing has already, in order. All else is freed."""
+        """Makes a new allocator's blocks of the backing's sorted extents, and frees all else."""
         page, gaps, reached = self.page_bytes, [], 0
         for start, end in (*extents, (self.backing.span_bytes,) * 2):
             if start > reached:
@@ -163,7 +163,7 @@ class Allocator:
         self._repaid.append(nbytes)
 
     def set_capacity(self, capacity_bytes: int) -> None:
-        """In whole pages. What it loses must have been lent."""
+        """Sets the capacity, in whole pages. Before it shrinks, the difference must be lent."""
         with self._lock:
             self._lent_bytes -= max(0, self.capacity_bytes - capacity_bytes)
             self.capacity_bytes = capacity_bytes
@@ -175,7 +175,7 @@ class Allocator:
             return self._lent()
 
     def block_shortfall(self, nbytes: int) -> int:
-        """How many reserved bytes must go before `allocate` can succeed."""
+        """Returns how many reserved bytes must go before `allocate` can succeed."""
         size = self.aligned(nbytes)
         with self._lock:
             if self._warm.best_fit(size) is not None:
@@ -185,7 +185,7 @@ class Allocator:
             return self._excess(site.cold_bytes) if site else self.capacity_bytes
 
     def loan_shortfall(self, nbytes: int) -> int:
-        """How many reserved bytes must go before `lend` can succeed."""
+        """Returns how many reserved bytes must go before `lend` can succeed."""
         with self._lock:
             return self._excess(nbytes)
 
@@ -245,7 +245,7 @@ class Allocator:
         self.backing.copy(target, source, size)
         with self._lock:
             block.offset = target
-        self.witness.moved(self, block.holder)
+        self.observer.moved(self, block.holder)
         with self._lock:
             self._warm.add(source, source + size)
         return True
@@ -274,7 +274,7 @@ class Allocator:
             self.free(*(block for block in blocks if not block.pins))
         for block in blocks:  # No collector sees these cycles.
             block.holder = None
-        self.witness = NO_WITNESS  # It leads to the catalog, and so back to the blocks that last.
+        self.observer = NO_OBSERVER  # It leads to the catalog, and so back to the blocks that last.
         self._blocks.close()
         self.release()
         self.backing.close()
@@ -413,16 +413,16 @@ class Allocator:
                     raise OutOfMemory(
                         f"{self.place} could not be compacted, and no tensor is lost: {error}"
                     ) from error
-            self.witness.slide(block, target, done, end - start)
+            self.observer.slide(block, target, done, end - start)
         with self._lock:
             block.offset = target
-        self.witness.moved(self, block.holder)
+        self.observer.moved(self, block.holder)
         self._hand_back(target + size, source + size, committed)
         return True
 
     def _give_up(self, block: Block, holder: object, start: int, committed: set[int]) -> None:
         """Frees a block whose holder has been rescued, and the addresses from `start` up to it."""
-        self.witness.moved(self, holder)
+        self.observer.moved(self, holder)
         with self._lock:
             self._blocks.remove(block)
             self.allocated_bytes -= block.size

@@ -19,11 +19,11 @@ ADDRESS_FACTOR = 64
 
 
 class NeedsHost(Exception):
-    """This work cannot be done on a GPU's memory. `ops.gpus` then does it on the host."""
+    """Raised for work that a GPU's memory does not allow. `ops.gpus` then does it on the host."""
 
 
 class Backing(ABC):
-    """One reserved address range. Threads call it at once, but never for the same bytes.
+    """A reserved address range. Threads call it at once, but never for the same bytes.
 
     The methods that have a body are right for any memory that the CPU can address. Bytes have
     arrived when a method returns.
@@ -75,7 +75,7 @@ class Backing(ABC):
         return self.view(offset, nbytes)
 
     def new_window(self, offset: int, nbytes: int) -> AbstractContextManager[Array]:
-        """One such array to fill, whose bytes land when the block ends."""
+        """Gives a flat uint8 host array to fill, whose bytes land when the `with` block ends."""
         return nullcontext(self.view(offset, nbytes))
 
     def fill(self, offset: int, nbytes: int, arrays: Iterable[Array]) -> None:
@@ -94,7 +94,7 @@ class Backing(ABC):
         target.view(offset, nbytes)[:] = self.view(start, nbytes)
 
     def pinned_pieces(self, offset: int, nbytes: int) -> Iterable[tuple[int, int, int]] | None:
-        """If a GPU can copy these bytes directly: each piece's address, distance and length."""
+        """Returns each piece's address, distance and length, if a GPU can copy them directly."""
         return None
 
     def array(self, offset: int, nbytes: int, view: View, dtype: DType, *, bits: bool) -> Array:

@@ -9,7 +9,7 @@ from tensord_server.memory.allocator import Allocator
 
 
 class Cache:
-    """Its values last until it dies or is dropped. No block is moved to make room for them."""
+    """Values on the heap, until the cache dies or is dropped. No block moves to make room."""
 
     def __init__(self, allocator: Allocator) -> None:
         self.is_dropped = False
@@ -27,7 +27,7 @@ class Cache:
         return self._values.get(key, (None,))[0]
 
     def put(self, key: Hashable, value: Any, nbytes: int) -> bool:
-        """False if there is no room."""
+        """Keeps a value. Returns False if there is no room."""
         allocator = self._allocator
         self.remove(key)
         while not allocator.lend(nbytes):
@@ -54,7 +54,7 @@ class Cache:
 
 
 class Caches:
-    """Those of one place."""
+    """The caches of one place."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
@@ -67,7 +67,7 @@ class Caches:
         return cache
 
     def drop_one(self) -> bool:
-        """False if none has anything."""
+        """Empties one cache. Returns False if all are empty."""
         with self._lock:
             caches = list(self._caches)
         return any(cache.drop() for cache in caches if len(cache))

@@ -22,7 +22,7 @@ SMALL_BYTES = 1 << 20  # A room would waste more than this, and a copy takes no 
 
 
 def lacks_room(holder: Holder, nbytes: int) -> bool:
-    """Whether `make_way` has work to do that later appends will be spared."""
+    """Says whether `make_way` has work to do that later appends will be spared."""
     is_large = nbytes >= SMALL_BYTES or bool(holder.mappings)
     return (
         is_large and not holder.is_spilled and holder.block.allocator.reach(holder.block) < nbytes
@@ -31,7 +31,7 @@ def lacks_room(holder: Holder, nbytes: int) -> bool:
 
 @contextmanager
 def growing(scope: Scope, holder: Holder, nbytes: int) -> Iterator[Callable[[], None]]:
-    """In its block, a holder that the scope has alone has memory up to `nbytes`, to be written.
+    """Gives a holder that the scope has alone memory up to `nbytes`, for a `with` block.
 
     It gives the step that makes those bytes the holder's, which cannot fail.
     """
@@ -60,7 +60,7 @@ def growing(scope: Scope, holder: Holder, nbytes: int) -> Iterator[Callable[[], 
 
 
 def is_tight(place: Place, tables: int) -> bool:
-    """Whether the pages that so many claimed tables leave partly empty may be all that is free."""
+    """Says whether so many claimed tables' partly empty pages may be all that is free."""
     pages = 2 * tables + MIGRATION_PAGES
     return tables > 1 and place.free_bytes < pages * place.allocator.page_bytes
 
@@ -102,7 +102,7 @@ def make_way(scope: Scope, holder: Holder, nbytes: int, movable: Collection[Hold
 
 
 def _place_of(pool: Pool, holder: Holder) -> Place:
-    """Where it lies, unless it has been rescued to the heap."""
+    """Returns the place in which a holder lies, unless it has been rescued to the heap."""
     return pool.places.get(holder.block.allocator.place) or pool.place(holder.place)
 
 

@@ -17,7 +17,7 @@ _EMPTY: dict[int, Any] = {}
 
 
 class HolderMap(MutableMapping[Holder, T]):
-    """Its values must be in no cycle. Holders that were made together are iterated together."""
+    """A dict by holder, whose values must be in no cycle. Neighbours are iterated together."""
 
     def __init__(self) -> None:
         # Python does not track a dict of integers and untracked tuples.

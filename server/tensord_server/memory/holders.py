@@ -23,8 +23,8 @@ from tensord.errors import OutOfMemory
 from tensord.results import PinInfo
 from tensord_server.memory.accounts import Accounts
 from tensord_server.memory.blocks import Block
+from tensord_server.memory.observer import NO_OBSERVER
 from tensord_server.memory.views import View
-from tensord_server.memory.witness import NO_WITNESS
 from tensord_server.untracked import untrack
 
 _ALONE = -1  # As a count of readers.
@@ -184,7 +184,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.accounts = Accounts()
-        self.witness = NO_WITNESS
+        self.observer = NO_OBSERVER
         self.free_slots: list[int] = []  # Those of holders that have died.
         self.watched: dict[Holder, Any] = {}  # It is the watcher's.
         self.watcher: Watcher
@@ -301,7 +301,7 @@ class Ledger:
             first.block, second.block = second.block, first.block
             first.nbytes, second.nbytes = second.nbytes, first.nbytes
             first.block.holder, second.block.holder = first, second
-        self.witness.swapped(first)
+        self.observer.swapped(first)
 
     def grow(self, holder: Holder, nbytes: int) -> None:
         """Lengthens a holder that the caller has alone, over its block's committed room."""
@@ -342,7 +342,7 @@ class Ledger:
 
     def unpin(self, pins: Iterable[Pin]) -> None:
         for some in _slices(pins):
-            self.witness.unpinning(some)
+            self.observer.unpinning(some)
             with self._lock:
                 for pin in some:
                     self._unpin(pin)

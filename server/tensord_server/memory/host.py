@@ -74,7 +74,7 @@ class HostBacking(Backing):
         del self._bytes  # The range is unmapped with its last view.
 
     def offset_of(self, array: Array) -> int | None:
-        """Where an array's first element lies in the range, if it does."""
+        """Returns the offset of an array's first element, or None if it lies elsewhere."""
         offset: int = array.__array_interface__["data"][0] - self._address
         return offset if 0 <= offset < self.span_bytes else None
 

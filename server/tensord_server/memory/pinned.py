@@ -40,7 +40,7 @@ class PinnedBacking(SharedBacking):
         super().close()
 
     def pinned_pieces(self, offset: int, nbytes: int) -> Iterator[tuple[int, int, int]]:
-        """No copy may span two pages, since each is registered by itself."""
+        """Cuts the bytes at each page's end, since each page is registered by itself."""
         for page in self._pages(offset, nbytes):
             start, end = max(page, offset), min(page + self.page_bytes, offset + nbytes)
             yield self._address + start, start - offset, end - start

@@ -77,7 +77,7 @@ class GrowingAllocator(Allocator):
         return max(0, self._page_up(block.offset + size) - room.committed) if room else 0
 
     def commit_room(self, block: Block, size: int) -> bool:
-        """False if the capacity has no room as things lie."""
+        """Commits a block's room up to a size. Returns False if the capacity does not allow it."""
         room, lack = self._rooms[block], self.room_lack(block, size)
         with self._lock:
             if self._excess(lack):
@@ -110,7 +110,7 @@ class GrowingAllocator(Allocator):
                 self._cold.add(room.committed, room.end)
 
     def rooms(self) -> dict[Block, Block]:
-        """For each block that has one, its room in the form of a block with no holder."""
+        """Returns each growing block's room, in the form of a block with no holder."""
         with self._lock:
             ends = ((block, block.offset + block.size, r.end) for block, r in self._rooms.items())
             return {block: Block(self, start, end - start) for block, start, end in ends}
@@ -136,15 +136,15 @@ class GrowingAllocator(Allocator):
                         f"a table could not be moved, and no tensor is lost: {error}"
                     ) from error
                 spare, room.committed = spare + step, room.committed + step
-            self.witness.slide(block, target, done, min(step, size - done), is_far=True)
+            self.observer.slide(block, target, done, min(step, size - done), is_far=True)
         with self._lock:
             block.offset, self._rooms[block] = target, self._rooms.pop(site)
-        self.witness.moved(self, holder)
+        self.observer.moved(self, holder)
         self._hand_back(source, source + size, committed)
 
     def free(self, *blocks: Block) -> None:
-        for block in blocks if self._rooms else ():
-            if block in self._rooms:
+        if self._rooms:
+            for block in filter(self._rooms.__contains__, blocks):
                 self.drop_room(block)
         super().free(*blocks)
 

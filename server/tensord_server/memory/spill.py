@@ -35,8 +35,10 @@ class Spill:
             if block.allocator is place.allocator and total + block.size <= disk.free_bytes:
                 victims.append(block)
                 total += block.size
+        if total < needed_bytes:
+            return False
         before = place.spilled_bytes
-        for block in victims if total >= needed_bytes else ():
+        for block in victims:
             if held := self._ledger.claim_to_move(block):
                 try:
                     self._move(held, disk)

@@ -71,7 +71,7 @@ def zero(block: Block, at: int, nbytes: int) -> None:
 
 
 def are_equal(first: Holder, second: Holder) -> bool:
-    """Whether two claimed holders have the same bytes."""
+    """Says whether two claimed holders have the same bytes."""
     if first.nbytes != second.nbytes:
         return False
     for start in range(0, first.nbytes, _COMPARED_BYTES):

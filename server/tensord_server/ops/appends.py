@@ -64,7 +64,7 @@ def check_rows(name: str, x: Tensor | Blank, rows: Tensor | Incoming) -> None:
 
 
 def added_bytes(x: Tensor, rows: Incoming) -> int:
-    """By about how much its holder would grow in place. 0 if it would not."""
+    """Estimates by how much an append would grow the holder in place. 0: it would not."""
     if isinstance(x, StringTensor):
         return rows.nbytes if x.size < x.slots else 0
     return rows.nbytes // rows.dtype.itemsize * x.dtype.itemsize if _ends_its_holder(x) else 0
@@ -93,9 +93,10 @@ def _cast(work: Workspace, rows: Tensor, x: Tensor) -> Tensor:
         return rows
     if rows.place != work.place:
         rows = carry(work.scope, rows, work.place)
-    for extreme in ("min", "max") if x.dtype.kind in "iu" and rows.size else ():
-        found = gpus.run(work, operation.find(extreme), [rows])
-        check_fits(int(np.frombuffer(found.payload_bytes(), rows.dtype.numpy)[0]), x.dtype)
+    if x.dtype.kind in "iu" and rows.size:
+        for extreme in ("min", "max"):
+            found = gpus.run(work, operation.find(extreme), [rows])
+            check_fits(int(np.frombuffer(found.payload_bytes(), rows.dtype.numpy)[0]), x.dtype)
     cast: Tensor = gpus.run(work, operation.find("astype"), [rows, x.dtype.name])
     return cast
 
@@ -117,7 +118,7 @@ def _dense(work: Workspace, stack: ExitStack, x: Tensor, rows: Tensor, may_grow:
 def _strings(
     work: Workspace, stack: ExitStack, x: StringTensor, rows: StringTensor, may_grow: bool
 ) -> Longer:
-    """One slot always stays unused, so that such a tensor is never taken for a plain payload."""
+    """Appends strings. One slot stays unused, so the holder never passes for a plain payload."""
     if not x.is_row_major or x.geometry.offset:
         x, may_grow = gpus.run(work, operation.find("copy"), [x]), False
     end, length, grow = x.offset_at(x.size), rows.nbytes - rows.text_start, None

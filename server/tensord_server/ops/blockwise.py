@@ -41,7 +41,7 @@ class Cut:
 
 @dataclass(slots=True, eq=False)
 class Deferred(DenseTensor):
-    """It has a tensor's meta, and no holder."""
+    """A result that is only a recipe so far: it has a tensor's meta, and no holder."""
 
     home: str = ""
     operation: Operation | None = None
@@ -52,7 +52,7 @@ class Deferred(DenseTensor):
         return self.home
 
     def steps(self) -> list["Deferred"]:
-        """Those that it rests on, each after its own, and then itself."""
+        """Lists the recipes that this one needs, each after its own inputs, and then itself."""
         done: dict[Deferred, None] = {}
         pending = [self]
         while pending:

@@ -18,7 +18,7 @@ _Total = Sequence[DenseTensor]
 
 
 def fold(work: Workspace, name: str, arguments: list[Any]) -> Any:
-    """For a reduction whose axes include the first. None if it needs the whole value."""
+    """Reduces a recipe along axes that include the first. None: it needs the whole value."""
     x: Deferred = arguments[0]
     axes = axes_of(name, arguments)
     if name == "topk":

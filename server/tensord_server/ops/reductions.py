@@ -133,7 +133,7 @@ def argmax(
 
 
 def _first_max(work: Workspace, rows: Array) -> Array:
-    """Each row's argmax. Of several NaNs, NumPy takes the first and CuPy takes any."""
+    """Returns each row's argmax. Of several NaNs it takes the first, where CuPy takes any."""
     found: Array = rows.argmax(1)
     if work.device is not None and rows.dtype.kind == "f":
         nan = work.xp.isnan(rows)
@@ -183,7 +183,7 @@ def topk(
 
 
 def _select(xp: Any, keys: Array, k: int, largest: bool) -> Array:
-    """For each row, the positions of its k best, in rising order."""
+    """Returns the positions of each row's k best, in rising order."""
     rank = keys.shape[1] - k if largest else k - 1
     # Only CuPy's sort, not its partition, is sure to put NaN last.
     cut = (np.partition(keys, rank) if xp is np else xp.sort(keys))[:, rank, None]
@@ -228,7 +228,7 @@ def matmul(work: Workspace, left: DenseTensor, right: DenseTensor) -> DenseTenso
 
 
 def _multiply(work: Workspace, left: Array, right: Array, out: Array) -> None:
-    """In tiles of the result. Each element is still one whole dot product."""
+    """Multiplies matrices in tiles of the result. Each element is one whole dot product."""
     matmul = work.xp.matmul if work.device is None else work.device.matmul
     speed = _BLAS_SPEED if out.dtype.kind in "fc" else _MATMUL_SPEED
     most = work.step_size(speed) // max(1, left.shape[-1])

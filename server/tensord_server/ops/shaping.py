@@ -156,8 +156,9 @@ def concat(work: Workspace, tensors: list[Tensor], axis: int = 0) -> Tensor:
         parts = [np.arange(starts[i], starts[i + 1]).reshape(x.shape) for i, x in enumerate(texts)]
         return work.take_strings(joined.table(), np.concatenate(parts, axis), first.dtype)
     given = dict.fromkeys(x.dtype.numpy for x in tensors if not x.dtype.is_string)
-    for x in tensors if len(given) > 1 else ():
-        check_numbers(x.dtype)
+    if len(given) > 1:
+        for x in tensors:
+            check_numbers(x.dtype)
     out = work.empty(shape, dtypes.from_numpy(np.result_type(*given)))
     for x, part in zip(tensors, geometry.split(out.geometry, axis, lengths), strict=True):
         if isinstance(x, DenseTensor):
@@ -198,7 +199,7 @@ def sequences(work: Workspace, x: DenseTensor, ids: DenseTensor) -> Tensor:
 
 @operation("pick")
 def pick(work: Workspace, results: tuple, position: int) -> Tensor:  # type: ignore[type-arg]
-    """One result of an operation that has several."""
+    """Chooses one result of an operation that has several."""
     result: Tensor = results[position]
     return result
 

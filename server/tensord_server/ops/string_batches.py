@@ -19,7 +19,7 @@ _BATCH_STRINGS = 16 << 10
 
 
 def offsets_of(array: pa.Array) -> Array:
-    """Where its strings begin and end in its buffer. The first need not be 0."""
+    """Returns the offsets of an array's strings in its buffer. The first need not be 0."""
     if not len(array):
         return np.zeros(1, np.int64)
     return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
@@ -48,7 +48,7 @@ def batches(ends: Array, origin: int = 0) -> Iterator[slice]:
 
 
 def take(array: pa.Array, positions: Array) -> pa.Array:
-    """One batch. A single string, which may be long, is not copied."""
+    """Takes one batch of strings. A single string, which may be long, is not copied."""
     if len(positions) == 1:
         return array.slice(int(positions[0]), 1)
     return pc.take(array, positions, boundscheck=False)

@@ -55,7 +55,7 @@ def strip(work: Workspace, x: StringTensor) -> Tensor:
 
 @operation("lengths")
 def lengths(work: Workspace, x: StringTensor) -> DenseTensor:
-    """In code points for strings, and in bytes for bytes."""
+    """Gives each element's length: in code points for strings, and in bytes for bytes."""
     source = work.strings_of(x)
     out = work.empty(x.shape, dtypes.INT64)
     work.heap(out.nbytes)

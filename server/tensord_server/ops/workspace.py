@@ -37,7 +37,7 @@ class Workspace:
         self.xp: Any = np if self.device is None else self.device.cupy
 
     def need_host(self, when: bool = True) -> None:
-        """On a GPU, has the operation start again by way of the host."""
+        """Restarts the operation on copies in host memory, if it is running on a GPU."""
         if when and self.device is not None:
             raise NeedsHost
 
@@ -46,7 +46,7 @@ class Workspace:
         return int(steps.STEP_ELEMENTS * factor * (1 if self.device is None else _DEVICE_SPEEDUP))
 
     def block_elements(self) -> int:
-        """How much of a large operand to convert at a time. A GPU needs more to be busy."""
+        """Returns how many elements to convert at a time. A GPU needs more to be busy."""
         if self.device is None:
             return _BLOCK_ELEMENTS
         share = self.scope.pool.place(self.place).allocator.capacity_bytes >> 12

@@ -135,7 +135,7 @@ def _add_aside(
 
 
 def _last_of_each(work: Workspace, rows: Array, source: Array) -> tuple[Array, Array]:
-    """Of the values for one row NumPy leaves the last, but a GPU leaves any: keep only that."""
+    """Keeps only the last value for each row, as NumPy does. A GPU would leave any."""
     work.heap(4 * rows.nbytes)
     distinct, from_end = np.unique(rows.reshape(-1)[::-1], return_index=True)
     if len(distinct) == rows.size:

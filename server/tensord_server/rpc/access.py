@@ -25,12 +25,12 @@ class ServerTls:
     client_ca: str | os.PathLike[str] | None = None
 
     def for_peers(self, ca: str | os.PathLike[str] | None) -> Tls:
-        """How this server calls others that are set up as it is."""
+        """Returns the TLS settings for calling other servers that are set up as this one is."""
         read_pem(ca)
         return Tls(ca or self.client_ca, *((self.cert, self.key) if self.client_ca else ()))
 
     def context(self) -> ssl.SSLContext:
-        """For a server socket. Raises InvalidArgument if the files do not make one."""
+        """Makes the context for a server socket, or raises InvalidArgument for bad files."""
         for path in (self.cert, self.key, self.client_ca):
             read_pem(path)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -52,7 +52,7 @@ _ALL = ("",)
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    """What a token may do, and under which prefixes. None of those covers another."""
+    """A token's role, and the prefixes that it may read and write. None covers another."""
 
     role: Role
     readable: tuple[str, ...] = _ALL
@@ -90,7 +90,7 @@ _ANYBODY = Grant(Role.admin)
 
 
 class Access:
-    """With no tokens at all, every caller is an admin, and `owners` says who may call."""
+    """The server's tokens. With none, every caller whom `owners` admits is an admin."""
 
     def __init__(self, tokens: Mapping[str, str | Iterable[str]], insecure: bool = False) -> None:
         """A token may be followed by its limits, as in a token file."""
@@ -121,7 +121,7 @@ class Access:
         return not self._grants
 
     def peer_token(self) -> str | None:
-        """What this server shows to the others of its cluster, which have the same tokens."""
+        """Returns the token that this server shows to the others, which have the same tokens."""
         token = self._firsts.get(Role.write) or self._firsts.get(Role.admin)
         if token is None and not self.is_open:
             raise InvalidArgument(
@@ -151,7 +151,7 @@ class Access:
 
     @property
     def is_for_owner(self) -> bool:
-        """Whether the ports serve only the server's own user and root."""
+        """True if the ports serve only the server's own user and root."""
         return self.is_open and not self._insecure
 
     def check_exposure(self, listen: str) -> None:

@@ -19,7 +19,7 @@ _CHECK = f"/{health.SERVICE_NAME}/Check"
 
 
 class AuthInterceptor(grpc.ServerInterceptor):
-    """All that such a caller may do is a health check, and only so many are open at once."""
+    """Lets a caller with no token make only health checks, and only so many at once."""
 
     def __init__(self, service: Service, servicer: Any) -> None:
         self._service = service

@@ -26,7 +26,7 @@ class Caller(Protocol):
 
     @property
     def owner(self) -> Owner:
-        """Who pins are for."""
+        """The process that this call's pins belong to."""
 
     def receive(self, targets: Sequence[Target]) -> None:
         """Has the caller fill the targets, and makes sure that it has no more to send."""
@@ -35,7 +35,7 @@ class Caller(Protocol):
         """Has a lease last as long as the caller does, if this lane can tell."""
 
     def is_there(self) -> bool:
-        """Whether the caller still waits for the reply."""
+        """Says whether the caller still waits for the reply."""
 
 
 # It returns a message, or `Readings` for its shell to send as a download.

@@ -78,8 +78,9 @@ def _pack(dtype: DType, shape: Shape, elements: Sequence[Any]) -> bytes:
         _, array = strings.from_objects(elements[:], dtype)
         return b"".join(part.tobytes() for part in strings.to_payload(array))
     listed = elements[:]
-    for extreme in (min, max) if dtype.kind in "iup" else ():
-        dtypes.check_fits(extreme(listed, default=0), dtypes.from_numpy(list_dtype(dtype)))
+    if dtype.kind in "iup":
+        for extreme in (min, max):
+            dtypes.check_fits(extreme(listed, default=0), dtypes.from_numpy(list_dtype(dtype)))
     with np.errstate(all="ignore"):
         return np.array(listed, list_dtype(dtype)).tobytes()
 
@@ -201,7 +202,7 @@ def stat_names(request: tensor_service_pb2.StatRequest) -> Sequence[str]:
 
 
 def program(message: expression_pb2.Expression, *, streamed: bool = False) -> Program:
-    """With `streamed`, arrays may announce their payloads."""
+    """Decodes an expression. With `streamed`, its arrays may announce their payloads."""
     if len(message.operations) > MAX_OPERATIONS:
         raise InvalidArgument(
             f"an expression of {len(message.operations)} operations is over the limit of "

@@ -35,7 +35,7 @@ class Ticket:
         self._connection: Connection | None = None
 
     def abort(self) -> None:
-        """For the end of the call. A reader that has left can look like one that is only slow."""
+        """Cuts the transfer when its call ends, since a reader that has left only looks slow."""
         if self._connection is not None and not self.completed:
             self._connection.interrupt()
 

@@ -26,7 +26,7 @@ class _Check:
         self.read(and_read)
 
     def survey(self, prefix: str) -> None:
-        """For a listing, whose handler keeps to `Grant.roots`."""
+        """Checks the prefix of a listing, whose handler keeps to `Grant.roots`."""
         self._each([prefix], lambda name: bool(self._grant.roots(name.removesuffix("/"))), "read")
 
     def lease(self, id: bytes) -> None:

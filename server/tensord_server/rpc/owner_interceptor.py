@@ -17,7 +17,7 @@ _FORMS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 
 class OwnerInterceptor(grpc.ServerInterceptor):
-    """Where the Unix socket was opened to other users, they may ask where that is."""
+    """Admits only the server's user and root. Others may ask where a shared socket is."""
 
     def __init__(self, *, shares_socket: bool) -> None:
         self._shares_socket = shares_socket

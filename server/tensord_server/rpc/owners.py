@@ -30,7 +30,7 @@ _ESTABLISHED, _FIN_WAIT1, _FIN_WAIT2 = 1, 4, 5
 
 
 def is_own(connection: socket.socket) -> bool:
-    """Whether an accepted connection comes from this process's user, or from root."""
+    """Says whether an accepted connection comes from this process's user, or from root."""
     try:
         return is_own_peer(connection.getpeername()[:2], [connection.getsockname()[:2]])
     except OSError:
@@ -38,7 +38,7 @@ def is_own(connection: socket.socket) -> bool:
 
 
 def is_own_peer(peer: End, listeners: Iterable[End]) -> bool:
-    """The same, for a peer that is connected to one of these addresses."""
+    """Says whether a peer of one of these addresses is this process's user, or root."""
     theirs, uids = _packed(peer[0]), set()
     for host, port in listeners:
         if len(ours := _packed(host)) == len(theirs):
@@ -59,11 +59,9 @@ def _packed(host: str) -> bytes:
 def _ask_netlink(source: bytes, sport: int, target: bytes, port: int) -> tuple[int, ...] | None:
     """The state, the uid and the inode. None also where a sandbox has no such interface."""
     family = socket.AF_INET if len(source) == 4 else socket.AF_INET6
-    request = _REQUEST.pack(
-        *(_REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0),
-        *(family, socket.IPPROTO_TCP, _ANY),
-        *(struct.pack("!HH", sport, port), source, target, 0, _ANY, _ANY),
-    )
+    header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0
+    socket_id = struct.pack("!HH", sport, port), source, target, 0, _ANY, _ANY
+    request = _REQUEST.pack(*header, family, socket.IPPROTO_TCP, _ANY, *socket_id)
     with (
         suppress(OSError, struct.error),
         socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel,
@@ -76,7 +74,7 @@ def _ask_netlink(source: bytes, sport: int, target: bytes, port: int) -> tuple[i
 
 
 def _read_proc(source: bytes, sport: int, target: bytes, port: int) -> tuple[int, ...]:
-    """The same from the table of all sockets, which is slower."""
+    """Looks a socket up as `_ask_netlink` does, but in /proc, which is slower."""
 
     def spelled(address: bytes, port: int) -> str:
         words = (address[at : at + 4] for at in range(0, len(address), 4))

@@ -46,6 +46,6 @@ def _merge(message: Any, data: bytes, start: int, end: int) -> None:
 
 
 def _is_header(message: Any, number: int) -> bool:
-    """Whether that field of an upload's message has the request."""
+    """Says whether that field of an upload's message has the request."""
     header = message.DESCRIPTOR.fields_by_name.get("header")
     return header is not None and header.number == number

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class RefusalLog:
-    """It writes one line a second at most for each reason, and counts the refusals in between."""
+    """Logs one line a second at most for each reason, and counts the refusals in between."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -59,8 +59,8 @@ def feed(store: Store, request: pb.FeedRequest, caller: Caller) -> TensorInfo:
 
 
 def feed_many(store: Store, request: pb.FeedManyRequest, caller: Caller) -> pb.PublishResponse:
-    terms = request.place, optional(request, "ttl_seconds")
-    revision = batches.feed_many(store, decode.columns(request), caller.receive, *terms)
+    columns, ttl_s = decode.columns(request), optional(request, "ttl_seconds")
+    revision = batches.feed_many(store, columns, caller.receive, request.place, ttl_s)
     return pb.PublishResponse(revision=revision)
 
 

@@ -21,7 +21,7 @@ class Box(NamedTuple):
         return f"[{', '.join(f'{at}:{at + n}' for at, n in zip(*self, strict=True))}]"
 
     def within(self, whole: Shape, itemsize: int) -> Geometry:
-        """Where its elements lie in a row-major tensor."""
+        """Returns where the box's elements lie in a row-major tensor."""
         strides = row_major(whole, itemsize).strides
         return Geometry(self.shape, strides, sum(map(int.__mul__, self.start, strides)))
 

@@ -19,7 +19,7 @@ def copy_holder(scope: Scope, holder: Holder, place: str) -> Holder:
 
 
 def carry(scope: Scope, x: T, place: str) -> T:
-    """The same value on a new holder: of a dense tensor its elements, of strings all the holder."""
+    """Copies a tensor to a new holder: a dense one's elements, or all of a string holder."""
     if not isinstance(x, DenseTensor):
         return replace(x, holder=copy_holder(scope, x.holder, place))
     holder, block = scope.allocate(place, x.nbytes), x.holder.block

@@ -135,7 +135,7 @@ def infer_shape(old: Shape, dims: Sequence[int], itemsize: int) -> Shape:
 
 
 def reshape(view: Geometry, shape: Shape, itemsize: int) -> Geometry | None:
-    """The same elements in row-major order under another shape, or None if that takes a copy."""
+    """Returns the view with another shape, or None if that takes a copy."""
     if is_row_major(view, itemsize):
         return row_major(shape, itemsize, view.offset)
     # Fuse the old axes into evenly spaced runs. No new axis may straddle two of them.
@@ -158,7 +158,7 @@ def reshape(view: Geometry, shape: Shape, itemsize: int) -> Geometry | None:
 
 
 def reinterpret(view: Geometry, old_itemsize: int, itemsize: int) -> Geometry:
-    """The same bytes as items of another size, which changes the last dimension."""
+    """Returns the view with items of another size, which changes the last dimension."""
     shape, strides, offset = view
     if itemsize != old_itemsize:
         if not shape or (shape[-1] != 1 and 0 not in shape and strides[-1] != old_itemsize):
@@ -203,7 +203,7 @@ def check_within(view: Geometry, itemsize: int, holder_bytes: int) -> Geometry:
 
 
 def part_lengths(length: int, size: int | None, sizes: Sequence[int]) -> list[int]:
-    """How `split` cuts an axis: into parts of `size` and a shorter last one, or into `sizes`."""
+    """Returns the lengths of `split`'s parts: `size` with a shorter last one, or `sizes`."""
     if size is not None and size < 1:
         raise InvalidArgument(f"cannot split into parts of size {size}; it must be at least 1")
     count = len(sizes) if size is None else -(-length // size)

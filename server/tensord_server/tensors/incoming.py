@@ -66,12 +66,14 @@ def allocate_all(
         return [scope.allocate(places[0], values[0].nbytes)]
     accounts, own_name = scope.pool.accounts, scope.name
     payers = list(map(accounts.of, names)) if names else [None] * len(values)
-    totals: Counter[Account] = Counter()
-    for value, payer in zip(values, payers, strict=True) if names else ():
-        for account in payer.chain() if payer else ():
-            totals[account] += value.nbytes
-    for account, nbytes in totals.items() if not scope.uncharged_bytes else ():
-        accounts.check_fits(account, nbytes)
+    if names and not scope.uncharged_bytes:
+        totals: Counter[Account] = Counter()
+        for value, payer in zip(values, payers, strict=True):
+            if payer:
+                for account in payer.chain():
+                    totals[account] += value.nbytes
+        for account, nbytes in totals.items():
+            accounts.check_fits(account, nbytes)
     holders: list[Holder] = []
     untrack(holders)
     try:

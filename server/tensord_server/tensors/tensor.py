@@ -90,7 +90,7 @@ class Tensor:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the holder's bytes are exactly this tensor's payload."""
+        """True if the holder's bytes are exactly this tensor's payload."""
         return self.is_row_major and self.size * self.dtype.itemsize == self.room
 
     def payload(self, block: Block, nbytes: int) -> Iterator[Array]:
@@ -107,7 +107,7 @@ class Tensor:
         return b"".join([array.tobytes() for array in self.payload(block, nbytes)])
 
     def on(self, holder: Holder) -> Self:
-        """The same meta on another holder."""
+        """Returns a tensor with the same meta on another holder."""
         twin = object.__new__(type(self))  # Several times as fast as `replace`.
         twin.dtype, twin.geometry, twin.holder = self.dtype, self.geometry, holder
         twin.layout, twin.lod, twin.shape = self.layout, self.lod, self.shape
@@ -159,7 +159,7 @@ class StringTensor(Tensor):
         return int.from_bytes(block.backing.read(block.offset + slot * width, width), "little")
 
     def used_slots(self) -> int:
-        """Those whose strings lie in the holder."""
+        """Counts the slots whose strings lie in the holder."""
         length = self.holder.nbytes - self.text_start
         if self.offset_at(self.slots) <= length:
             return self.slots
@@ -174,11 +174,11 @@ class StringTensor(Tensor):
             spare[spare != UNUSED] = UNUSED
 
     def table(self) -> pa.Array:
-        """All the strings of the holder, on its own memory."""
+        """Returns all the strings of the holder, on its own memory."""
         return strings.from_payload(self.dtype, self.used_slots(), self.holder.view(), self.slots)
 
     def positions(self) -> Array:
-        """For each element, its position in `table`."""
+        """Returns each element's position in `table`."""
         shape, strides, offset = self.geometry
         positions = np.full(shape, offset // self.dtype.itemsize, np.int64)
         if positions.size:

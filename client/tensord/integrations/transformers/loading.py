@@ -156,6 +156,6 @@ def _check_default(prefix: str, model: Any, unused: Any) -> None:
 
 
 def state_of(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
-    """Its state dict, under the names that it had before any part was compiled."""
+    """Returns a model's state dict, under the names that it had before any compilation."""
     state = model.state_dict(keep_vars=keep_vars)
     return {name.replace("._orig_mod.", "."): tensor for name, tensor in state.items()}

@@ -114,7 +114,7 @@ def _skeleton(model: Any, config: Any, text: str) -> tuple[Any, bool]:
 
 
 def _is_reloadable(model: Any) -> bool:
-    """Whether transformers would take the model's own state dict as it is, and convert nothing."""
+    """Says whether transformers would load the model's state dict with no conversion."""
     steps, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [step for step in steps if isinstance(step, conversions.WeightRenaming)]
     converters = [step for step in steps if isinstance(step, conversions.WeightConverter)]

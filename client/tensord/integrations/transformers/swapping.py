@@ -25,7 +25,7 @@ _REMAKE = "make a new model with from_store"
 
 @dataclass(slots=True)
 class _Load:
-    """What one load was given, and what it made of that."""
+    """The inputs of one load, and the model's settings and tensors that came of them."""
 
     files: dict[str, str]
     keys: frozenset[str]
@@ -40,7 +40,7 @@ class _Load:
 
 @dataclass(slots=True)
 class _Origin:
-    """How a model came from its set."""
+    """The class, the options and the last load with which a model came from its set."""
 
     cls: Any
     options: dict[str, Any]
@@ -56,7 +56,7 @@ _origins = weakref.WeakKeyDictionary[Any, _Origin]()
 def from_store(
     store: Store, prefix: str, cls: Any = None, *, revision: int | None = None, **options: Any
 ) -> Any:
-    """What `cls.from_pretrained` gives for the set's folder and these options, on shared memory.
+    """Loads a set as `cls.from_pretrained` would load its folder, but on shared memory.
 
     By default `cls` is the class that the config names. `config` is needed if the set has none.
     The model's `tensord_revision` says which version it has.
@@ -116,7 +116,7 @@ def _writes(weights: TensorSet) -> list[int]:
 
 
 def _tensors(model: Any) -> dict[str, Any]:
-    """Its parameters and buffers, with those that a state dict leaves out."""
+    """Returns a model's parameters and buffers, with those that a state dict leaves out."""
     named = (
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
@@ -149,7 +149,7 @@ def _sources(model: Any, weights: TensorSet) -> dict[str, list[str]]:
 
 
 def _direct_pairs(model: Any, weights: TensorSet, origin: _Origin) -> list[tuple[Any, Any]]:
-    """Each of the model's tensors with its new value, if both it and the set are as they were."""
+    """Pairs each of the model's tensors with its new value, or gives [] if a load is needed."""
     if weights.keys() != origin.last.keys:
         return []
     # A cast or a move replaces buffers. A wrapper, such as an adapter's, only renames tensors.

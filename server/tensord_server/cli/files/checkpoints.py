@@ -43,7 +43,7 @@ def is_index(path: Path) -> bool:
 
 
 def read(path: Path) -> Contents:
-    """From a folder or its index. Where shards differ on a metadata key, the first one's holds."""
+    """Reads a checkpoint from a folder or an index. Of shards' metadata, the first wins."""
     folder = path if path.is_dir() else path.parent
     configs = model_files.read_configs(folder)
     sides = model_files.side_files(folder, configs)
@@ -71,7 +71,7 @@ def read(path: Path) -> Contents:
 
 
 def _read_file(path: Path) -> Contents:
-    """Its tensors, in the order in which transformers meets them."""
+    """Reads a file's tensors, in the order in which transformers meets them."""
     if path.suffix.lower() in pytorch.EXTENSIONS:
         return pytorch.read(path)
     contents = safetensors.map_tensors(path)
@@ -81,7 +81,7 @@ def _read_file(path: Path) -> Contents:
 def _join(
     folder: Path, shards: list[str], weight_map: dict[str, str], *, is_model: bool
 ) -> Contents:
-    """Of a key that an index has and several shards, transformers takes the last shard's."""
+    """Joins shards. Of an indexed key that several have, transformers takes the last."""
     whole = Contents()
     homes: dict[str, str] = {}
     for shard in shards:
@@ -169,13 +169,13 @@ def _choose_safetensors(names: list[str]) -> list[str]:
 
 
 def _is_whole(name: str) -> bool:
-    """Whether the name shows a file to be a checkpoint, or a shard of one with its own name."""
+    """Says whether a file's name is that of a whole checkpoint, an index or a shard."""
     stem = name.partition(".")[0].lower()
     return bool(_INDEX.fullmatch(name) or _COUNTER.search(name) or stem in _WHOLE_STEMS)
 
 
 def _read_index(path: Path) -> dict[str, Any]:
-    """Its "weight_map" has the shard of each key."""
+    """Reads and checks an index, whose "weight_map" has the shard of each key."""
     try:
         index = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -190,7 +190,7 @@ def _read_index(path: Path) -> dict[str, Any]:
 
 
 def _check_series(shards: list[str]) -> None:
-    """Without an index, only names such as model-00001-of-00003 can show that one is missing."""
+    """Refuses a series such as model-00001-of-00003 that lacks a shard, or is mixed."""
     counters = [found for found in map(_COUNTER.search, shards) if found]
     totals = {int(found[2]) for found in counters}
     if counters and (len(totals) > 1 or len(counters) < len(shards)):

@@ -69,7 +69,7 @@ def side_files(folder: Path, configs: dict[str, Any]) -> dict[str, Path]:
 
 
 def is_inside(name: object) -> bool:
-    """Whether it is a path that stays in its folder."""
+    """Says whether a name is a path that stays in its folder."""
     return isinstance(name, str) and {"/", ".."}.isdisjoint(PurePath(name).parts)
 
 

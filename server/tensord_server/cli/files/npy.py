@@ -131,7 +131,7 @@ def write_archive(path: Path, contents: Contents) -> None:
 
 
 def _storable(array: Array) -> Array:
-    """The same values in a dtype that a .npy file holds without a pickle."""
+    """Returns the values in a dtype that a .npy file holds without a pickle."""
     if array.dtype.name in NOT_IN_NUMPY:
         raise InvalidArgument(f"NumPy's files have no {array.dtype}; save to .safetensors")
     if array.dtype != object:

@@ -19,8 +19,8 @@ from tensord_server.crash_points import reach
 from tensord_server.memory.backing import Backing
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.files import FileBacking, TmpfsBacking
+from tensord_server.memory.observer import MoveObserver
 from tensord_server.memory.place import Place
-from tensord_server.memory.witness import Witness
 from tensord_server.persistence.loading import Loader
 from tensord_server.persistence.memory_dir import rescue
 from tensord_server.persistence.memory_dir.adoption import Adoption, Orphan
@@ -42,7 +42,7 @@ from tensord_server.store.store import Store
 log = logging.getLogger(__name__)
 
 
-class MemoryDir(Witness):
+class MemoryDir(MoveObserver):
     """Give its `backings` to a new store, have it `adopt`, and close it after the store."""
 
     def __init__(
@@ -103,9 +103,9 @@ class MemoryDir(Witness):
         adoption = Adoption(pool, found)
         self._folder.release = pool.place("cpu").release
         self.orphans = adoption.orphans(found)
-        pool.ledger.witness = self
+        pool.ledger.observer = self
         for place in self._lasting(store):
-            place.allocator.witness = self
+            place.allocator.observer = self
         self._recorder = JournalRecorder(
             self._folder, store.catalog, found, self._locations, self._writes
         )

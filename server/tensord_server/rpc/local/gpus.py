@@ -85,7 +85,7 @@ def gpu_of(reading: Reading, chosen: Mapping[str, int]) -> int | None:
 
 
 def is_mappable(reading: Reading, chosen: Mapping[str, int]) -> bool:
-    """Whether a client can use a pinned value where it lies. Torch has no negative strides."""
+    """Says whether a client can map a pinned value on a GPU. Torch has no negative strides."""
     assert reading.pin is not None
     tensor = reading.tensor
     return (

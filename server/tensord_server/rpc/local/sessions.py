@@ -113,7 +113,7 @@ class Sessions:
 
     @contextmanager
     def reserving(self, session: Session, call: int, targets: Sequence[Target]) -> Iterator[None]:
-        """In its block the client may be filling the targets. It may raise OutOfMemory.
+        """Records for a `with` block that the client fills the targets, or raises OutOfMemory.
 
         If the upload breaks off and that is the server's doing, the client may still be copying. So
         those blocks are pinned for good, and no call that is still running can be given them.
@@ -162,7 +162,7 @@ class Sessions:
         return self._store.unpin(pins)
 
     def drop(self, session: Session, numbers: Collection[int], calls: Collection[int]) -> None:
-        """When it returns the pins have ended, even if another thread was told of them first."""
+        """Ends pins, and returns once they have ended, even if another thread had them first."""
         with session.dropping:
             with self._lock:
                 held = session.pins
@@ -174,13 +174,13 @@ class Sessions:
             self._store.unpin(pins)
 
     def blocks(self, session: Session) -> list[Block]:
-        """Those that the session has pinned or reserved."""
+        """Returns the blocks that the session has pinned or reserved."""
         with self._lock:
             reserved = (block for some in list(session.reserved.values()) for block in some)
             return [*(pin.block for pin in session.pins.values()), *reserved]
 
     def freeze(self) -> None:
-        """From now on a closed connection is the server's doing, and its client still reads."""
+        """Keeps all sessions from now on: the server is stopping, and their clients still read."""
         with self._lock:
             self._frozen = True
 

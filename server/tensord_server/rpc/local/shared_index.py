@@ -50,10 +50,10 @@ class _Listing:
 
 
 class SharedIndex:
-    """Its lock comes after the catalog's and the ledger's."""
+    """Keeps the index current. Its lock comes after the catalog's and the ledger's."""
 
     def __init__(self, store: Store, allocator: Allocator) -> None:
-        """It lists the tensors that lie at home in that allocator's place."""
+        """Makes an index for the tensors that lie at home in that allocator's place."""
         self._memory = SealedMemory("index", INDEX_BYTES)
         self.fd, memory = self._memory.fd, self._memory.bytes
         self.allocator = allocator
@@ -79,7 +79,7 @@ class SharedIndex:
 
     @property
     def nbytes(self) -> int:
-        """Its memory, by the kernel's count."""
+        """The index's memory, by the kernel's count."""
         return os.fstat(self.fd).st_blocks * 512
 
     def release(self) -> None:

@@ -118,7 +118,7 @@ class LocalShell:
                 self.index.raise_epoch()
 
     def note_reads(self, request: pb.LocalRequest) -> None:
-        """Those that a client has made with no round trip."""
+        """Counts the reads that a client has made with no round trip, as uses too."""
         store = self.service.store
         with self._counting:
             store.direct_reads += request.reads

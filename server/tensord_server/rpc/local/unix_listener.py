@@ -23,7 +23,7 @@ class UnixListener:
     def __init__(
         self, path: str | os.PathLike[str] | None, mode: int | None, group: str | int | None
     ) -> None:
-        """With no path, it makes a folder of its own, so that servers never collide.
+        """Listens at a path, or with None in a folder of its own, so that servers never collide.
 
         Without a mode the socket is for its owner, and for the group if one is given.
         """

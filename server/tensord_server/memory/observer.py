@@ -6,8 +6,8 @@ from typing import Any
 from tensord_server.memory.blocks import Block
 
 
-class Witness:
-    """This one keeps nothing. Each call comes before the bytes' old place can be used again."""
+class MoveObserver:
+    """Is told of each move, before the bytes' old place is reused. The default keeps nothing."""
 
     def slide(
         self, block: Block, target: int, done: int, nbytes: int, *, is_far: bool = False
@@ -19,13 +19,13 @@ class Witness:
         block.backing.copy(target + done, block.offset + done, nbytes)
 
     def moved(self, allocator: Any, holder: Any) -> None:
-        """Compact has moved the holder's block of that allocator."""
+        """Hears that Compact has moved the holder's block of that allocator."""
 
     def swapped(self, holder: Any) -> None:
-        """The holder has another block."""
+        """Hears that the holder has another block."""
 
     def unpinning(self, pins: Collection[Any]) -> None:
-        """These pins are about to end."""
+        """Hears that these pins are about to end."""
 
 
-NO_WITNESS = Witness()
+NO_OBSERVER = MoveObserver()
