@@ -469,8 +469,15 @@ def test_the_cluster_goes_on_when_one_of_three_etcd_members_dies(tmp_path):
         until(doomed.is_up)
         publisher, reader = cluster.embed(), cluster.embed()
         revision = succeeds(lambda: publisher.store.publish("m", weights(1), replicas=1))
-        waiting = pool.submit(reader.store.wait, "m", after=revision, timeout=60)
-        until(lambda: len(reader.server._store.waits))
+
+        def park():
+            """A wait that begins while etcd is stalled raises. Only a parked one must go on."""
+            parked = pool.submit(reader.store.wait, "m", after=revision, timeout=60)
+            until(lambda: parked.done() or len(reader.server._store.waits))
+            assert not parked.done(), parked.result()
+            return parked
+
+        waiting = succeeds(park)
         doomed.stop()
         succeeds(lambda: publisher.store.publish("m", weights(2), replicas=1))
         assert waiting.result() > revision
