@@ -1,7 +1,9 @@
 """A client outlives its server, and never sends a change twice."""
 
+import gc
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -93,3 +95,21 @@ def test_a_change_cut_off_as_the_server_runs_it_is_not_sent_again(embedded, monk
             publishing.result(30)
         cut.set()
     assert runs == [store.fetch_all("m").revision]
+
+
+def test_a_connection_that_is_replaced_closes_its_channel(server):
+    """gRPC keeps each channel that is not closed, so a client would grow with every restart."""
+
+    def lose(*_):
+        raise Lost("the server has gone", sent=False)
+
+    with tensord.connect(server.address, transport="grpc") as client:
+        channel = weakref.ref(client._link.transport()._channel)
+        client._link.transport().call = lose
+        assert client.places()
+
+        def is_freed():
+            gc.collect()
+            return channel() is None
+
+        until(is_freed)

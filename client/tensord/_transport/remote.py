@@ -1,10 +1,12 @@
 """The gRPC transport, which sends large payloads by the direct lane where it can."""
 
+import _thread
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -82,6 +84,9 @@ class GrpcTransport:
                 credentials = grpc.ssl_channel_credentials(*pems)
                 self._channel = grpc.secure_channel(target, credentials, options)
         guard_forks()
+        # The link only drops a lost transport, since other threads' calls may still be on it.
+        self._dropped = weakref.finalize(self, _close_later, self._channel, os.getpid())
+        self._dropped.atexit = False
 
     @property
     def name(self) -> str:
@@ -151,6 +156,7 @@ class GrpcTransport:
     def close(self) -> None:
         if lane := self._direct:
             lane.close()
+        self._dropped.detach()
         shielded(no_fork()(self._channel.close))
 
     def _directly(self, transfer: Callable[[DirectLane | None], T]) -> T:
@@ -217,6 +223,13 @@ class GrpcTransport:
             # Reading to the end also waits for the server to drop its pins.
             chunks.pour(stream, Download.FromString, buffers, nbytes)
         return first, items
+
+
+def _close_later(channel: grpc.Channel, pid: int) -> None:
+    """Closes a dropped channel, which gRPC would keep. The collector may call this anywhere."""
+    if os.getpid() == pid:
+        with suppress(RuntimeError):
+            _thread.start_new_thread(no_fork()(channel.close), ())
 
 
 def _across_a_fork(holding: RenewLeaseRequest) -> RenewLeaseRequest:
