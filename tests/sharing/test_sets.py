@@ -183,6 +183,19 @@ def test_tied_weights_are_stored_once(store):
     assert_same(store.fetch("m/head"), weights)
 
 
+@pytest.mark.parametrize("form", [dict, dict.items], ids=["one call", "draft"])
+def test_a_publish_and_a_draft_find_the_same_ties(store, tmp_path, form):
+    class Wrapper:
+        def __array__(self, dtype=None, copy=None):
+            return np.arange(4)
+
+    mapped, wrapped = np.memmap(tmp_path / "file", "uint8", "w+", shape=8), Wrapper()
+    given = {"a": mapped[:4], "b": mapped[:4], "c": mapped[4:], "d": wrapped, "e": wrapped}
+    store.publish("m", form(given))
+    holders = [info.holder_id for info in store.list("m")]
+    assert [holders.index(holder) for holder in holders] == [0, 0, 2, 3, 3]
+
+
 def test_values_made_on_demand_are_not_taken_for_tied(store):
     class Lazy(dict):
         def items(self):

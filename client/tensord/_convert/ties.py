@@ -40,8 +40,8 @@ def identity(value: Any) -> Hashable:
 
         return torch_arrays.identity(value)
     # Python shares equal scalars, strings and tuples by itself, which ties nothing.
-    is_array = type(value) is Ragged or (hasattr(value, "__dlpack__") and not np.isscalar(value))
-    return id(value) if is_array else object()
+    is_array = type(value) is Ragged or hasattr(value, "__dlpack__") or hasattr(value, "__array__")
+    return id(value) if is_array and not np.isscalar(value) else object()
 
 
 def _address(array: Array) -> int:
