@@ -157,7 +157,8 @@ def test_a_full_tmpfs(tmp_path):
                 large = fill(lambda n: store.feed(f"large/{n}", np.full(1 << 20, n, "uint8")))
                 small = fill(lambda n: store.publish(f"small/{n}", {}, attrs={"a": "x" * 9999}))
                 with open(os.path.join(sys.argv[1], "other"), "wb", 0) as other:
-                    other.write(bytes(24 << 20))
+                    if os.statvfs(sys.argv[1]).f_bfree:  # The journal may have left nothing.
+                        other.write(bytes(24 << 20))
             assert large > 10 and all(store.fetch_all(f"small/{n}").attrs for n in range(small))
             assert all((store.fetch(f"large/{n}") == n).all() for n in range(large))
             store["large/1"].fill(1)
