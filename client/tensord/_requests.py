@@ -1,6 +1,6 @@
 """Puts a caller's arguments into messages, refusing what a message cannot hold."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -94,12 +94,10 @@ def add_members(
     if strays := [key for key in lod if key not in mapping]:
         raise InvalidArgument(f"lod has the key {strays[0]!r}, which the mapping lacks")
     upload, add = Upload(), request.members.add
-    firsts: dict[Hashable, int] = {}  # The first position with each identity.
+    items = list(mapping.items())  # A value made on demand must live on, or the next seems tied.
+    firsts = ties.first_positions([value for _, value in items])
     payloads: list[Payload] = []
-    kept = []  # Or the memory of one value could be taken for the next, which would seem tied.
-    for position, (key, value) in enumerate(mapping.items()):
-        kept.append(value)
-        first = firsts.setdefault(ties.identity(value), position)
+    for position, ((key, value), first) in enumerate(zip(items, firsts, strict=True)):
         try:
             payloads.append(payload := payloads[first] if first < position else to_payload(value))
             member = add(key=key) if type(key) is str and key.isascii() else build(add, key=key)
