@@ -13,7 +13,7 @@ from tensord_server.catalog.entries import check_declared
 from tensord_server.crash_points import reach
 from tensord_server.memory import growth
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
 from tensord_server.ops.appends import added_bytes, check_rows, lengthened
 from tensord_server.ops.workspace import Workspace
@@ -91,7 +91,7 @@ def _reserving(store: Store, parts: Sequence[Feed], is_wanted: Wanted) -> Iterat
                 _reserve(store, part.name, None, lambda: True)
 
 
-@packs_if_need_be
+@retry_after_compact
 def _reserve(store: Store, name: str, rows: Incoming | None, is_wanted: Wanted) -> None:
     """Reserves a table's memory for some rows, or with none gives back what was not used."""
     with Scope(store.pool, is_wanted, name=name) as scope:
@@ -117,7 +117,7 @@ def _need(x: Tensor | Blank, part: Feed) -> int:
     return x.holder.nbytes + more if growth.lacks_room(x.holder, x.holder.nbytes + more) else 0
 
 
-@packs_if_need_be
+@retry_after_compact
 def _make_way(store: Store, parts: Sequence[Feed], is_wanted: Wanted) -> None:
     names = [part.name for part in parts]
     with Scope(store.pool, is_wanted) as scope:
@@ -131,7 +131,7 @@ def _make_way(store: Store, parts: Sequence[Feed], is_wanted: Wanted) -> None:
         scope.name = None
 
 
-@packs_if_need_be
+@retry_after_compact
 def _try_append(store: Store, rows: dict[str, Tensor], is_wanted: Wanted) -> list[Appended] | None:
     """Appends, or changes nothing and returns None if a name has changed meanwhile."""
     catalog = store.catalog

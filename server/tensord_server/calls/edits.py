@@ -19,7 +19,7 @@ from tensord_server.catalog import (
 )
 from tensord_server.catalog.entries import check_declared
 from tensord_server.catalog.names import check_name, check_prefix
-from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import copy_range, zero
 from tensord_server.ops import gpus
@@ -37,7 +37,7 @@ from tensord_server.tensors.tensor import Blank, DenseTensor, StringTensor, Tens
 _Edit = Callable[[Scope, Tensor | Blank], Tensor | Blank]
 
 
-@packs_if_need_be
+@retry_after_compact
 def _edit(
     store: Store, name: str, edit: _Edit, *, alone: bool = False, read: bool = True
 ) -> Status:
@@ -210,7 +210,7 @@ def split(
                     return [Status(part, bound, revision) for part, bound in parts.items()]
 
 
-@packs_if_need_be
+@retry_after_compact
 def save(
     store: Store,
     name: str,

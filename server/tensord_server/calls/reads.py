@@ -7,7 +7,7 @@ from tensord.errors import NotFound
 from tensord_server.catalog import Entry, Status
 from tensord_server.catalog.names import check_prefix, span
 from tensord_server.memory.holders import Owner
-from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
 from tensord_server.ops.program import Evaluation, Program
 from tensord_server.store.readings import Reading, Readings
@@ -32,7 +32,7 @@ def fetch(
     return readings
 
 
-@packs_if_need_be
+@retry_after_compact
 def evaluate(
     store: Store,
     owner: Owner,

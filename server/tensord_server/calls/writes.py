@@ -8,7 +8,7 @@ from tensord_server.calls import edits
 from tensord_server.calls.reads import operands
 from tensord_server.catalog import Status, check_revision
 from tensord_server.memory.holders import Holder, Owner
-from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
 from tensord_server.ops.program import Evaluation, Program, Stored
 from tensord_server.ops.registry import Operation
@@ -52,7 +52,7 @@ def write(
                 return status
 
 
-@packs_if_need_be
+@retry_after_compact
 def _try_write(
     store: Store,
     name: str,
@@ -91,7 +91,7 @@ def _try_write(
         return status
 
 
-@packs_if_need_be
+@retry_after_compact
 def map_mutable(store: Store, owner: Owner, name: str) -> Readings:
     """Pins a dense tensor's block for a client to write to, giving it zeros first if need be."""
     store.catalog.check_changeable(name)

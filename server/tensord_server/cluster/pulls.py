@@ -167,7 +167,7 @@ class Pulls:
             try:
                 version = build(self._store, members, attrs, places, fill, reused=reused)
             except Fragmented:  # Readers' pins keep Compact from filling the place.
-                spare_bytes = int(place.allocator.capacity_bytes - place.sure_bytes)
+                spare_bytes = int(place.allocator.capacity_bytes - place.guaranteed_bytes)
                 if make_room(place.free_bytes + spare_bytes):
                     return None
                 raise

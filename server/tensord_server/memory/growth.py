@@ -120,7 +120,10 @@ def _move(scope: Scope, place: Place, holder: Holder, size: int) -> None:
     else:
         copy = _open_site(scope, place, size)
         is_movable = block.allocator is place.allocator and not block.pins
-        if is_movable and lead < block.size > place.sure_bytes - place.allocator.allocated_bytes:
+        if (
+            is_movable
+            and lead < block.size > place.guaranteed_bytes - place.allocator.allocated_bytes
+        ):
             return place.migrate(holder, copy.block)
         place.commit_room(copy.block, holder.nbytes)
         scope.pool.ledger.grow(copy, holder.nbytes)

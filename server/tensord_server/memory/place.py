@@ -48,7 +48,7 @@ class Fragmented(OutOfMemory):
         self.place = place
 
 
-def packs_if_need_be(action: Callable[P, T]) -> Callable[P, T]:
+def retry_after_compact(action: Callable[P, T]) -> Callable[P, T]:
     """Makes an action that finds a place fragmented run once more, after packing that place.
 
     Compact cannot move what a request has claimed, so a request with many operands can be in its
@@ -367,7 +367,7 @@ class Place:
     def _give_way(self, nbytes: int) -> bool:
         """Evicts, or else spills, down to the fill up to which Compact is cheap and sure."""
         allocator, needed = self.allocator, nbytes - self.free_bytes
-        if (wanted := int(needed + allocator.capacity_bytes - self.sure_bytes)) <= 0:
+        if (wanted := int(needed + allocator.capacity_bytes - self.guaranteed_bytes)) <= 0:
             return False
         if needed > allocator.allocated_bytes - allocator.pinned_bytes:
             return False
@@ -411,7 +411,7 @@ class Place:
         return min(self.disk.free_bytes, movable) if self.disk else 0
 
     @property
-    def sure_bytes(self) -> float:
+    def guaranteed_bytes(self) -> float:
         """Up to this fill, with nothing pinned, there is room for any request."""
         return PACKED * self.allocator.capacity_bytes - 2 * self.allocator.page_bytes
 

@@ -13,7 +13,7 @@ from tensord.errors import NotFound
 from tensord_server.catalog import Entry, Leaf, Names, Status, Version
 from tensord_server.catalog.names import check_prefix
 from tensord_server.memory.holders import Holder, Owner
-from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import Scope
 from tensord_server.store import copies
 from tensord_server.store.readings import Reading, Readings
@@ -54,7 +54,7 @@ def listing(version: Version, after: str, count: int) -> list[Status]:
     return [Status(name, entry, entry.revision) for name, entry in items]
 
 
-@packs_if_need_be
+@retry_after_compact
 def read_parts(
     store: Store, owner: Owner, version: Version, parts: Sequence[tuple[str, Sequence[BasicIndex]]]
 ) -> Readings:

@@ -5,7 +5,7 @@ import logging
 from tensord.errors import OutOfMemory
 from tensord_server.catalog import Version
 from tensord_server.memory.holders import Claim, Holder
-from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import Scope
 from tensord_server.store.store import Store
 from tensord_server.tensors.crossing import copy_holder
@@ -34,7 +34,7 @@ def detach_versions(store: Store, scope: Scope, holder: Holder) -> None:
         transaction.detach(holder, copy)
 
 
-@packs_if_need_be
+@retry_after_compact
 def detach(store: Store, version: Version, holder: Holder) -> None:
     """Gives a version that the caller uses a copy of the holder, if it still has that."""
     with store.request(version.prefix, overflow=True) as scope:

@@ -14,7 +14,7 @@ from tensord._common.dtypes import DType, Shape
 from tensord.errors import InvalidArgument, OutOfMemory
 from tensord_server.memory.accounts import Account
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.place import packs_if_need_be
+from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import Target
 from tensord_server.tensors.crossing import copy_holder
@@ -57,7 +57,7 @@ def receive(
     return holders
 
 
-@packs_if_need_be
+@retry_after_compact
 def allocate_all(
     scope: Scope, values: Sequence[Incoming], places: Sequence[str], names: Sequence[str] = ()
 ) -> list[Holder]:

@@ -137,5 +137,5 @@ def _landing(pool: Pool, extent: Extent, was_spilled: bool) -> Place:
     home, disk = pool.places[extent.place], pool.places.get("disk")
     if disk is None or not 0 < disk.allocator.aligned(extent.nbytes) <= disk.free_bytes:
         return home
-    is_full = home.allocator.allocated_bytes + extent.nbytes > home.sure_bytes
+    is_full = home.allocator.allocated_bytes + extent.nbytes > home.guaranteed_bytes
     return disk if was_spilled or is_full else home
