@@ -31,11 +31,13 @@ SERVICES = ["tensord.v1.AdminService", "tensord.v1.TensorService"]
 FLOATS = ["float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 LISTS = {
     "bool": ("bools", [True, False]),
-    **{f"int{n}": ("ints", [-(2 ** (n - 1)), 2 ** (n - 1) - 1]) for n in (8, 16, 32, 64)},
-    **{f"uint{n}": ("ints", [0, 2**n - 1]) for n in (8, 16, 32)},
+    **{f"int{n}": ("ints", [-(2 ** (n - 1)), 2 ** (n - 1) - 1]) for n in (2, 4, 8, 16, 32, 64)},
+    **{f"uint{n}": ("ints", [0, 2**n - 1]) for n in (2, 4, 8, 16, 32)},
     "uint64": ("uints", [0, 2**64 - 1]),
     **dict.fromkeys(FLOATS, ("floats", [-1.5, 0.25])),
     **dict.fromkeys(["float8_e4m3fnuz", "float8_e5m2fnuz"], ("floats", [-1.5, 0.25])),
+    **dict.fromkeys(["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"], ("floats", [-1.5, 0.5])),
+    **dict.fromkeys(["float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"], ("floats", [-1.5, 0.5])),
     "float8_e8m0fnu": ("floats", [2.0**100, 0.25]),
     "float4_e2m1fn_x2": ("ints", [0x21, 255]),
     **dict.fromkeys(["complex64", "complex128"], ("floats", [1.0, -2.0, 0.5, 4.0])),
@@ -103,6 +105,14 @@ def test_lists_and_payloads_agree(tensors, dtype):
         _, items, _ = download(tensors.FetchStream(pb.FetchRequest(name=name)))
         (info,) = tensors.Stat(pb.StatRequest(names=[name])).tensors
         assert items == [pb.Item(**meta, data=data, revision=info.revision)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "number"), [("int4", 8), ("int2", -3), ("uint4", -1), ("uint8", 256)]
+)
+def test_a_listed_integer_must_fit(tensors, dtype, number):
+    request = pb.FeedRequest(name="x", value=Value(dtype=code(dtype), ints=[number]))
+    assert f"{number} is out of bounds for {dtype}" in refusal(partial(tensors.Feed, request))[2]
 
 
 def test_a_large_value_streams_both_ways(tensors):

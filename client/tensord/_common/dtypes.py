@@ -127,9 +127,10 @@ def parse_dtype(dtype: object) -> DType:
 
 def check_fits(number: object, dtype: DType) -> None:
     """Refuses a Python integer outside an integer dtype's range. NumPy 1 would wrap it around."""
-    if isinstance(number, int) and dtype.kind in "iu":
-        bounds = np.iinfo(dtype.numpy)
-        if not bounds.min <= number <= bounds.max:
+    if isinstance(number, int) and "int" in dtype.name:
+        count = 1 << int(dtype.name.partition("int")[2])
+        lowest = 0 if dtype.name.startswith("u") else -count // 2
+        if not lowest <= number < lowest + count:
             raise InvalidArgument(f"Python integer {number} is out of bounds for {dtype}")
 
 

@@ -35,12 +35,13 @@ from tensord_server.untracked import untrack
 def list_field(dtype: DType) -> str:
     """The field of `Value` that lists elements of this dtype."""
     by_name = {"uint64": "uints", "bool": "bools", "string": "strings", "bytes": "blobs"}
-    return by_name.get(dtype.name, "floats" if dtype.kind in "fc" else "ints")
+    is_integer = "int" in dtype.name or dtype is dtypes.FLOAT4_X2
+    return by_name.get(dtype.name, "ints" if is_integer else "floats")
 
 
 def list_dtype(dtype: DType) -> np.dtype[Any]:
     """The NumPy dtype of a dense list's entries. Complex numbers are listed as their parts."""
-    return np.dtype(np.uint8) if dtype.kind == "p" else np.empty(0, dtype.numpy).real.dtype
+    return np.empty(0, np.uint8 if dtype is dtypes.FLOAT4_X2 else dtype.numpy).real.dtype
 
 
 def optional(message: Any, field: str) -> Any:
@@ -78,7 +79,7 @@ def _pack(dtype: DType, shape: Shape, elements: Sequence[Any]) -> bytes:
         _, array = strings.from_objects(elements[:], dtype)
         return b"".join(part.tobytes() for part in strings.to_payload(array))
     listed = elements[:]
-    if dtype.kind in "iup":
+    if list_field(dtype) in ("ints", "uints"):
         for extreme in (min, max):
             dtypes.check_fits(extreme(listed, default=0), dtypes.from_numpy(list_dtype(dtype)))
     with np.errstate(all="ignore"):
