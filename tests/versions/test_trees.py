@@ -109,6 +109,16 @@ def test_the_branches_of_all_writers_are_merged(store):
     )
 
 
+def test_branches_without_tensors_are_merged_too(store):
+    publish_stages(
+        store,
+        {"groups": [{"lr": 1}, None], "plan": None, "steps": [3, None], "betas": (0.9, 0.99)},
+        {"groups": [None, {"lr": 2}], "plan": {"lr": 2}, "steps": [None, 4], "betas": (0.5,) * 3},
+    )
+    expected = {"groups": [{"lr": 1}, {"lr": 2}], "plan": {"lr": 2}, "steps": [3, 4]}
+    assert store.fetch_tree("run") == expected | {"betas": (0.9, 0.99)}
+
+
 def test_trees_that_cannot_be_merged_replace_nothing(store):
     store.publish_tree("run", {"old": 1})
     for trees, cause in (

@@ -40,9 +40,14 @@ def merge_attrs(by_rank: Sequence[Mapping[str, str]]) -> dict[str, str]:
 
 
 def _merge(first: Any, second: Any) -> Any:
-    """Joins the branches of two trees. Of two plain values at one path, the first wins."""
-    if first == second:
+    """Joins the branches of two trees. None gives way, and of other plain values the first wins.
+
+    A sequence of plain values, none of them None, counts as one value.
+    """
+    if first == second or second is None:
         return first
+    if first is None:
+        return second
     kinds = {_kind(first), _kind(second)}
     if kinds <= MAPPINGS.keys():
         items = {repr(key): [key, node] for key, node in first[1]}
@@ -50,12 +55,12 @@ def _merge(first: Any, second: Any) -> Any:
             known = items.get(repr(key))
             items[repr(key)] = [key, _merge(known[1], node) if known else node]
         return [first[0], list(items.values())]
+    if kinds <= SEQUENCES.keys() and not (_is_plain(first) and _is_plain(second)):
+        merged = list(map(_merge, first[1], second[1]))
+        return [first[0], merged + first[1][len(merged) :] + second[1][len(merged) :]]
     ours, theirs = (next(_tensor_keys(node), None) for node in (first, second))
     if theirs is None or kinds <= set(TENSORS):
         return first
-    if kinds <= SEQUENCES.keys():
-        merged = list(map(_merge, first[1], second[1]))
-        return [first[0], merged + first[1][len(merged) :] + second[1][len(merged) :]]
     if ours is None:
         return second
     raise InvalidArgument(
@@ -66,6 +71,12 @@ def _merge(first: Any, second: Any) -> Any:
 
 def _kind(node: Any) -> str:
     return str(node[0]) if isinstance(node, list) else ""
+
+
+def _is_plain(node: Any) -> bool:
+    if (kind := _kind(node)) in SEQUENCES:
+        return all(map(_is_plain, node[1]))
+    return node is not None and kind not in MAPPINGS and kind not in TENSORS
 
 
 def _tensor_keys(node: Any) -> Iterator[str]:
