@@ -49,20 +49,23 @@ class Model:
 
     def feed(self):
         name, ttl = self.rng.choice(NAMES), self.rng.choice([None, 1000])
+        ttl = None if self.is_member(name) else ttl
         self.bind(name, self.new(), ttl)
         self.store.feed(name, self.cells[name], ttl=ttl)
         return [name]
+
+    def is_member(self, name):
+        """Says whether a ttl for this name would be its set's."""
+        return name in self.cells and self.catalog.set_over(name.rpartition("/")[0]) is not None
 
     def publish(self):
         prefix, replace = self.rng.choice(PREFIXES), self.rng.random() < 0.5
         ttl, values = self.rng.choice([None, 1000]), [self.new() for _ in range(20)]
         keys = self.rng.sample(KEYS, self.rng.choice([1, 2, 3, 8, len(KEYS)]))
         members = {key: self.rng.choice(values) for key in keys}
-        try:
-            self.store.publish(prefix, members, replace=replace, ttl=ttl)
-        except tensord.InvalidArgument:  # A part of a lasting set would expire.
-            assert (bool(ttl), replace, self.catalog.record(prefix).expires) == (True, False, None)
-            return []
+        if not replace and any(self.is_member(f"{prefix}/{key}") for key in keys):
+            ttl = None
+        self.store.publish(prefix, members, replace=replace, ttl=ttl)
         gone = self.drop(self.under(prefix)) if replace else []
         for key, cell in members.items():
             self.bind(f"{prefix}/{key}", cell, ttl)
@@ -92,10 +95,10 @@ class Model:
 
     def rename(self):
         old, new = self.existing(), self.rng.choice(NAMES)
-        if old == new:
+        if old == new or (self.catalog.get(old).expires and self.is_member(new)):
             return []
         self.store[old].rename(new, replace=True)
-        self.bind(new, self.cells[old], old in self.mortal)
+        self.bind(new, self.cells[old], self.catalog.get(new).expires)
         return [new, *self.drop([old])]
 
     def expire(self):

@@ -178,3 +178,38 @@ def test_a_clean_stop_is_no_warning(cluster, caplog):
     second.server.stop()
     until(lambda: "has left the cluster" in caplog.text)
     assert {x.levelname for x in caplog.records if "has left" in x.message} == {"INFO"}
+
+
+def test_a_refused_rollback_leaves_the_set_sealed(cluster):
+    store = cluster.embed().store
+    good = store.publish("m", weights(0), replicas=1, keep=3)
+    store.publish("m", weights(0) | {"w0": [1]}, replicas=1)
+    mine = store["m/w1"][:].save("mine")
+    with pytest.raises(tensord.Conflict):
+        store.rollback("m", good, if_revision=good)
+    with pytest.raises(tensord.Conflict):
+        mine.fill(9)
+
+
+def test_a_follower_keeps_its_last_version_unless_dropping_it_helps_a_reader(cluster):
+    trainer, follower = cluster.embed(), cluster.embed("24MiB")
+    first = publish(trainer, 1, nbytes=13 * MIB)
+    follower.store["m/w"][:].save("alias")
+    publish(trainer, 2, nbytes=13 * MIB)
+    with pytest.raises(tensord.OutOfMemory):
+        follower.store.fetch_all("m")
+    follower.store.delete("alias")
+    failures = follower.metric("pull_failures_total")
+    publish(trainer, 3, nbytes=13 * MIB)
+    until(lambda: follower.metric("pull_failures_total") > failures)
+    assert follower.store.fetch_all("m", revision=first, copy=True)["w"][0] == 1
+    assert follower.store.fetch_all("m")["w"][0] == 3
+
+
+@pytest.mark.parametrize(("max_tensors", "count"), [(25, 2), (15, 1)])
+def test_a_follower_at_its_limit_on_names_drops_its_oldest(cluster, max_tensors, count):
+    trainer, follower = cluster.embed(), cluster.embed(max_tensors=max_tensors)
+    for seed in range(4):
+        trainer.store.publish("m", weights(seed, 10, 8), replicas=2, keep=3)
+        assert_set(follower.store.fetch_all("m"), weights(seed, 10, 8))
+    assert len(follower.store.history("m")) == count

@@ -71,3 +71,21 @@ def test_a_live_mapping_defers_the_writing_and_health_says_so(folder, caplog):
         tensord.connect(server.address) as store,
     ):
         assert (store.fetch("w") == 7).all()
+
+
+def test_a_server_goes_on_while_its_folder_cannot_be_made(folder, caplog):
+    with (
+        Server(
+            {"cpu": "64MiB"}, memory_dir=folder / "in", socket=folder.parent / "socket"
+        ) as server,
+        tensord.connect(server.address) as store,
+    ):
+        store.feed("w", 7)
+        with server._stopping:
+            shutil.rmtree(folder)
+            folder.write_text("in the way")
+        until(lambda: "once that is possible" in caplog.text)
+        assert store.fetch("w") == 7
+        folder.unlink()
+        until(lambda: "has been written again" in caplog.text)
+        assert store.fetch("w") == 7

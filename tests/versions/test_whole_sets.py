@@ -20,6 +20,7 @@ WITH_TTL = {
     "merge": lambda store, ttl: store.publish("set", {"b": 0}, replace=False, ttl=ttl),
     "feed": lambda store, ttl: store.feed("set/b", 0, ttl=ttl),
     "many": lambda store, ttl: store.feed_many({"set/b": 0}, ttl=ttl),
+    "rename": lambda store, ttl: store.feed("x", 0, ttl=ttl).rename("set/b", replace=True),
     "touch": lambda store, ttl: store.touch("set/b", ttl=ttl),
 }
 
@@ -40,16 +41,25 @@ def test_a_changed_set_expires_whole(store, change):
 
 @pytest.mark.parametrize("ttl", [50, 5000])
 @pytest.mark.parametrize("change", WITH_TTL)
-def test_a_members_ttl_is_its_sets(store, change, ttl):
+def test_a_members_ttl_extends_its_sets_and_never_shortens_it(store, change, ttl):
     store.publish("set", {"a": 1, "b": 1}, ttl=500)
     WITH_TTL[change](store, ttl)
-    assert [info.ttl for info in store.list("set")] == pytest.approx([ttl, ttl], abs=30)
+    assert [info.ttl for info in store.list("set")] == pytest.approx([max(ttl, 500)] * 2, abs=30)
 
 
-def test_a_merge_cannot_make_a_part_of_a_lasting_set_expire(store):
+@pytest.mark.parametrize("ttl", [None, 500])
+def test_a_new_name_under_a_set_expires_by_itself(store, ttl):
+    store.publish("set", {"a": 1}, ttl=ttl)
+    store.feed("set/lock", 0, ttl=100)
+    store.touch("set/lock", ttl=0.01)
+    until(lambda: list(store) == ["set/a"])
+
+
+@pytest.mark.parametrize("change", WITH_TTL)
+def test_no_part_of_a_lasting_set_gets_a_ttl(store, change):
     revision = store.publish("set", {"a": 1, "b": 1})
     with pytest.raises(tensord.InvalidArgument, match="has no ttl"):
-        WITH_TTL["merge"](store, 1)
+        WITH_TTL[change](store, 1)
     assert store.fetch_all("set").revision == revision
 
 
@@ -87,3 +97,12 @@ def test_a_rollback_brings_an_inner_set_back_with_its_attrs(folder):
             store.rollback("run", good)
         with Server({"cpu": "16MiB"}, **{folder: path}) as s, tensord.connect(s.address) as store:
             assert store.fetch_tree("run/optimizer")["lr"] == 0.1
+
+
+def test_a_version_that_is_only_open_cannot_be_rolled_back_to(store):
+    store.publish("set", {"rows": np.zeros(1)})
+    with store.open("set") as version:
+        store["set/rows"].append([7.0])
+        assert version.fetch("rows").tolist() == [0]
+        with pytest.raises(tensord.NotFound, match="no longer retained"):
+            store.rollback("set", version.revision)

@@ -59,7 +59,7 @@ def append(
 
 
 def _is_retained(store: Store, holder: Holder) -> bool:
-    """Says whether an older version shares a holder. A reader's version is as good if it grows."""
+    """Says whether an older version shares a holder. Mere readers never see the added rows."""
     return any(version.is_retained for version in store.catalog.versions.having(holder))
 
 

@@ -53,11 +53,11 @@ def _commit(store: Store, version: Version) -> int | None:
         merge = Merge(version.declared(declarations))
     merge.among(runs)
     with catalog.transaction(merge.version) as transaction:
-        transaction.renew_sets_over(merge.names, version.binding.expires)
         runs = catalog.runs(merge.names)
         if Names([run.leaf for run in runs]).declarations() != declarations:
             return None
-        return transaction.bind_all(merge, runs)
+        with transaction.timing(merge.names, version.binding.expires):
+            return transaction.bind_all(merge, runs)
 
 
 def fetch_many(store: Store, owner: Owner, names: Sequence[str], is_wanted: Wanted) -> Readings:

@@ -169,9 +169,9 @@ def rename(store: Store, name: str, new_name: str, *, overwrite: bool) -> Status
         store.charges.admit(new_name, source().holder, is_rename=True)
         with catalog.transaction() as transaction:
             entry = source()
-            return transaction.rename(
-                name, new_name, replace(entry, binding=Binding(entry.expires))
-            )
+            entry = replace(entry, binding=Binding(entry.expires))
+            with transaction.timing([new_name], entry.expires):
+                return transaction.rename(name, new_name, entry)
 
 
 def split(
@@ -257,5 +257,5 @@ def touch(store: Store, prefix: str, ttl_s: float | None) -> int:
             raise NotFound(
                 f"nothing is named {prefix!r} or lies under it; list the store to see its names"
             )
-        transaction.renew_sets_over([prefix], expires)
-        return len(names) if expires is None else transaction.renew(renewal)
+        with transaction.timing([] if catalog.record(prefix) else names, expires):
+            return len(names) if expires is None else transaction.renew(renewal)

@@ -83,9 +83,12 @@ def feed(
             declared = old.declared if old else None
             layout = item.layout or (declared.layout if declared else DEFAULT_LAYOUT)
             tensor = on_holder(value.dtype, value.shape, holder, layout, item.lod)
-            if (expires := deadline(ttl_s)) is not None:
-                transaction.renew_sets_over([name], expires)
-            return transaction.bind(name, Entry(tensor, declared, Binding(expires)))
+            entry = Entry(tensor, declared, Binding(deadline(ttl_s)))
+            if ttl_s is None:
+                return transaction.bind(name, entry)
+            with transaction.timing([name], entry.expires):
+                transaction.bind(name, entry)
+            return catalog.status(name)
 
 
 def delete(store: Store, name: str, if_revision: int | None) -> None:

@@ -142,7 +142,7 @@ class Lookups:
             return [replace(version) for prefix in having for version in self.older(prefix)]
 
     def revisions(self, prefix: str) -> list[int]:
-        """Returns those of a set's versions that no change can amend, newest first."""
+        """Returns the revisions of a set's older versions, after that of a shown replica."""
         if (record := self.record(prefix)) is None:
             return []
         return [record.revision] * bool(record.version) + [one.revision for one in record.older]

@@ -5,13 +5,15 @@ leaves, taking references on its holders, and letting go of those that it replac
 is acquiring a present version, which takes its references at one moment: 5 ms for 100,000 members.
 """
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
-from tensord.errors import Conflict
+from tensord.errors import Conflict, InvalidArgument
 from tensord_server.catalog.changes import Change, Contents
 from tensord_server.catalog.entries import Entry, Status
 from tensord_server.catalog.leaves import Leaf, Names
@@ -22,6 +24,8 @@ from tensord_server.catalog.table import Run
 from tensord_server.catalog.versions import SetRecord, Version
 from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
+
+_ROUNDING_S = 0.001  # Of a deadline that has been stored on the wall clock.
 
 
 class Transaction:
@@ -136,12 +140,30 @@ class Transaction:
         self._end(change)
         return len(Names(leaves))
 
-    def renew_sets_over(self, names: Iterable[str], expires: float | None) -> None:
-        """Gives a deadline that is meant for some names to their sets, which expire whole."""
-        catalog = self._catalog
-        if expires is not None and catalog.prefixes.soonest() < math.inf:
-            for prefix in filter(None, set(map(catalog.timed_set_over, set(map(parent, names))))):
-                self.renew(Renewal(prefix, expires), itself=False)
+    @contextmanager
+    def timing(self, names: Iterable[str], expires: float | None) -> Iterator[None]:
+        """Wraps a commit that gives names a deadline, so that no set loses only some members.
+
+        A member's deadline extends its set's, and is refused if the set has none. A name that is
+        new in a set, or that was already due before it, is free to expire by itself.
+        """
+        catalog, deadlines = self._catalog, dict[str, float]()
+        if expires is not None and catalog.prefixes.sets:
+            for above, group in itertools.groupby(names, parent):
+                if (prefix := catalog.timed_set_over(above) or catalog.set_over(above)) is None:
+                    continue
+                due = catalog.prefixes.sets[prefix].expires or math.inf
+                entries = filter(None, map(catalog.find, group))
+                if any((entry.expires or math.inf) >= due - _ROUNDING_S for entry in entries):
+                    if due == math.inf:
+                        raise InvalidArgument(
+                            f"the set {prefix!r} has no ttl, and would lose only some members; "
+                            f"give all of it one with touch({prefix!r}, ttl=...)"
+                        )
+                    deadlines[prefix] = max(due, expires)
+        yield
+        for prefix, due in deadlines.items():
+            self.renew(Renewal(prefix, due), itself=False)
 
     def set_space(self, prefix: str, policy: Policy | None) -> None:
         """Sets a space's policy, or with None removes the space."""
@@ -157,7 +179,7 @@ class Transaction:
         copy.revision = catalog.revision + 1 if holder.mappings else holder.revision
         if catalog.recorder:
             catalog.recorder.detach(holder, copy)
-        gained, lost = catalog.versions.substitute({holder: copy}, catalog.versions)
+        gained, lost = catalog.versions.detach(holder, copy)
         if gained or holder.mappings:
             self._begin(change := Change(retained=gained, forgotten=lost))
             self._end(change)
@@ -262,7 +284,7 @@ class Transaction:
         catalog, table = self._catalog, self._catalog.table
         if catalog.shared:
             catalog.check_unshared(parent(name))
-        if (timed := catalog.timed_set_over(parent(name))) is not None:
+        if entry.expires is None and (timed := catalog.timed_set_over(parent(name))) is not None:
             entry.binding.expires = catalog.prefixes.sets[timed].expires
         added, old = Leaf.single(name, entry), table.get(name)
         removed, growth = ([], heap_bytes(name)) if old is None else ([Leaf.single(name, old)], 0)
@@ -413,11 +435,10 @@ class Transaction:
         before = {v for record in prefixes.changed_sets.values() if record for v in record.older}
         after = {v for record in change.sets.values() if record for v in record.older}
         for version in before ^ after:
-            version.is_retained = version in after
-            sign = 1 if version.is_retained else -1
+            version.is_retained, sign = False, 1 if version in after else -1
             catalog.older_names += sign * len(version.members)
             catalog.name_bytes += sign * version.members.heap_bytes
-        gained = list(map(catalog.versions.acquire, after - before))
+        gained = list(map(catalog.versions.retain, after - before))
         change.retained = [leaf for version in gained for leaf in version.members.leaves]
         change.forgotten = [leaf for version in before - after for leaf in version.members.leaves]
         self._forgotten += before - after

@@ -30,12 +30,12 @@ class Version:
     prefix: str
     members: Names  # A holder may be swapped for its copy, so claim holders in a transaction.
     attrs: Mapping[str, str]
-    revision: int = 0  # Once it has been all of its set.
+    revision: int = 0  # 0 until a commit has bound it in place of all under its prefix.
     nested: Mapping[str, tuple[Mapping[str, str], int]] = field(
         default_factory=dict
     )  # Attrs, keep.
     id: str = ""  # A cluster set's is random, and the same on every server.
-    keep: int | None = None  # What it makes the set's. None leaves that as it is.
+    keep: int | None = None  # The set's `keep` from this version on. None inherits it.
     binding: Binding = field(default_factory=Binding)  # Of all members, until it is bound.
     digests: MutableMapping[Holder, bytes] = field(default_factory=dict)  # Those that are known.
 
@@ -161,6 +161,31 @@ class Versions:
         while leaves:  # One at a time, since Python frees all that a leaf has with it.
             self._ledger.release_read_only(list(filter(None, leaves.pop().holders)))
 
+    def retain(self, version: Version) -> Version:
+        """Adds a set's history as a user. The caller holds the lock."""
+        version.is_retained = True
+        return self.acquire(version)
+
+    def hold(self, version: Version) -> None:
+        """Adds a replica as a user, which seals the version."""
+        self.acquire(version).is_sealed = True
+
+    def unhold(self, version: Version) -> None:
+        """Ends a replica's use. Aliases of its holders may then be written to, after a copy."""
+        if version.deltas_from is not None:
+            version.deltas_from.drop()
+        version.is_sealed = False
+        self.release(version)
+
+    def being_read(self, prefix: str) -> list[Version]:
+        """Returns the versions around a prefix that have users besides history and a replica."""
+        near = (version for version in self if overlap(prefix, version.prefix))
+        return [x for x in near if x.users > x.is_retained + (x.is_sealed and x.revision > 0)]
+
+    def detach(self, holder: Holder, copy: Holder) -> tuple[list[Leaf], list[Leaf]]:
+        """Substitutes a copy in all versions but the replicas, whose names keep the holder."""
+        return self.substitute({holder: copy}, (x for x in self if not (x.is_sealed and x.digests)))
+
     @contextmanager
     def releasing(self, version: Version) -> Iterator[Version]:
         """Ends a use of a version with the block."""
@@ -172,7 +197,10 @@ class Versions:
     def substitute(
         self, copies: Mapping[Holder, Holder], among: Iterable[Version]
     ) -> tuple[list[Leaf], list[Leaf]]:
-        """Swaps holders for their copies. Returns the leaves that history has gained and lost."""
+        """Swaps holders for their copies. Returns the leaves that history has gained and lost.
+
+        The caller holds the lock.
+        """
         gained, lost = [], []
         for version in among:
             leaves = list(version.members.leaves)

@@ -81,7 +81,8 @@ class Publisher:
         """Seals a version that the caller uses, spreads it, and names it the newest."""
         store, view, prefix = self._store, self._mirror.view, version.prefix
         last = view.sets.get(prefix)
-        version.id, version.keep = view.new_version(), version.keep or (last.keep if last else 1)
+        terms = last or store.catalog.record(prefix)  # It may be a local set so far.
+        version.id, version.keep = view.new_version(), version.keep or (terms.keep if terms else 1)
         seal(store, version)
         if not all(tensor.is_whole for tensor in version.tensors().values()):
             raise NotFound("that was no version of the cluster set; publish it again")
@@ -122,7 +123,8 @@ class Publisher:
         with self._replicas.unchanged(version.prefix, place, digests_in(manifest)) as kept:
             own = set(version.members.holders())
             swaps = {tensors[key].holder: old for key, old in kept.items() if old not in own}
-            catalog.versions.substitute(swaps, [version])
+            with catalog.transaction():
+                catalog.versions.substitute(swaps, [version])
 
     def delete(self, prefix: str, if_revision: int | None) -> int:
         """Deletes a set on every server, or an orphan here. Returns the number of its members."""

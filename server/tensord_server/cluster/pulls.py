@@ -17,7 +17,7 @@ from typing import cast
 from tensord._common.places import DEFAULT_PLACE
 from tensord._common.sizes import format_size
 from tensord._common.threads import ElasticThreads
-from tensord.errors import NotFound, TensordError, Unavailable
+from tensord.errors import NotFound, OutOfMemory, TensordError, Unavailable
 from tensord_server.cluster.manifests import digests_in
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
@@ -61,6 +61,7 @@ class Pulls:
         self._pool = self._store.pool
         self._changed = threading.Condition()
         self._jobs: dict[str, Future[None]] = {}  # By version.
+        self._causes: dict[str, str] = {}
         self._busy: set[str] = set()  # A prefix has one pull at a time, so each builds on the last.
         self._threads = ElasticThreads("tensord-pull")
         self._patchers = ElasticThreads("tensord-patch")
@@ -73,15 +74,20 @@ class Pulls:
                 raise Unavailable("this server is stopping")
             if record.version not in self._jobs:
                 self._jobs[record.version] = self._threads.submit(self._run, record, cause)
+                self._causes[record.version] = cause
             return self._jobs[record.version]
 
     def finish(self, record: Record, cause: str, caller_is_there: Callable[[], bool]) -> None:
         """Starts a pull and waits for it. It goes on if the caller leaves."""
-        job = self.start(record, cause)
+        with self._changed:
+            is_others = self._causes.get(record.version) == "follow"
+            job = self.start(record, cause)
         while not wait([job], _CALLER_CHECK_S).done:
             if not caller_is_there():
                 raise Unavailable("the caller has gone")
-        if (error := job.exception()) is not None:
+        if is_others and isinstance(job.exception(), OutOfMemory):  # A reader may drop more.
+            self.finish(record, cause, caller_is_there)
+        elif (error := job.exception()) is not None:
             kind = type(error) if isinstance(error, TensordError) else TensordError
             left = self._store.catalog.revisions(record.prefix)[:_REVISIONS_NAMED]
             rest = (
@@ -116,7 +122,7 @@ class Pulls:
             raise
         finally:
             with self._changed:
-                del self._jobs[record.version]
+                del self._jobs[record.version], self._causes[record.version]
                 self._busy.remove(record.prefix)
                 self._changed.notify_all()
             self._on_end()
@@ -154,9 +160,10 @@ class Pulls:
             lacking = {k: v for k, v in zip(keys, members.values, strict=True) if k not in kept}
             nbytes = sum(value.nbytes for value in lacking.values())
             sizes = [place.allocator.aligned(value.nbytes) for value in lacking.values()]
-            make_room = partial(
-                shed, self._store, self._replicas, record, place, set(kept.values())
-            )
+            # The last version here goes only for a reader, or if the next cannot be lost as easily.
+            is_safe = cause != "follow" or len(self._mirror.view.replicas(record.version)) > 1
+            given = self._store, self._replicas, prefix, place, set(kept.values())
+            make_room = partial(shed, *given, shown_too=is_safe and record.revision > 0)
             make_room(sum(sizes))
             place.warm_up(nbytes)
             transfer = Transfer(record, sources, digests, deltas, self._count_mismatch)

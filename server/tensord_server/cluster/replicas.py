@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from tensord.errors import Conflict, NotFound, TensordError
-from tensord_server.catalog import Names, Version, check_revision
+from tensord_server.catalog import Catalog, Names, Transaction, Version, check_revision
 from tensord_server.catalog.names import overlap
 from tensord_server.cluster.view import Record, View, origin_of
 from tensord_server.memory.holders import Holder
@@ -137,7 +137,7 @@ class Replicas:
             return {v.prefix: v for v in self._versions.values() if self._is_bound(v)}
 
     def enter(self, prefix: str, revision: int) -> bool:
-        """Says whether the catalog has the set at this revision or later, or is right to lack it.
+        """Says whether the set needs no pull: it is here at this revision or later, or deleted.
 
         If so, the set stays bound until `leave`, unless it is deleted. A staged version that could
         not be bound before is bound now, or raises why it still cannot.
@@ -229,9 +229,8 @@ class Replicas:
                         with self._catalog.transaction():
                             if whole.members is not seen:
                                 continue
-                            versions.acquire(part)
-                        stack.enter_context(versions.releasing(part))
-                        part.is_sealed = True
+                            versions.hold(part)
+                        stack.callback(versions.unhold, part)
                         if not self._drop_if_damaged(part):
                             found |= {key: x.holder for key, x in part.tensors().items()}
             yield found
@@ -380,6 +379,7 @@ class Replicas:
         with catalog.transaction(version.version) as transaction:
             if not version.is_own:
                 self.check_free(prefix)
+            _fit_names(catalog, transaction, version.version)
             transaction.replace_shared(prefix, version.version, revision)
             self._unstage(version.id)
         if before:
@@ -387,18 +387,13 @@ class Replicas:
 
     def _add(self, replica: Replica) -> None:
         if self._versions.setdefault(replica.id, replica) is replica:
-            self._catalog.versions.acquire(replica.version).is_sealed = True
+            self._catalog.versions.hold(replica.version)
 
     def _drop(self, replica: Replica) -> None:
-        """Ends a replica. Aliases of its holders may then be written to, after a copy."""
         if self._is_bound(replica):
             self._unbind(replica.prefix)
         self._unstage(replica.id)
-        version = self._versions.pop(replica.id).version
-        if version.deltas_from is not None:
-            version.deltas_from.drop()
-        version.is_sealed = False
-        self._catalog.versions.release(version)
+        self._catalog.versions.unhold(self._versions.pop(replica.id).version)
         self._unread.notify_all()
 
     def _unbind(self, prefix: str) -> None:
@@ -408,6 +403,19 @@ class Replicas:
     def _unstage(self, id: str) -> None:
         if self._catalog.recorder:
             self._catalog.recorder.unstage(id)
+
+
+def _fit_names(catalog: Catalog, transaction: Transaction, version: Version) -> None:
+    """Gives up a set's oldest versions, if its next would pass the limit on names beside them."""
+    while (keep := version.keep or 1) > 1:
+        older = catalog.older(version.prefix)
+        leaving = sum(len(one.members) for one in older[keep - 2 :])
+        if catalog.count_all() + len(version.members) - leaving <= catalog.max_tensors:
+            return
+        if older:
+            transaction.forget(older[-1])
+        else:
+            version.keep = 1
 
 
 def _home_of(prefix: str) -> str:

@@ -2,12 +2,11 @@
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection
 
 from tensord_server.catalog import Version
-from tensord_server.catalog.names import overlap
 from tensord_server.cluster.replicas import Replicas
-from tensord_server.cluster.view import Record
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
 from tensord_server.memory.pool import Scope
@@ -21,26 +20,25 @@ log = logging.getLogger(__name__)
 def shed(
     store: Store,
     replicas: Replicas,
-    record: Record,
+    prefix: str,
     place: Place,
     reused: Collection[Holder],
     nbytes: int,
+    *,
+    shown_too: bool,
 ) -> bool:
     """Drops as few versions as make room for the bytes, or none if all of them would not.
 
-    The shown version goes last, and never for a proposal. Returns whether anything was dropped.
+    The oldest go first. Returns whether anything was dropped.
     """
-    catalog, prefix = store.catalog, record.prefix
-    deadline = time.monotonic() + place.room_wait_s
+    catalog, deadline = store.catalog, time.monotonic() + place.room_wait_s
     while lack := Scope(store.pool, name=prefix).shortfall(place, nbytes):
         with catalog.transaction():
             own = [catalog.versions.find(prefix, at) for at in catalog.revisions(prefix)]
-            read = [
-                x for x in catalog.versions if x.users > (x in own) and overlap(prefix, x.prefix)
-            ]
-        gains, older = _gains(own, read, reused), catalog.older(prefix)
+            read, older = catalog.versions.being_read(prefix), catalog.older(prefix)
+        gains = _gains([version for version in own if version], read, reused)
         freed = 0
-        for count, gain in enumerate(gains[: len(older) + bool(record.revision)], 1):
+        for count, gain in enumerate(gains[: len(older) + shown_too], 1):
             if (freed := freed + gain) >= lack:
                 log.info("dropping %d versions of %r to make room for its next", count, prefix)
                 for version in older[::-1][:count]:
@@ -55,12 +53,14 @@ def shed(
     return False
 
 
-def _gains(
-    own: Sequence[Version | None], read: list[Version], reused: Collection[Holder]
-) -> list[int]:
+def _gains(own: list[Version], read: list[Version], reused: Collection[Holder]) -> list[int]:
     """Returns the bytes that each version's end frees, oldest first, once the older have gone."""
     staying, gains = {*reused, *(holder for one in read for holder in one.members.holders())}, []
-    for holders in (set(one.members.holders()) for one in own if one):
-        gains.append(sum(h.block.size for h in holders - staying if not h.block.pins))
+    names = Counter(
+        holder for one in own if not one.is_retained for holder in one.members.holders()
+    )
+    for holders in (set(one.members.holders()) for one in own):
+        unnamed = (h for h in holders - staying if h.refs - h.read_only_refs <= names[h])
+        gains.append(sum(holder.block.size for holder in unnamed if not holder.block.pins))
         staying |= holders
     return gains[::-1]

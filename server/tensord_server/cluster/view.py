@@ -129,7 +129,7 @@ class View:
         return is_ours and not any(low < revision < high for low, high in self.gaps.get("", ()))
 
     def gaps_after(self, clock: int | None, issued: int) -> Put:
-        """Returns the key `gaps` with one more up to that clock, if any, and none at `issued`.
+        """Returns the key `gaps` with a new gap up to `clock`, and with `issued` cut out of any.
 
         The oldest gaps are joined to keep the key small, but never across a present set's revision.
         """

@@ -32,6 +32,8 @@ def rollback(
 ) -> int:
     """Publishes an older version again, on the same holders."""
     with store.catalog.versions.releasing(open_version(store, prefix, revision, is_wanted)) as old:
+        if not old.is_retained and revision != store.catalog.set_revision(old.prefix):
+            raise NotFound(f"{old.label} is no longer retained; publish with keep=N to retain more")
         with store.request(uses=[old.prefix]):
             for holder in _named_elsewhere(store, old):
                 copies.detach(store, old, holder)

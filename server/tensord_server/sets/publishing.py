@@ -96,26 +96,18 @@ def _commit(store: Store, version: Version, options: PublishOptions) -> int | No
     version = version.declared(declarations := present.declarations())
     merge = Merge(version) if options.merge else None
     if merge:
-        removed = Names(merge.over(present).removed)
-        is_lasting = catalog.record(prefix) and not catalog.timed_set_over(prefix)
-        if options.ttl_s and is_lasting and len(removed) < len(present):  # noqa: SIM102
-            if any(entry.expires is None for _, entry, _ in removed.rows()):
-                raise InvalidArgument(
-                    f"the set {prefix!r} has no ttl, and would lose only these members; give "
-                    f"all of it one with touch({prefix!r}, ttl=...)"
-                )
-        del removed
+        is_all = len(Names(merge.over(present).removed)) == len(present)
     del present  # So that what the commit replaces is freed a leaf at a time.
     with catalog.transaction(version) as transaction:
         attrs = _check(catalog, prefix, options)
         if catalog.under(prefix).declarations() != declarations:
             return None
-        transaction.renew_sets_over(merge.names if merge else [prefix], version.binding.expires)
         if merge is None:
             return transaction.replace(version)
         if attrs != version.attrs:  # Another merge came between, and both have paid their parts.
             merge.version = replace(version, attrs=attrs.charge(store.pool, force=True))
-        return transaction.merge(merge)
+        with transaction.timing([] if is_all else merge.names, version.binding.expires):
+            return transaction.merge(merge)
 
 
 def delete_all(store: Store, prefix: str, if_revision: int | None) -> int:

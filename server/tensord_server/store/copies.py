@@ -54,7 +54,7 @@ def detach_mapped(store: Store, version: Version) -> None:
 
 
 def detach_history(store: Store, prefix: str) -> None:
-    """Does so for the version that a commit has just retained, or with no room drops that."""
+    """Copies the mapped members of a version that has just been retained, or drops it."""
     catalog = store.catalog
     with catalog.transaction():
         mapped = [catalog.versions.acquire(one) for one in catalog.older(prefix) if one.mapped]

@@ -146,7 +146,14 @@ class MemoryDir(MoveObserver):
         """Says what the writing of a removed folder must wait for, if anything."""
         if any(pin.mapped for pin in self._store.pool.ledger.pins()):
             return "once no array of mutable_data() is left, or at the stop"
-        space = os.statvfs(next(path for path in (self.path, *self.path.parents) if path.exists()))
+        others = (x for name, x in self._store.pool.places.items() if name not in LASTING)
+        if any(place.allocator.allocated_bytes for place in others):
+            return "once no tensor lies on a GPU, or at the stop"
+        try:
+            rescue.prepare(self._folder, self._files())
+        except (OSError, InvalidArgument) as error:
+            return f"once that is possible: {error}"
+        space = os.statvfs(self.path)
         self._note_pins()
         kept = (fd for path, fd in self._files().items() if path.parent == self.path)
         cpu_bytes = os.fstat(self._folder.file(CPU)).st_blocks * 512
@@ -165,6 +172,7 @@ class MemoryDir(MoveObserver):
     def _rescue(self) -> None:
         if missing := rescue.missing(files := self._files()):
             log.warning("writing %s again, since %s has been removed", self.path, missing[0])
+            rescue.prepare(self._folder, files)
             rescue.write_anew(self._folder, files, self._pinned)
 
     def stop(self) -> None:

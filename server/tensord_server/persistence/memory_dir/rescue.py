@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tensord.errors import InvalidArgument
@@ -26,26 +26,33 @@ def missing(files: Mapping[Path, int]) -> list[Path]:
     return [path for path, fd in files.items() if not _leads_to(path, fd)]
 
 
+def prepare(folder: Folder, files: Mapping[Path, int]) -> None:
+    """Makes and locks the directories again where they have gone, or raises why it cannot."""
+    if not _leads_to(folder.path, folder.fd):
+        with closing(Folder(folder.path, create=True)) as new:
+            if new.has(JOURNAL):
+                raise InvalidArgument(f"another server has written {folder.path} meanwhile")
+            folder.fd, new.fd = new.fd, folder.fd
+    for path in missing(files):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK):
+            raise InvalidArgument(f"this user cannot write to {path.parent}")
+
+
 def write_anew(folder: Folder, files: Mapping[Path, int], pinned: Sequence[Range]) -> None:
     """Copies the files of a server that has stopped. Its clients keep the old `pinned` pages.
 
     The journal comes last, so a folder that is left half written is refused and not misread.
     """
-    with ExitStack() as stack:
-        if not _leads_to(folder.path, folder.fd):
-            folder = stack.enter_context(closing(Folder(folder.path, create=True)))
-            if folder.has(JOURNAL):
-                raise InvalidArgument(f"another server has written {folder.path} meanwhile")
-        (journal := folder.path / JOURNAL).unlink(missing_ok=True)
-        for path, source in sorted(files.items(), key=lambda item: item[0] == journal):
-            if path.parent != folder.path and _leads_to(path, source):
-                continue  # The disk place's file, which no client maps.
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            if path.name not in (PINS, REVISIONS):  # No client has the new memory yet.
-                with open(folder.open(NEW_JOURNAL if path == journal else path), "wb") as target:
-                    _copy(source, target.fileno(), pinned if path.name == CPU else None)
-        (folder.path / NEW_JOURNAL).replace(journal)
+    (journal := folder.path / JOURNAL).unlink(missing_ok=True)
+    for path, source in sorted(files.items(), key=lambda item: item[0] == journal):
+        if path.parent != folder.path and _leads_to(path, source):
+            continue  # The disk place's file, which no client maps.
+        path.unlink(missing_ok=True)
+        if path.name not in (PINS, REVISIONS):  # No client has the new memory yet.
+            with open(folder.open(NEW_JOURNAL if path == journal else path), "wb") as target:
+                _copy(source, target.fileno(), pinned if path.name == CPU else None)
+    (folder.path / NEW_JOURNAL).replace(journal)
 
 
 def _copy(source: int, target: int, pinned: Sequence[Range] | None) -> None:

@@ -260,7 +260,7 @@ class Draft:
             self._changed.notify_all()
 
     def _is_ready_for(self, writer: Writer, parts: Sequence[Part]) -> bool:
-        """Says that no other put is finding their tensors memory, or is writing a losing box."""
+        """Says that no other put is allocating their tensors, or writing a box they replace."""
         self.outcome()
         if writer.rank in self.meeting.finished:
             raise InvalidArgument(f"rank {writer.rank} puts after it has finished")
