@@ -13,6 +13,7 @@ import tensord
 from harness import ServerProcess, footprint, settle, until
 from tensord._common.frames import Connection
 from tensord._common.rpcs import METHODS as RPCS
+from tensord._common.rpcs import PROTOCOL
 from tensord.errors import REASON_METADATA
 from tensord.v1 import local_pb2, message_class, tensor_pb2, version_service_pb2
 from tensord_server.ops.registry import operation
@@ -132,8 +133,8 @@ class RawLocalClient:
         self.connection = Connection(socket.socket(socket.AF_UNIX))
         self.connection.socket.connect(self.path)
         self.connection.receive()
-        self.connection.send(b"")
-        self.connection.receive()
+        self.connection.send(local_pb2.Join(protocol=PROTOCOL).SerializeToString())
+        assert not local_pb2.LocalReply.FromString(self.connection.receive()).HasField("error")
 
     def send(self, rng, method):
         if self.connection is None:
