@@ -275,7 +275,7 @@ def test_an_interrupted_fetch_leaves_no_page_mapped(store, server, client):
         store.feed("y", np.full(4 * MIB, 2, "uint8"))
 
 
-def test_no_call_overtakes_the_work_of_another_stream(server, client, double):
+def test_no_call_overtakes_the_work_of_another_stream(store, server, client, double):
     if not double:
         pytest.skip("only the double holds a stream's work back")
     script = """
