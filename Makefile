@@ -51,6 +51,7 @@ test-examples:
 soak: install
 	$(BIN)/pytest -s --timeout 0 tests/restarts -k "soak or fuzz" --soak-kills 1000 --soak-calls 1000 $(ARGS)
 	$(BIN)/pytest --numprocesses 2 tests/cluster/test_machine.py --machine-seeds 100 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 tests/cluster/test_shard_faults.py --all-faults $(ARGS)
 
 # Each of these packages has an environment of its own. $(1) is its name, and $(2) what pip gets.
 heavy = $(MAKE) test VENV=.venv-$(1) EXTRAS=dev JOBS=0 PINS="$(2)" ARGS="tests/heavy/test_$(1).py $(ARGS)"

@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +27,10 @@ class Running(NamedTuple):
         memfds = (fd for fd in descriptors if fd.exists() and "memfd:" in str(fd.readlink()))
         return sum(fd.stat().st_blocks * 512 for fd in memfds)
 
+    def cpu_seconds(self) -> float:
+        """The time that all of its threads have run, the ended ones included."""
+        return time.clock_gettime(~self.pid << 3 | 2)  # The clock that clock_getcpuclockid gives.
+
     def status_bytes(self, field: str) -> int:
         """A figure of /proc/PID/status, such as RssAnon."""
         found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())
@@ -42,12 +48,14 @@ def process(command: Sequence[str], ready: str) -> Iterator[Running]:
         try:
             for line in child.stdout:
                 if found := re.search(ready, line):
+                    # What it prints later is dropped, or a full pipe would stop it.
+                    threading.Thread(target=child.stdout.read, daemon=True).start()
                     yield Running(found[1], child.pid)
                     return
             raise RuntimeError(f"{command[0]} did not start")
         finally:
             child.terminate()
-            child.communicate()
+            child.wait()
 
 
 @contextmanager
@@ -59,18 +67,21 @@ def tensord_server(capacity: str, *more: str, ready: str = r" on (\S+)") -> Iter
 
 
 @contextmanager
-def etcd() -> Iterator[str]:
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        url, peer = (f"http://127.0.0.1:{probe.getsockname()[1]}" for probe in (one, two))
+def etcd(host: str = "127.0.0.1") -> Iterator[str]:
+    with etcd_process(host) as running:
+        yield running.address
+
+
+@contextmanager
+def etcd_process(host: str = "127.0.0.1") -> Iterator[Running]:
+    with socket.create_server((host, 0)) as one, socket.create_server((host, 0)) as two:
+        url, peer = (f"http://{host}:{probe.getsockname()[1]}" for probe in (one, two))
     with tempfile.TemporaryDirectory() as folder:
         command = ["etcd", f"--data-dir={folder}", f"--initial-cluster=default={peer}"]
         command += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
         command += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
-        with process(command, r"(ready) to serve"):
-            yield url
+        with process(command, r"(ready) to serve") as running:
+            yield Running(url, running.pid)
 
 
 def fetch_by_call(store: tensord.Store, name: str) -> Callable[[], Array]:

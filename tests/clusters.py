@@ -11,6 +11,7 @@ import socket
 import ssl
 import subprocess
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -206,6 +207,52 @@ def stepped(given, share=0.01, seed=0):
         flat = changed[key].reshape(-1).view(np.uint8)
         flat[rng.integers(0, len(flat), max(1, int(share * len(flat))))] += 1
     return changed
+
+
+def boxes_of(given, rank, ranks, axis=0):
+    """One rank's boxes of each tensor, which is cut along an axis. Tied keys stay tied."""
+    found = {}
+    for value in given.values():
+        size = -(-value.shape[axis] // ranks)
+        box = value[(*[slice(None)] * axis, slice(size * rank, size * (rank + 1)))]
+        offset = [size * rank * (n == axis) for n in range(value.ndim)]
+        found[id(value)] = tensord.Shard(box, offset, value.shape)
+    return {key: found[id(value)] for key, value in given.items()}
+
+
+def write_all(members, parts, prefix="m", **options):
+    """Has rank r put `parts(r)` on the r-th member, all at once. Gives revisions or errors."""
+    terms = {"tag": secrets.token_hex(4), "writers": len(members), "replicas": 1, "timeout": 60}
+
+    def write(rank):
+        try:
+            with members[rank].store.draft(prefix, rank=rank, **terms | options) as draft:
+                draft.put_all(parts(rank))
+        except tensord.TensordError as error:
+            return error.with_traceback(None)
+        return draft.revision
+
+    with ThreadPoolExecutor(len(members)) as threads:
+        return list(threads.map(write, range(len(members))))
+
+
+def publish_from(members, given, prefix="m", axis=0, **options):
+    """Publishes with one rank on each member, and returns the revision."""
+    found = write_all(members, lambda r: boxes_of(given, r, len(members), axis), prefix, **options)
+    for outcome in found:
+        if isinstance(outcome, Exception):
+            raise outcome
+    (revision,) = set(found)
+    return revision
+
+
+def matrices(seed, count=2, shape=(512, 1024), dtype="u2"):
+    nbytes = np.prod(shape) * np.dtype(dtype).itemsize
+    return {key: x.view(dtype).reshape(shape) for key, x in weights(seed, count, nbytes).items()}
+
+
+def selected(given, select):
+    return {key: given[key][index] for key, index in select.items()}
 
 
 def assert_set(found, expected):

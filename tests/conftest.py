@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--soak-calls", type=int, default=300, help="The calls between two kills of the server."
     )
+    parser.addoption(
+        "--all-faults",
+        action="store_true",
+        help="Kill and freeze at every step of a cluster's work.",
+    )
     parser.addoption("--list-skipped", metavar="FILE", help="Write there which tests were skipped.")
 
 

@@ -27,12 +27,11 @@ _SERVER_PARTS = ("cli.app", "server", "cluster", "monitor")
 SERVER_MODULES = (*(f"tensord_server.{name}" for name in _SERVER_PARTS), "ml_dtypes")
 
 
-def command(*arguments, **popen):
+def command(*arguments, main="from tensord_server.cli import main; main()", **popen):
     """Starts `tensord`. With options other than pipes, that is the installed program itself."""
     if popen.keys() - {"stdin", "stdout", "stderr", "text"}:
         return subprocess.Popen([TENSORD, *map(str, arguments)], **popen)
-    source = "import gc; gc.set_threshold(0); from tensord_server.cli import main; main()"
-    return Forked(SERVER_MODULES, source, arguments, **popen)
+    return Forked(SERVER_MODULES, f"import gc; gc.set_threshold(0); {main}", arguments, **popen)
 
 
 def prepared(statement):

@@ -103,7 +103,12 @@ class AdminCalls:
     def cluster(self) -> ClusterInfo:
         """The servers and the sets of the server's cluster."""
         found = self._link.call("Cluster", cluster_service_pb2.ClusterRequest())
-        sets = (from_message(ClusterSet, one, holders=tuple(one.holders)) for one in found.sets)
+        sets = (
+            from_message(
+                ClusterSet, one, holders=tuple(one.holders), held_bytes=tuple(one.held_bytes)
+            )
+            for one in found.sets
+        )
         return ClusterInfo(tuple(found.servers), tuple(sets), from_message(Traffic, found.traffic))
 
     def drop_replica(self, prefix: str) -> None:

@@ -1,8 +1,10 @@
 """Reads boxes of an open version into memory that the caller has. It checks all of them first."""
 
 import math
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,13 +17,14 @@ from tensord._convert.shards import Shard, is_dtensor, local_shards
 from tensord._convert.targets import Target, to_target
 from tensord._requests import Pairs, pairs_of, refuse
 from tensord._transport.link import Link
-from tensord.errors import InvalidArgument, NotAllocated, NotFound
+from tensord.errors import InvalidArgument, NotAllocated, NotFound, OutOfMemory
 from tensord.expressions import integers
 from tensord.v1.tensor_pb2 import TensorInfo
 from tensord.v1.tensor_service_pb2 import Item
 from tensord.v1.version_service_pb2 import ReadVersionRequest
 
 _BATCH_PARTS = 4096
+_LEAST_BATCH_BYTES = 1 << 20
 _BATCH_BYTES = 1 << 30  # Pinned at once.
 _BATCH_COPY_BYTES = 64 << 20  # Of those that may reach this process as copies.
 
@@ -32,6 +35,23 @@ class Fill:
     offset: Shape
     target: Target
     info: TensorInfo
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.target.shape) * self.target.dtype.itemsize
+
+    def halves(self) -> list["Fill"]:
+        """Cuts it in two, along its first axis that is longer than 1."""
+        axis, dim = next(pair for pair in enumerate(self.target.shape) if pair[1] > 1)
+        return [
+            Fill(
+                self.key,
+                (*self.offset[:axis], self.offset[axis] + start, *self.offset[axis + 1 :]),
+                self.target.narrowed(axis, start, stop),
+                self.info,
+            )
+            for start, stop in ((0, dim // 2), (dim // 2, dim))
+        ]
 
 
 def plan(
@@ -88,35 +108,52 @@ def _check(info: TensorInfo, box: object, target: Target, cast: bool) -> Shape:
 
 
 def run(link: Link, lease: bytes, fills: Sequence[Fill]) -> None:
+    """Reads in batches. If the server has no room to pull one, they get smaller."""
     on_host = [fill for fill in fills if fill.target.array is not None]
     others = [fill for fill in fills if fill.target.array is None]
+    most_bytes = math.inf
     try:
-        for group in (on_host, others):
-            for batch in _batches(group):
-                request = _request(lease, batch)
-                if link.patiently().name != "local":
-                    link.download_into("ReadVersion", request, lambda got, b=batch: _land(b, got))  # type: ignore[misc]
-                elif group is on_host:
-                    _copy(batch, link.download("ReadVersion", request, "read").arrays)
-                else:
-                    delivery = link.download("ReadVersion", request, "private")
-                    sources = values.convert_all(delivery, "torch", False)
-                    for fill, source in zip(batch, sources, strict=True):
-                        fill.target.fill_from_torch(source)
+        for left in map(deque, (on_host, others)):
+            while left:
+                batch = _next_batch(left, most_bytes)
+                try:
+                    _read(link, lease, batch)
+                except OutOfMemory:
+                    most_bytes = sum(fill.nbytes for fill in batch) / 2
+                    if most_bytes < _LEAST_BATCH_BYTES:
+                        raise
+                    left.extendleft(reversed(batch))
     finally:
         for fill in on_host:
             fill.target.note_write()
 
 
-def _batches(fills: Sequence[Fill]) -> Iterator[Sequence[Fill]]:
-    start = nbytes = 0
-    for at, fill in enumerate(fills, 1):
-        size = math.prod(fill.target.shape) * fill.target.dtype.itemsize
-        is_mapped = fill.info.place == "cpu" and not fill.info.spilled
-        nbytes += size if is_mapped else size * (_BATCH_BYTES // _BATCH_COPY_BYTES)
-        if at == len(fills) or at - start == _BATCH_PARTS or nbytes >= _BATCH_BYTES:
-            yield fills[start:at]
-            start, nbytes = at, 0
+def _read(link: Link, lease: bytes, batch: Sequence[Fill]) -> None:
+    request = _request(lease, batch)
+    if link.patiently().name != "local":
+        link.download_into("ReadVersion", request, partial(_land, batch))
+    elif batch[0].target.array is not None:
+        _copy(batch, link.download("ReadVersion", request, "read").arrays)
+    else:
+        delivery = link.download("ReadVersion", request, "private")
+        for fill, source in zip(batch, values.convert_all(delivery, "torch", False), strict=True):
+            fill.target.fill_from_torch(source)
+
+
+def _next_batch(left: deque[Fill], most_bytes: float) -> list[Fill]:
+    batch: list[Fill] = []
+    nbytes = cost = 0
+    while left and len(batch) < _BATCH_PARTS and cost < _BATCH_BYTES:
+        size = (fill := left[0]).nbytes
+        if size > most_bytes:
+            left.extendleft(reversed(left.popleft().halves()))
+        elif (nbytes := nbytes + size) > most_bytes:
+            break
+        else:
+            is_mapped = fill.info.place == "cpu" and not fill.info.spilled
+            cost += size if is_mapped else size * (_BATCH_BYTES // _BATCH_COPY_BYTES)
+            batch.append(left.popleft())
+    return batch
 
 
 def _request(lease: bytes, fills: Sequence[Fill]) -> ReadVersionRequest:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,11 +15,12 @@ from tensord.errors import InvalidArgument, TensordError
 from tensord.expressions import Name, Node, integer, integers, nodes_in, slice_bound
 from tensord.limits import MAX_LOD_OFFSETS, MAX_SET_MEMBERS, check_lod_size
 from tensord.v1 import expression_pb2, tensor_pb2
-from tensord.v1.tensor_service_pb2 import AppendRequest, PublishRequest
+from tensord.v1.tensor_service_pb2 import AppendRequest, PublishRequest, Selection
 
 M = TypeVar("M")
 Put = Callable[[tensor_pb2.Value, Payload], None]
 Pairs = Mapping[str, Any] | Iterable[tuple[str, Any]]
+Select = Mapping[str, Any] | Iterable[str]
 Lod = Iterable[Iterable[int]]
 
 
@@ -186,6 +188,25 @@ def fill_index(add: Callable[[], expression_pb2.Argument], index: Any) -> None:
             raise InvalidArgument(
                 f"an index may have only integers, slices, None and ..., not {item!r:.80}"
             )
+
+
+def selection(select: Select) -> Selection:
+    """Encodes keys, or a mapping from keys to their slices, in the order of the keys."""
+    if isinstance(select, str | bytes) or not isinstance(select, Iterable):
+        raise InvalidArgument(
+            f'select is a list of keys, or like {{"w": np.s_[:, :8]}}, not {select!r:.80}'
+        )
+    pairs = list(select.items() if isinstance(select, Mapping) else ((key, ()) for key in select))
+    for key, _ in pairs:
+        if not isinstance(key, str):
+            raise InvalidArgument(f"select has {key!r:.80} for a key, which must be a string")
+    message = Selection()
+    for key, index in dict(sorted(pairs, key=itemgetter(0))).items():
+        try:
+            fill_index(build(message.boxes.add, key=key).index.add, index)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"cannot select from {key!r:.200}: {error}") from None
+    return message
 
 
 def fill_expression(message: expression_pb2.Expression, results: Sequence[Any], put: Put) -> None:

@@ -7,7 +7,16 @@ from typing import Any
 
 from tensord._common import dtypes
 from tensord._convert import trees, values
-from tensord._requests import Lod, Pairs, add_members, build, by_key, publish_request
+from tensord._requests import (
+    Lod,
+    Pairs,
+    Select,
+    add_members,
+    build,
+    by_key,
+    publish_request,
+    selection,
+)
 from tensord._transport.base import Delivery
 from tensord._transport.link import Link
 from tensord.drafts import Draft
@@ -107,9 +116,13 @@ class SetCalls:
         found = self._link.call("Drafts", version_service_pb2.DraftsRequest())
         return [from_message(DraftInfo, draft) for draft in found.drafts]
 
-    def open(self, prefix: str, *, revision: int | None = None) -> Version:
-        """The newest version, or a retained one. It stays as it is until it is closed."""
-        return Version(self._link, prefix, revision)
+    def open(self, prefix: str, *, revision: int | None = None, whole: bool = False) -> Version:
+        """The newest version, or a retained one. It stays as it is until it is closed.
+
+        Of a cluster set, the server pulls only the parts that are read. With `whole` it pulls all
+        of the set now, as for `fetch_all`, which is faster if all will be read a tensor at a time.
+        """
+        return Version(self._link, prefix, revision, whole=whole)
 
     def fetch_into(
         self,
@@ -130,7 +143,7 @@ class SetCalls:
             return version.revision
 
     def history(self, prefix: str) -> list[VersionInfo]:
-        """The newest version and those that the server retains, newest first."""
+        """The newest version and those that the set retains, newest first."""
         return self._versions("History", build(version_service_pb2.HistoryRequest, prefix=prefix))
 
     def retained(self) -> list[VersionInfo]:
@@ -180,7 +193,7 @@ class SetCalls:
                 fetched.update(zip(keys, found, strict=True))
             return fetched
 
-        with self.open(prefix, revision=revision) as version:
+        with self.open(prefix, revision=revision, whole=True) as version:
             if trees.TREE_ATTR not in version.attrs:
                 raise InvalidArgument(f"{prefix!r} was not published as a tree; use fetch_all")
             return trees.unflatten(version.attrs[trees.TREE_ATTR], fetch)
@@ -202,6 +215,7 @@ class SetCalls:
         prefix: str,
         *,
         revision: int | None = None,
+        select: Select | None = None,
         since: TensorSet | None = None,
         copy: bool = False,
         framework: str = "numpy",
@@ -211,12 +225,22 @@ class SetCalls:
         `revision` asks for a retained version. With `since`, an earlier result, a tensor that has
         not changed is not sent again: the new result has the very object that `since` has. If the
         server retains that result's version, only the changed elements of the others travel.
+
+        `select` is a list of keys, or maps keys to slices of step 1, such as `np.s_[:, :8]`. The
+        result then has only those boxes, and the server pulls no more of a cluster set.
         """
-        request = build(pb.FetchAllRequest, prefix=prefix, revision=revision)
+        request, selected = build(pb.FetchAllRequest, prefix=prefix, revision=revision), None
+        if select is not None:
+            request.select.CopyFrom(selection(select))
+            selected = request.select.SerializeToString()
         prefix, form = request.prefix.removesuffix("/"), (framework, bool(copy))
         earlier: dict[str, Any] = {}
         if since is not None:
-            if not isinstance(since, TensorSet) or (since.prefix, since.form) != (prefix, form):
+            if not isinstance(since, TensorSet) or (
+                since.prefix,
+                since.form,
+                since.provenance.select,
+            ) != (prefix, form, selected):
                 raise InvalidArgument(
                     f"since must be a result of fetch_all({prefix!r}) with the same options"
                 )
@@ -229,7 +253,7 @@ class SetCalls:
         delivery = self._download_set(request, values.access_for(framework, copy), earlier)
         result = TensorSet()
         tags = {item.key: item.tag for item in delivery.items if item.tag}
-        result.provenance = Provenance(delivery.first.instance or "unknown", tags)
+        result.provenance = Provenance(delivery.first.instance or "unknown", tags, selected)
         result.prefix, result.form, result.revisions, result.lod = prefix, form, {}, {}
         result.revision, result.attrs = delivery.first.revision, dict(delivery.first.attrs)
         fetched = values.convert_all(delivery, framework, copy)

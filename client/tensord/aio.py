@@ -335,8 +335,10 @@ class Store(_Twin[store.Store]):
     def __contains__(self, name: object) -> bool:
         raise TypeError("`in` cannot wait; use `await store.contains(name)`")
 
-    def open(self, prefix: str, *, revision: int | None = None) -> Opening[Version]:
-        return Opening(lambda: Version(self.blocking.open(prefix, revision=revision)))
+    def open(
+        self, prefix: str, *, revision: int | None = None, whole: bool = False
+    ) -> Opening[Version]:
+        return Opening(lambda: Version(self.blocking.open(prefix, revision=revision, whole=whole)))
 
     async def publish(
         self,

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from typing_extensions import Self
 
 from tensord._convert import values
+from tensord._requests import Select, selection
 from tensord._transport.cancel import Cancellation, Cancelled, cancellation, interruptible
 from tensord.errors import InvalidArgument, NotFound, Timeout, Unavailable
 from tensord.results import TensorSet
@@ -32,12 +34,14 @@ def follow(
     prefix: str,
     *,
     after: int = 0,
+    select: Select | None = None,
     framework: str = "numpy",
     copy: bool = False,
     timeout: float | None = None,
 ) -> Follower:
     """Yields each newest version above the revision `after`, as `fetch_all` returns it.
 
+    With `select`, that is only those boxes, which the server then pulls ahead of time.
     Versions that come while the caller is busy are skipped. While the server or etcd is away it
     logs a warning and keeps trying. It raises Timeout if no version comes in `timeout` seconds.
     """
@@ -46,17 +50,31 @@ def follow(
         raise InvalidArgument(f"timeout must be 0 or more seconds, or None, not {timeout}")
     if timeout is not None and timeout > threading.TIMEOUT_MAX:
         timeout = None
-    return Follower(_Cursor(store, prefix, after, framework, copy), timeout)
+    if isinstance(select, Iterable) and not isinstance(
+        select, str | bytes
+    ):  # It is read each time.
+        select = dict(select) if isinstance(select, Mapping) else list(select)
+    if select is not None:
+        selection(select)  # It refuses a malformed one now, and not at the first version.
+    return Follower(_Cursor(store, prefix, after, select, framework, copy), timeout)
 
 
 class _Cursor:
     """A follower's position. Its thread holds only this, so the follower can be collected."""
 
-    def __init__(self, store: Store, prefix: str, after: int, framework: str, copy: bool) -> None:
+    def __init__(
+        self,
+        store: Store,
+        prefix: str,
+        after: int,
+        select: Select | None,
+        framework: str,
+        copy: bool,
+    ) -> None:
         self.store, self.prefix = store, prefix
         self.given = after  # The newest revision that the caller has had.
         self.is_closed = False
-        self._framework, self._copy = framework, copy
+        self._select, self._framework, self._copy = select, framework, copy
         self._begin()
 
     def _begin(self) -> None:
@@ -127,9 +145,11 @@ class _Cursor:
         store, prefix, framework = self.store, self.prefix, self._framework
         is_mutable = framework in ("torch", "jax")
         if self._copy or (is_mutable and store.transport == "local"):
-            return store.fetch_all(prefix, framework=framework, copy=self._copy), None
+            return store.fetch_all(
+                prefix, select=self._select, framework=framework, copy=self._copy
+            ), None
         kept_as = "numpy" if is_mutable else framework
-        found = store.fetch_all(prefix, since=self._last, framework=kept_as)
+        found = store.fetch_all(prefix, select=self._select, since=self._last, framework=kept_as)
         vars(given := TensorSet(found)).update(vars(found))
         given.attrs, given.revisions = dict(found.attrs), dict(found.revisions)
         if is_mutable:

@@ -104,7 +104,7 @@ class SnapshotResult:
 
 @dataclass(frozen=True, slots=True)
 class ClusterSet:
-    """The newest version under a prefix, and the addresses of the servers that hold it."""
+    """The newest version under a prefix, and the servers that hold it or a shard of it."""
 
     prefix: str
     revision: int
@@ -113,6 +113,8 @@ class ClusterSet:
     nbytes: int
     holders: tuple[str, ...]
     state: str  # "ok", "short" of holders, or "lost".
+    shards: int = 0  # 0 if one server had all of its writers.
+    held_bytes: tuple[int, ...] = ()  # For each holder.
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +135,9 @@ class ClusterInfo:
 
     def sets_on(self, server: str) -> list[ClusterSet]:
         return [one for one in self.sets if server in one.holders]
+
+    def bytes_on(self, server: str) -> int:
+        return sum(one.held_bytes[one.holders.index(server)] for one in self.sets_on(server))
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +197,7 @@ class Provenance:
 
     instance: str = "unknown"  # The store that issued the revisions.
     tags: Mapping[str, bytes] = field(default_factory=dict)  # Of a cluster set's members.
+    select: bytes | None = None  # The request's selection, serialized.
 
 
 class TensorSet(dict[str, Any]):

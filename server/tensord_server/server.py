@@ -153,7 +153,9 @@ class Server:
                     peer_tls=self.tls.for_peers(self.peer_ca) if self.tls else None,
                 )
             take_snapshot = snapshots.take if snapshots else None
-            service = Service(store, access, take_snapshot, node and node.handlers)
+            service = Service(
+                store, access, take_snapshot, node and node.handlers, node.drafts if node else None
+            )
             cleanup.callback(service.drafts.close)
             self._service, self._hello = service, service.hello
             self._local: LocalShell | None = None

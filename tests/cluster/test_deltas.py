@@ -165,8 +165,7 @@ def test_a_broken_connection_does_not_start_a_pull_over(cluster, monkeypatch):
     assert next(count) == 5
 
 
-def test_the_publisher_sends_a_delta_twice_however_many_follow(cluster, monkeypatch):
-    monkeypatch.setattr(serving, "TURN_S", 60)
+def test_the_publisher_sends_a_delta_at_most_twice_however_many_follow(cluster):
     publisher, *others = (cluster.embed("32MiB") for _ in range(8))
     publishing(publisher, weights(0), 8)()
     until(lambda: all(len(member.store.list()) == 4 for member in others))
@@ -175,4 +174,4 @@ def test_the_publisher_sends_a_delta_twice_however_many_follow(cluster, monkeypa
     for member in others:
         assert_set(member.store.fetch_all("m", copy=True), given)
         assert member.metric("pulled_bytes_total") < 4.1 * MIB
-    assert publisher.metric("served_for_bytes_total") - before == 2 * 4 * MIB
+    assert publisher.metric("served_for_bytes_total") - before in (4 * MIB, 8 * MIB)

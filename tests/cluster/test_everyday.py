@@ -91,7 +91,7 @@ def test_a_server_gives_up_a_copy_that_the_set_can_spare(trio, cli):
     assert "must have 1 replicas" in cli(publisher, "drop-replica", "m")
     assert "no copy" in cli(other, "drop-replica", "m")
     assert "no cluster set" in cli(other, "drop-replica", "absent")
-    held = reader.store.fetch("m/w0")
+    held = reader.store.fetch_all("m")["w0"]
     assert "dropped" in cli(reader, "drop-replica", "m")
     assert (holders(other, "m"), reader.allocated()) == ({publisher.address}, MIB)
     assert_same(held, given["w0"])

@@ -54,7 +54,7 @@ def test_one_server_repairs_and_a_full_one_passes_it_on(cluster, caplog):
     first.server.stop()
     until(lambda: all(member.metric("pull_failures_total", cause="repair") for member in small))
     assert holders(second, "m") == {second.address}
-    assert second.metric("sets_short") == 1
+    until(lambda: second.metric("sets_short") == 1)
     assert f"{first.address} has left the cluster" in caplog.text
     assert "the set 'm' is short, with 1 of 2 replicas" in caplog.text
     large = [cluster.embed() for _ in range(2)]
@@ -203,7 +203,7 @@ def test_a_delete_whose_answer_is_lost_is_not_sent_again(cluster, monkeypatch):
 
     def lossy(client, url, json):
         reply = post(client, url, json=json)
-        if len(json.get("compare", ())) == 2:
+        if len(json.get("compare", ())) == 3:
             sent.append(url)
             raise OSError("the answer was lost")
         return reply

@@ -21,10 +21,11 @@ def test_a_draft_spreads_and_any_server_reads_its_parts(trio):
         with member.store.open("set") as version:
             assert version.revision == revision
             assert_same(version.fetch("tied", np.s_[5:, 500:600]), whole[5:, 500:600])
-        assert member.allocated() == whole.nbytes
+    assert [member.allocated() for member in trio].count(whole.nbytes) == 2
+    assert min(member.allocated() for member in trio) < whole.nbytes / 10
 
 
-def test_each_server_retains_what_it_has_had_and_a_rollback_reaches_all(trio):
+def test_a_rollback_reaches_all_servers(trio):
     first, second, late = (member.store for member in trio)
     good = first.publish("set", weights(0), replicas=2, keep=3, attrs={"is": "good"})
     second.fetch_all("set")
@@ -46,8 +47,52 @@ def test_each_server_retains_what_it_has_had_and_a_rollback_reaches_all(trio):
 
 def test_an_open_version_outlives_its_replica(trio):
     trio[0].store.publish("set", weights(0), replicas=1)
-    with trio[1].store.open("set") as version:
+    with trio[1].store.open("set", whole=True) as version:
         trio[0].store.publish("set", weights(1), replicas=3)
         assert_set(trio[1].store.fetch_all("set", copy=True), weights(1))
         assert_set(dict(version.items(copy=True)), weights(0))
     until(lambda: trio[1].allocated() == 4 << 20)
+
+
+def test_history_and_rollback_mean_the_same_on_a_server_that_has_had_nothing(trio):
+    publisher, _, late = trio
+    revisions = [
+        publisher.store.publish("set", weights(n), replicas=1, keep=3, attrs={"n": str(n)})
+        for n in range(4)
+    ]
+    assert late.store.history("set") == publisher.store.history("set")
+    assert [one.revision for one in late.store.history("set")] == revisions[:0:-1]
+    with pytest.raises(tensord.NotFound, match=f"it has {revisions[3]}, {revisions[2]}"):
+        late.store.fetch_all("set", revision=revisions[0])
+    new = late.store.rollback("set", revisions[1])
+    assert late.allocated() == late.metric("pulls_total") == 0
+    assert_set(old := late.store.fetch_all("set", revision=revisions[2]), weights(2))
+    assert (old.revision, old.attrs) == (revisions[2], {"n": "2"})
+    assert_set(found := late.store.fetch_all("set"), weights(1))
+    assert found.revision == new
+
+
+def test_a_server_that_skipped_versions_keeps_none_that_the_set_has_let_go(trio, monkeypatch):
+    publisher, reader, _ = trio
+    monkeypatch.setattr(reader.server._node._reconciler, "_pull_what_is_due", lambda: None)
+    for step in range(5):
+        publisher.store.publish("set", weights(step), replicas=1, keep=2)
+        if step in (0, 4):
+            reader.store.fetch_all("set", copy=True)
+    assert not reader.store.retained()
+    assert reader.store.history("set") == publisher.store.history("set")
+
+
+@pytest.mark.parametrize("end", ["replaced", "aged", "deleted"])
+def test_a_version_that_is_open_elsewhere_stays_on_its_holder(cluster, trio, end):
+    publisher, reader, _ = trio
+    publisher.store.publish("set", weights(0), replicas=1, keep=2 if end == "aged" else 1)
+    with reader.store.open("set") as version:
+        for step in (1, 2, 3):
+            publisher.store.publish("set", weights(step), replicas=1)
+        if end == "deleted":
+            publisher.store.delete_all("set")
+        assert_set(dict(version.items(copy=True)), weights(0))
+    left = {"replaced": 4 << 20, "aged": 8 << 20, "deleted": 0}[end]
+    until(lambda: (publisher.allocated(), reader.allocated()) == (left, 0))
+    assert not cluster.keys("opened") | cluster.keys("unwatched/opens")

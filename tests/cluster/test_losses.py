@@ -23,6 +23,14 @@ def steps(member, prefix="m"):
     return [int(one.attrs["step"]) for one in succeeds(lambda: member.store.history(prefix))]
 
 
+def steps_here(member, prefix="m"):
+    """Those that the server itself has, once it has the newest."""
+    store = member.store
+    newest = succeeds(lambda: store.fetch_all(prefix, copy=True)).revision
+    here = {newest, *(one.revision for one in store.retained() if one.prefix == prefix)}
+    return [int(one.attrs["step"]) for one in store.history(prefix) if one.revision in here]
+
+
 @pytest.fixture(params=["data_dir", "memory_dir"])
 def home(request, shm):
     """Makes the options with which a server comes back at its address, with its tensors."""
@@ -101,7 +109,7 @@ def test_a_full_follower_drops_only_its_oldest_version(cluster, limit, replicas)
         follower.store.set_space("m", quota="24MiB")
     for step in range(6):
         publish(trainer, step, replicas, 7 * MIB)
-        assert steps(follower) == list(range(step + 1))[::-1][:3]
+        assert steps_here(follower) == list(range(step + 1))[::-1][:3]
 
 
 def test_a_set_that_is_published_anew_has_none_of_the_deleted_history(cluster, home):
@@ -111,7 +119,8 @@ def test_a_set_that_is_published_anew_has_none_of_the_deleted_history(cluster, h
     first.store.delete_all("m")
     publish(first, 3)
     second = cluster.embed(**options)
-    assert steps(second) == [3]
+    assert steps(second) == steps_here(second) == [3]
+    assert not second.store.retained()
     with pytest.raises(tensord.NotFound):
         second.store.rollback("m", old[1])
 
@@ -125,7 +134,7 @@ def test_history_stays_in_order_through_a_restore_of_etcd(own_cluster, home, tmp
     restore(own_cluster.etcd, tmp_path)
     second = own_cluster.embed(**options)
     assert steps(first) == [3, 2, 1]
-    until(lambda: steps(second) == [3, 2, 1])
+    until(lambda: steps(second) == steps_here(second) == [3, 2, 1])
 
 
 def test_a_server_that_is_down_through_a_restore_keeps_what_etcd_lost(own_cluster, home, tmp_path):
@@ -141,7 +150,7 @@ def test_a_server_that_is_down_through_a_restore_keeps_what_etcd_lost(own_cluste
     assert (steps(owner), steps(owner, "new")) == ([2, 1], [5])
     assert "deleted/w" not in owner.store
     until(lambda: len(other.store.cluster().sets[1].holders) == 1)
-    assert steps(other) == [2]
+    assert (steps(other), steps_here(other)) == ([2, 1], [2])
 
 
 @pytest.mark.parametrize("theirs", ["a/m", "a", "a/m/inner"])
@@ -152,7 +161,7 @@ def test_a_start_in_the_wrong_cluster_loses_nothing(cluster, etcd, home, theirs)
     with Cluster(etcd) as wrong:
         publish(wrong.embed(), 7, prefix=theirs)
         stray = wrong.embed(**options)
-        assert steps(stray, theirs) == [7]
+        assert steps(stray, theirs) == steps_here(stray, theirs) == [7]
         (found,) = stray.store.list("lost+found")
         assert steps(stray, found.name.removesuffix("/w")) == [2, 1]
     member = cluster.embed(**options)
@@ -212,4 +221,4 @@ def test_a_follower_at_its_limit_on_names_drops_its_oldest(cluster, max_tensors,
     for seed in range(4):
         trainer.store.publish("m", weights(seed, 10, 8), replicas=2, keep=3)
         assert_set(follower.store.fetch_all("m"), weights(seed, 10, 8))
-    assert len(follower.store.history("m")) == count
+    assert len(follower.store.retained()) == count - 1

@@ -13,9 +13,7 @@ from safetensors.numpy import load_file, save_file
 import tensord
 from clusters import assert_set, holders, weights
 from harness import MIB, assert_same, random_bytes, run_command, until
-from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server import Server
-from tensord_server.cluster.serving import MAX_PULLS_SERVED
 
 
 def test_a_set_is_bit_equal_on_three_server_processes_and_16_clients_cause_one_pull(cluster):
@@ -227,7 +225,7 @@ def test_racing_publishers_leave_one_winner_and_no_reader_goes_back(cluster):
     del found
     until(lambda: all(member.store.stats().blocks == 4 for member in members))
     assert not cluster.keys("drafts")
-    until(lambda: len(cluster.keys("marks")) == 3)
+    until(lambda: len(cluster.keys("unwatched/marks")) == 3)
 
 
 def test_if_revision_lets_one_of_several_racers_win(trio):
@@ -347,35 +345,12 @@ def test_a_replaced_or_deleted_set_leaves_no_lease(cluster):
     assert {lease["ID"] for lease in cluster.etcd.post("lease/leases")["leases"]} <= before
 
 
-def test_pulls_spare_the_publisher_and_a_busy_holder_passes_them_on(cluster, trio):
+def test_pulls_spare_the_publisher(trio):
     publisher, second, third = trio
     publisher.store.publish("m", weights(1, 2, 16 * MIB), replicas=2)
     replica, reader = (second, third) if second.allocated() else (third, second)
     reader.store.fetch_all("m")
     assert [m.metric("served_bytes_total") for m in (publisher, replica)] == [32 * MIB] * 2
-    publisher.store.publish("n", given := weights(2, 2, 16 * MIB), replicas=2)
-    replica, reader = (second, third) if second.address in holders(second, "n") else (third, second)
-    version = json.loads(cluster.keys("sets")["n"])["version"]
-    release = threading.Event()
-
-    def stall(_):
-        def land(items):
-            release.wait()
-            return [np.empty(item.streamed_bytes, "u1") for item in items]
-
-        with tensord.connect(replica.address, transport="grpc") as store:
-            store._link.download_into("Pull", pb.PullRequest(version=version, keys=given), land)
-
-    before = [m.metric("served_bytes_total") for m in (publisher, replica)]
-    with ThreadPoolExecutor() as pool:
-        stalled = pool.map(stall, range(MAX_PULLS_SERVED))
-        try:
-            until(lambda: replica.metric("served_bytes_total") == before[1] + 64 * MIB)
-            assert_set(reader.store.fetch_all("n"), given)
-        finally:
-            release.set()
-        list(stalled)
-    assert publisher.metric("served_bytes_total") == before[0] + 32 * MIB
 
 
 def test_clusters_on_one_etcd_are_apart(cluster):

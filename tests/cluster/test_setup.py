@@ -88,9 +88,12 @@ def test_bad_publishes_change_nothing(cluster):
         with pytest.raises(kind, match=cause):
             first.store.publish("m", **{"mapping": weights(2), "replicas": 1, **options})
     for method, request in (
-        ("Hold", pb.VersionRequest(version="x")),
-        ("Describe", pb.VersionRequest()),
-        *[("Pull", pb.PullRequest(version="x"))] * 3,
+        ("Hold", pb.HoldRequest(version={"prefix": "m", "version": "x"})),
+        ("Describe", pb.DescribeRequest()),
+        ("Pull", pb.PullRequest(version={"prefix": "m", "version": "x"})),
+        ("JoinDraft", pb.JoinDraftRequest(writer={"set": {"prefix": "m"}})),
+        ("ReportDraft", pb.DraftReport(draft="x")),
+        ("SealShard", pb.SealShardRequest(draft="x")),
     ):
         link = first.store._link
         with pytest.raises(tensord.NotFound):
@@ -193,11 +196,16 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
         "base": "",
         "expires": 0,
         "since": revision,
+        "shards": 0,
+        "shards_of": "",
+        "older": [],
+        "kept_from": revision,
     }
     assert json.loads(stored.pop(f"servers/{member.address}")).keys() == {"instance", "lease"}
     assert version.startswith(stored.pop("origin"))
     assert json.loads(stored.pop("gaps")) == [[0, revision]]
-    assert stored == {"clock": str(revision), f"marks/{version}/{member.address}": "held"}
+    mark = f"unwatched/marks/{version}/{member.address}"
+    assert stored == {"clock": str(revision), mark: str(4 << 20)}
     assert (
         f'{{"sets":{{"a/m":[{revision},null,{{}},"{version}",1,[]]}}}}'
         in (tmp_path / "manifest").read_text().splitlines()

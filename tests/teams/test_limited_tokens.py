@@ -43,7 +43,7 @@ def requests(name, prefix, leases):
     reads.append({"expression": {"arrays": [ONE], "results": [{"array": 0}]}})  # Nobody would pay.
     fill = {"operation": "assign", "operands": {"results": [{"list": {}}, {"integer": 0}]}}
     operand = {"results": [{"list": {}}, {"tensor": name}]}
-    on_set, version = [{"prefix": prefix}], [{"version": "v"}]
+    on_set, version = [{"prefix": prefix}], [{"version": {"prefix": "mine"}}]
     by_lease = [{"lease": lease} for lease in leases]
     return {
         "Fetch": reads,
@@ -56,7 +56,12 @@ def requests(name, prefix, leases):
         "OpenVersion": [*on_set, *({"prefix": "mine", "lease": {"id": x}} for x in leases)],
         **dict.fromkeys(["ListVersion", "ReadVersion", "RenewLease", "EndLease"], by_lease),
         **dict.fromkeys(["PutDraft", "MapDraft", "FinishDraft"], by_lease),
-        **dict.fromkeys(["Verify", "Hold", "Describe", "Pull", "PullDeltas"], version),
+        **dict.fromkeys(
+            ["Hold", "Describe", "Digests", "Pull", "PullDeltas", "SealShard"], version
+        ),
+        **{
+            method: [{}] for method in ("Verify", "Refer", "JoinDraft", "ReportDraft", "AwaitDraft")
+        },
         "Save": [{"name": OWN, "expression": reading(name)}],
         "Write": [{"name": OWN, "operation": "assign", "operands": operand}],
         "BeginDraft": [{"set": {"prefix": "mine/d"}, "lease": {"id": x}} for x in leases],

@@ -1,5 +1,6 @@
 """The ranks of a real FSDP2 job on gloo. Each function is what one job does."""
 
+import hashlib
 import pickle
 import sys
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import tensord
@@ -163,6 +165,44 @@ def meet_trouble(store):
     assert store.wait("again") > before
     (trainer := Trainer(1)).load(store, "again")
     torch.testing.assert_close(gathered(trainer.state()["model"]), gathered(state["model"]))
+
+
+def save_with_replicas(store):
+    trainer = Trainer(0)
+    losses = [trainer.train() for _ in range(2)]
+    dcp.save(trainer.state(), storage_writer=TensordWriter(store, "ckpt", replicas=2))
+    print([trainer.train() for _ in losses], fingerprint(trainer), flush=True)
+
+
+def resume_from_replicas(store):
+    (trainer := Trainer(1)).load(store, "ckpt")
+    print([trainer.train() for _ in range(trainer.step)], fingerprint(trainer), flush=True)
+
+
+def fingerprint(trainer):
+    leaves = torch.utils._pytree.tree_leaves(gathered(trainer.state()))
+    return hashlib.sha256(
+        b"".join(x.numpy().tobytes() for x in leaves if torch.is_tensor(x))
+    ).hexdigest()
+
+
+def large_state(seed):
+    """48 MiB, by rows."""
+    mesh, random = dist.init_device_mesh("cpu", (world(),)), torch.Generator().manual_seed(seed)
+    wholes = {f"w{n}": torch.rand(1024, 2048, generator=random) for n in range(6)}
+    return {
+        key: distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None) for key, x in wholes.items()
+    }
+
+
+def save_large(store):
+    dcp.save(large_state(0), storage_writer=TensordWriter(store, "large", replicas=1))
+
+
+def load_large(store):
+    dcp.load(state := large_state(1), storage_reader=TensordReader(store, "large"))
+    for key, expected in large_state(0).items():
+        assert torch.equal(state[key].to_local(), expected.to_local())
 
 
 class Tagged:

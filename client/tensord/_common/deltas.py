@@ -45,13 +45,19 @@ def encode(old: Array, new: Array, width: int) -> bytes:
         steps = after.take(positions)
         steps -= before.take(positions)
         zigzag = (steps << 1) ^ (steps >> (8 * width - 1))  # Small steps have high bytes of 0.
-        gaps = positions.astype("<u4")
-        gaps[1:] -= gaps[:-1] + 1
-        planes = _pack([*_planes(gaps)[:_GAP_PLANES], *_planes(zigzag)])
-        head = struct.pack(f"<{1 + len(planes)}I", count, *map(len, planes))
-        if len(frame := b"".join([head, *planes])) < len(new):
+        if len(frame := frame_of(positions, zigzag)) < len(new):
             return frame
     return b"".join([_COUNT.pack(_RAW), new.data])
+
+
+def frame_of(positions: Array, steps: Array) -> bytes:
+    """The frame of a window's changes, which are as `changes` returns them."""
+    if not len(positions):
+        return _COUNT.pack(0)
+    gaps = positions.astype("<u4")
+    gaps[1:] -= gaps[:-1] + 1
+    planes = _pack([*_planes(gaps)[:_GAP_PLANES], *_planes(steps)])
+    return b"".join([struct.pack(f"<{1 + len(planes)}I", len(gaps), *map(len, planes)), *planes])
 
 
 def _planes(numbers: Array) -> Array:
@@ -95,13 +101,33 @@ def _head(frame: memoryview, length: int, width: int) -> tuple[int, list[int], i
 
 def decode(frame: memoryview, old: Array, new: Array, width: int) -> None:
     """Fills `new` from one of `frames`. Its scratch is in proportion to the window at most."""
-    count, sizes, start = _head(frame, len(new), width)
-    np.copyto(new, np.frombuffer(frame[start:], np.uint8) if count == _RAW else old)
-    if not sizes:
+    if (found := changes(frame, len(new), width)) is None:
+        np.copyto(new, raw_bytes(frame))
         return
+    np.copyto(new, old)
+    (positions, steps), elements = found, new.view(f"<u{width}")
+    elements[positions] = elements.take(positions) + differences(steps)
+
+
+def raw_bytes(frame: memoryview) -> Array:
+    """The window's new bytes, from a frame that has no list of changes."""
+    return np.frombuffer(frame[_COUNT.size :], np.uint8)
+
+
+def differences(steps: Array) -> Array:
+    """What to add to the changed integers."""
+    found: Array = (steps >> 1) ^ -(steps & 1)
+    return found
+
+
+def changes(frame: memoryview, length: int, width: int) -> tuple[Array, Array] | None:
+    """The changed integers' positions and their steps in zigzag form, or None for a raw frame."""
+    count, sizes, start = _head(frame, length, width)
+    if count == _RAW:
+        return None
     gaps, zigzag = np.zeros((count, 4), np.uint8), np.zeros((count, width), np.uint8)
     zstd = pa.Codec("zstd")
-    for plane, size in zip([*gaps.T[:_GAP_PLANES], *zigzag.T], sizes, strict=True):
+    for plane, size in zip([*gaps.T[:_GAP_PLANES], *zigzag.T], sizes, strict=bool(count)):
         if size:
             data: Any = frame[start : (start := start + size)]
             try:
@@ -112,7 +138,6 @@ def decode(frame: memoryview, old: Array, new: Array, width: int) -> None:
     positions = gaps.view("<u4")[:, 0].astype(np.int64)
     positions[1:] += 1
     np.cumsum(positions, out=positions)
-    elements, steps = new.view(f"<u{width}"), zigzag.view(f"<u{width}")[:, 0]
-    if positions[-1] >= len(elements):
-        raise BadDelta(f"a frame changes element {positions[-1]} of {len(elements)}")
-    elements[positions] = elements.take(positions) + ((steps >> 1) ^ -(steps & 1))
+    if count and positions[-1] >= length // width:
+        raise BadDelta(f"a frame changes element {positions[-1]} of {length // width}")
+    return positions, zigzag.view(f"<u{width}")[:, 0]

@@ -15,7 +15,7 @@ from tensord.v1 import (
 from tensord.v1 import tensor_service_pb2 as tensor_pb
 
 # It rises only with a change that the other side cannot follow.
-PROTOCOL = 1
+PROTOCOL = 2
 RELEASES_BYTES = 8  # The counter of a server's GPU releases; see Joined in local.proto.
 
 
@@ -136,8 +136,14 @@ RPCS = {
         _rpc("DropReplica", Role.write),
         _rpc("Verify", Role.write, retried=True),
         _rpc("Hold", Role.write, retried=True),
+        _rpc("Refer", Role.write, retried=True),
         _rpc("Describe", Role.write, retried=True),
+        _rpc("Digests", Role.write, retried=True),
         _rpc("Pull", Role.write, retried=True),
         _rpc("PullDeltas", Role.write, retried=True),
+        _rpc("JoinDraft", Role.write),
+        _rpc("ReportDraft", Role.write, retried=True),
+        _rpc("AwaitDraft", Role.write, parks=True),
+        _rpc("SealShard", Role.write),
     )
 }

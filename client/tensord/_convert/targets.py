@@ -21,6 +21,14 @@ class Target:
     array: Array | None  # Its memory, if the CPU can store into that as it is.
     tensor: Any  # If it is torch's.
 
+    def narrowed(self, axis: int, start: int, stop: int) -> "Target":
+        """Returns the part of it between those positions on an axis."""
+        index = (*[slice(None)] * axis, slice(start, stop))
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        array = None if self.array is None else self.array[index]
+        tensor = None if self.tensor is None else self.tensor.detach()[index]
+        return Target(self.dtype, shape, self.identity, array, tensor)
+
     def fill(self, source: Array) -> None:
         """Fills the target from a host array of any dtype."""
         if self.tensor is None:

@@ -125,10 +125,16 @@ class Link:
             return transport
         return self._attempt("Hello", lambda transport: transport)
 
-    def call(self, method: str, request: Message, streamed: Sequence[Payload] = ()) -> Any:
+    def call(
+        self,
+        method: str,
+        request: Message,
+        streamed: Sequence[Payload] = (),
+        timeout_s: float | None = None,
+    ) -> Any:
         if RPCS[method].parks:
             return self._park(method, request)
-        timeout_s = self.options.timeout_s
+        timeout_s = timeout_s or self.options.timeout_s
         return self._attempt(method, lambda t: t.call(method, request, timeout_s, streamed))
 
     def download(self, method: str, request: Message, access: str) -> Delivery:

@@ -91,7 +91,7 @@ class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
                     f"the trainer has not published this update of {self.prefix!r} in "
                     f"{self._timeout_s:g} s; with several servers, give the engine replicas"
                 ) from None
-            async with store.open(self.prefix) as version:
+            async with store.open(self.prefix, whole=True) as version:
                 if wanted.items() <= version.attrs.items():
                     async for key, tensor in version.items(framework="torch"):
                         yield key, _on_accelerator(tensor)
@@ -101,7 +101,7 @@ class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
 
     async def get_weights(self) -> AsyncIterator[tuple[str, Any]]:
         """The newest version that there is."""
-        async with (await self._connected()).open(self.prefix) as version:
+        async with (await self._connected()).open(self.prefix, whole=True) as version:
             async for key, tensor in version.items(framework="torch"):
                 yield key, _on_accelerator(tensor)
 

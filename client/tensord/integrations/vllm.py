@@ -74,7 +74,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         """Has this host's server pull the set, if it is a cluster's."""
         prefix, revision = self._source(model_config)
         with tensord.connect(self._address) as store:
-            store.open(prefix, revision=revision).close()
+            store.open(prefix, revision=revision, whole=True).close()
 
     def on_sleep(self, level: int) -> None:
         for held in _held.values():
@@ -112,7 +112,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             return held.version
         held.opened.close()
         store = held.opened.enter_context(tensord.connect(self._address))
-        held.version = store.open(held.version.prefix, revision=held.version.revision)
+        held.version = store.open(held.version.prefix, revision=held.version.revision, whole=True)
         return held.version
 
     def _source(self, model_config: Any, *, is_first: bool = True) -> tuple[str, int | None]:
@@ -170,7 +170,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             version, outcome = None, None
             try:
                 store = store or opened.enter_context(tensord.connect(self._address))
-                version = store.open(prefix, revision=revision)
+                version = store.open(prefix, revision=revision, whole=True)
                 _check_complete(version, shapes)
             except TensordError as error:
                 outcome = error

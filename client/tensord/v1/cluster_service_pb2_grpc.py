@@ -7,9 +7,11 @@ from tensord.v1 import tensor_service_pb2 as tensord_dot_v1_dot_tensor__service_
 
 
 class ClusterServiceStub(object):
-    """A version is one publication of a cluster set. It never changes, and has a random id.
-    Every call is safe to retry, and is UNAVAILABLE on a server that was started without etcd.
-    Cluster takes any token; the others, a write or an admin token.
+    """A version is one publication of a cluster set. It never changes, and has a random id. A server's
+    copy of one is all of it, a shard of it, or a selection from it.
+
+    Every call is UNAVAILABLE on a server that was started without etcd. Cluster takes any token; the
+    others, a write or an admin token. All but JoinDraft and SealShard are safe to retry.
     """
 
     def __init__(self, channel):
@@ -35,13 +37,23 @@ class ClusterServiceStub(object):
                 )
         self.Hold = channel.unary_unary(
                 '/tensord.v1.ClusterService/Hold',
-                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.SerializeToString,
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.HoldRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.FromString,
+                )
+        self.Refer = channel.unary_unary(
+                '/tensord.v1.ClusterService/Refer',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.ReferRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.Referral.FromString,
                 )
         self.Describe = channel.unary_unary(
                 '/tensord.v1.ClusterService/Describe',
-                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.SerializeToString,
-                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.Manifest.FromString,
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DescribeResponse.FromString,
+                )
+        self.Digests = channel.unary_unary(
+                '/tensord.v1.ClusterService/Digests',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DigestsResponse.FromString,
                 )
         self.Pull = channel.unary_stream(
                 '/tensord.v1.ClusterService/Pull',
@@ -53,12 +65,34 @@ class ClusterServiceStub(object):
                 request_serializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
                 )
+        self.JoinDraft = channel.unary_unary(
+                '/tensord.v1.ClusterService/JoinDraft',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.JoinDraftRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.JoinDraftResponse.FromString,
+                )
+        self.ReportDraft = channel.unary_unary(
+                '/tensord.v1.ClusterService/ReportDraft',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.DraftReport.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DraftOutcome.FromString,
+                )
+        self.AwaitDraft = channel.unary_unary(
+                '/tensord.v1.ClusterService/AwaitDraft',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.AwaitDraftRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DraftOutcome.FromString,
+                )
+        self.SealShard = channel.unary_unary(
+                '/tensord.v1.ClusterService/SealShard',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.SealShardRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.FromString,
+                )
 
 
 class ClusterServiceServicer(object):
-    """A version is one publication of a cluster set. It never changes, and has a random id.
-    Every call is safe to retry, and is UNAVAILABLE on a server that was started without etcd.
-    Cluster takes any token; the others, a write or an admin token.
+    """A version is one publication of a cluster set. It never changes, and has a random id. A server's
+    copy of one is all of it, a shard of it, or a selection from it.
+
+    Every call is UNAVAILABLE on a server that was started without etcd. Cluster takes any token; the
+    others, a write or an admin token. All but JoinDraft and SealShard are safe to retry.
     """
 
     def Cluster(self, request, context):
@@ -69,7 +103,7 @@ class ClusterServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DropReplica(self, request, context):
-        """Has this server give up its copy of a set. NOT_FOUND if it has none, and ABORTED if that would
+        """Has this server give up its copies of a set. NOT_FOUND if it has none, and ABORTED if that would
         leave fewer copies than the set's `replicas`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -77,39 +111,82 @@ class ClusterServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Verify(self, request, context):
-        """Has this server check its copy of a version against the digests. It drops a damaged one, and
-        pulls it again. NOT_FOUND if it has no copy.
+        """Has this server check its copies of a version against the digests, and drop the damaged ones.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Hold(self, request, context):
-        """Has this server pull a version that is being published, and returns once it holds it.
+        """Has this server pull a version or one shard of it, and returns once it holds that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Refer(self, request, context):
+        """Gives the caller its place among the servers that pull one copy. The publisher is asked.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
-        """Returns all of a version but its bytes. NOT_FOUND if this server does not hold it.
+        """Returns all of a version but its bytes. NOT_FOUND if this server has no copy of it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Digests(self, request, context):
+        """Returns the digests of some pieces. NOT_FOUND if this server lacks one, as for the next two.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Pull(self, request, context):
-        """Returns the bytes of some members, all as `streamed_bytes`. ABORTED while the server is busy
-        with other pulls: ask another replica, or ask again.
+        """Returns the bytes of some pieces, all as `streamed_bytes`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PullDeltas(self, request, context):
-        """Returns deltas from the version's base, which etcd names, for a leading part of the keys. Each
-        item has its key. A key that is passed over has no delta, and with no item none of them has.
-        NOT_FOUND if this server has no deltas of the version, and ABORTED as for Pull.
+        """Returns deltas from the version's base, which etcd names, for a leading part of the pieces. An
+        item's key is its piece's position. A piece that is passed over has no delta, and with no item
+        none of them has. NOT_FOUND if this server has no deltas of the version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def JoinDraft(self, request, context):
+        """The first server that a writer of a draft comes to is the draft's chair, and any other that has
+        a writer is a guest. A guest calls the next three on the chair.
+
+        Has a guest's writer join the draft.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportDraft(self, request, context):
+        """Says that a guest's writer has finished, or that the draft has ended there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AwaitDraft(self, request, context):
+        """Returns when the draft is over. If the caller goes away first, the draft fails.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SealShard(self, request, context):
+        """Has a guest make a shard of its writers' boxes, and returns once `replicas` servers hold that.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -135,13 +212,23 @@ def add_ClusterServiceServicer_to_server(servicer, server):
             ),
             'Hold': grpc.unary_unary_rpc_method_handler(
                     servicer.Hold,
-                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.FromString,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.HoldRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.SerializeToString,
+            ),
+            'Refer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Refer,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.ReferRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.Referral.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
-                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.FromString,
-                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.Manifest.SerializeToString,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DescribeRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Digests': grpc.unary_unary_rpc_method_handler(
+                    servicer.Digests,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.DigestsResponse.SerializeToString,
             ),
             'Pull': grpc.unary_stream_rpc_method_handler(
                     servicer.Pull,
@@ -153,6 +240,26 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.PullRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_tensor__service__pb2.Download.SerializeToString,
             ),
+            'JoinDraft': grpc.unary_unary_rpc_method_handler(
+                    servicer.JoinDraft,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.JoinDraftRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.JoinDraftResponse.SerializeToString,
+            ),
+            'ReportDraft': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportDraft,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DraftReport.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.DraftOutcome.SerializeToString,
+            ),
+            'AwaitDraft': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitDraft,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.AwaitDraftRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.DraftOutcome.SerializeToString,
+            ),
+            'SealShard': grpc.unary_unary_rpc_method_handler(
+                    servicer.SealShard,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.SealShardRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tensord.v1.ClusterService', rpc_method_handlers)
@@ -161,9 +268,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ClusterService(object):
-    """A version is one publication of a cluster set. It never changes, and has a random id.
-    Every call is safe to retry, and is UNAVAILABLE on a server that was started without etcd.
-    Cluster takes any token; the others, a write or an admin token.
+    """A version is one publication of a cluster set. It never changes, and has a random id. A server's
+    copy of one is all of it, a shard of it, or a selection from it.
+
+    Every call is UNAVAILABLE on a server that was started without etcd. Cluster takes any token; the
+    others, a write or an admin token. All but JoinDraft and SealShard are safe to retry.
     """
 
     @staticmethod
@@ -229,8 +338,25 @@ class ClusterService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Hold',
-            tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.HoldRequest.SerializeToString,
             tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Refer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Refer',
+            tensord_dot_v1_dot_cluster__service__pb2.ReferRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.Referral.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -246,8 +372,25 @@ class ClusterService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Describe',
-            tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.SerializeToString,
-            tensord_dot_v1_dot_cluster__service__pb2.Manifest.FromString,
+            tensord_dot_v1_dot_cluster__service__pb2.DescribeRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.DescribeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Digests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Digests',
+            tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.DigestsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -282,5 +425,73 @@ class ClusterService(object):
         return grpc.experimental.unary_stream(request, target, '/tensord.v1.ClusterService/PullDeltas',
             tensord_dot_v1_dot_cluster__service__pb2.PullRequest.SerializeToString,
             tensord_dot_v1_dot_tensor__service__pb2.Download.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def JoinDraft(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/JoinDraft',
+            tensord_dot_v1_dot_cluster__service__pb2.JoinDraftRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.JoinDraftResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportDraft(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/ReportDraft',
+            tensord_dot_v1_dot_cluster__service__pb2.DraftReport.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.DraftOutcome.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def AwaitDraft(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/AwaitDraft',
+            tensord_dot_v1_dot_cluster__service__pb2.AwaitDraftRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.DraftOutcome.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SealShard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/SealShard',
+            tensord_dot_v1_dot_cluster__service__pb2.SealShardRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -428,7 +428,7 @@ class PublishResponse(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class FetchAllRequest(_message.Message):
-    __slots__ = ("prefix", "known", "known_instance", "known_tags", "revision", "deltas_from")
+    __slots__ = ("prefix", "known", "known_instance", "known_tags", "revision", "deltas_from", "select")
     class KnownEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -449,13 +449,29 @@ class FetchAllRequest(_message.Message):
     KNOWN_TAGS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FROM_FIELD_NUMBER: _ClassVar[int]
+    SELECT_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     known: _containers.ScalarMap[str, int]
     known_instance: str
     known_tags: _containers.ScalarMap[str, bytes]
     revision: int
     deltas_from: int
-    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ..., revision: _Optional[int] = ..., deltas_from: _Optional[int] = ...) -> None: ...
+    select: Selection
+    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ..., revision: _Optional[int] = ..., deltas_from: _Optional[int] = ..., select: _Optional[_Union[Selection, _Mapping]] = ...) -> None: ...
+
+class Selection(_message.Message):
+    __slots__ = ("boxes",)
+    BOXES_FIELD_NUMBER: _ClassVar[int]
+    boxes: _containers.RepeatedCompositeFieldContainer[SelectedBox]
+    def __init__(self, boxes: _Optional[_Iterable[_Union[SelectedBox, _Mapping]]] = ...) -> None: ...
+
+class SelectedBox(_message.Message):
+    __slots__ = ("key", "index")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    index: _containers.RepeatedCompositeFieldContainer[_expression_pb2.Argument]
+    def __init__(self, key: _Optional[str] = ..., index: _Optional[_Iterable[_Union[_expression_pb2.Argument, _Mapping]]] = ...) -> None: ...
 
 class WaitRequest(_message.Message):
     __slots__ = ("name", "after", "timeout_seconds")

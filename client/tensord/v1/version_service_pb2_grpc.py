@@ -164,7 +164,7 @@ class VersionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def History(self, request, context):
-        """Lists a set's newest version and those that the server retains, newest first.
+        """Lists a set's newest version and those that it retains, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

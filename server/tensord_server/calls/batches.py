@@ -64,8 +64,14 @@ def fetch_many(store: Store, owner: Owner, names: Sequence[str], is_wanted: Want
     """Reads many names. Each reading lists those it is for, and small equal ones are stacked."""
     readings = Readings(store, owner)
     with Scope(store.pool, is_wanted, overflow=True) as scope:
-        scope.enter(store.resolver.holding(names, is_wanted))
-        rows = _claim(store, scope, names)
+        if pulled := store.resolver.holding_parts(scope, names, lambda _: ()):
+            get = store.catalog.get
+            entries = store.claim(
+                scope, lambda: {x: pulled[x][0] if x in pulled else get(x) for x in names}
+            )
+            rows = [(entries[name], entries[name].holder) for name in names]
+        else:
+            rows = _claim(store, scope, names)
         alike: dict[Entry, list[int]] = {}
         for position, (entry, _) in enumerate(rows):
             alike.setdefault(entry, []).append(position)

@@ -1,7 +1,8 @@
 """The calls that read names: their values, expressions of them, and their meta."""
 
+import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tensord.errors import NotFound
 from tensord_server.catalog import Entry, Status
@@ -11,7 +12,7 @@ from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import UNCHARGED_SCRATCH_BYTES, Scope
 from tensord_server.ops.program import Evaluation, Program
 from tensord_server.store.readings import Reading, Readings
-from tensord_server.store.resolver import Wanted
+from tensord_server.store.resolver import Index, Pulled, Wanted
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import Tensor
 
@@ -21,7 +22,7 @@ def fetch(
 ) -> Readings:
     readings = Readings(store, owner)
     with Scope(store.pool, is_wanted, overflow=True) as scope:
-        entry = store.claim_names(scope, (name,))[name]
+        entry = claim_to_read(store, scope, (name,))[0][name]
         if with_status:
             readings.status = Status(name, entry, entry.revision)
         reading = Reading(entry.allocated(name))
@@ -46,13 +47,32 @@ def evaluate(
     with store.request(next(iter(used), ""), is_wanted, uses=used, overflow=True) as scope:
         scope.uncharged_bytes = UNCHARGED_SCRATCH_BYTES
         scope.may_evict = scope.account is None or may_write(scope.name or "")
-        stored = operands(store.claim_names(scope, used))
+        only_index = functools.cache(program.only_indexes)
+        entries, pulled = claim_to_read(store, scope, used, lambda name: only_index().get(name, ()))
+        stored = operands(entries)
+        if rests := {name: rest for name, (_, rest) in pulled.items() if name in only_index()}:
+            program = program.with_indexes(rests)
         evaluation = Evaluation(program, scope, stored)
         evaluation.run()
         names = {tensor.holder: name for name, tensor in stored.items()}
         readings.items = [Reading(result) for result in evaluation.results()]
         readings.read(scope, [(r, names.get(r.tensor.holder, "")) for r in readings.items])
     return readings
+
+
+def claim_to_read(
+    store: Store,
+    scope: Scope,
+    names: Collection[str],
+    index_of: Callable[[str], Index] = lambda _: (),
+) -> tuple[dict[str, Entry], Pulled]:
+    """Claims names. Of a cluster set that is not here, an entry is the box around its index."""
+    pulled, get = store.resolver.holding_parts(scope, names, index_of), store.catalog.get
+
+    def look_up() -> dict[str, Entry]:
+        return {name: pulled[name][0] if name in pulled else get(name) for name in names}
+
+    return store.claim(scope, look_up), pulled
 
 
 def operands(entries: Mapping[str, Entry]) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from tensord_server.catalog.names import check_name, parent, prefixes, span
 from tensord_server.catalog.prefixes import Prefixes
 from tensord_server.catalog.table import Run, Table
 from tensord_server.catalog.versions import SetRecord, Version, Versions
+from tensord_server.defaults import SHARDS
 from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Pool
@@ -200,7 +201,11 @@ class Lookups:
 
         Local names that lay there before the cluster took the prefix may still be removed.
         """
-        if self.shared and (shared := self.shared_over(prefix)):  # noqa: SIM102
+        if self.shared and (shared := self.shared_over(prefix)):
+            if shared == SHARDS:
+                raise Conflict(
+                    f"{SHARDS!r} has the shards of cluster sets, which cannot be changed"
+                )
             if not removal or self.version_at(shared):
                 raise Conflict(
                     f"{shared!r} is a cluster set, which can only be replaced whole, with "

@@ -191,6 +191,12 @@ class Transaction:
             self._begin(change := Change(), sets={version.prefix: record._replace(older=others)})
             self._end(change)
 
+    def set_attrs(self, prefix: str, attrs: Mapping[str, str]) -> None:
+        """Replaces the attrs in a set's record, and leaves its revision as it is."""
+        if record := self._catalog.record(prefix):
+            self._begin(change := Change(), sets={prefix: record._replace(attrs=attrs)})
+            self._end(change)
+
     def unshare(self) -> None:
         """Makes restored replicas of cluster sets this server's own, for one in no cluster."""
         records = self._catalog.prefixes.sets.items()

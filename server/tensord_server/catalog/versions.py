@@ -43,6 +43,7 @@ class Version:
     is_retained: bool = field(default=False, init=False)  # A set's history is among its users.
     is_sealed: bool = field(default=False, init=False)  # No name may write to its holders at all.
     mapped: set[Holder] = field(default_factory=set, init=False)  # They had live mappings.
+    box_digests: dict[str, bytes] = field(default_factory=dict, init=False)  # Known, for peers.
     deltas_from: Deltas | None = field(default=None, init=False)  # From its base, for peers.
     deltas_to: Deltas | None = field(default=None, init=False)  # To a later one, for clients.
     since: float = field(default_factory=time.monotonic, init=False)

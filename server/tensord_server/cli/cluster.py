@@ -27,8 +27,8 @@ def drop_replica(client: Client, prefix: Annotated[str, Argument(metavar="PREFIX
 def cluster_lines(found: ClusterInfo) -> Iterator[str]:
     servers = [("SERVER", "SETS", "SIZE")]
     for address in found.servers:
-        held = [one.nbytes for one in found.sets_on(address)]
-        servers.append((address, f"{len(held):,}", format_size(sum(held))))
+        count = len(found.sets_on(address))
+        servers.append((address, f"{count:,}", format_size(found.bytes_on(address))))
     yield from columns(servers, right=(1, 2))
     if found.sets:
         header = ("SET", "REVISION", "TENSORS", "SIZE", "REPLICAS", "STATE", "HOLDERS")
@@ -50,4 +50,5 @@ def cluster_lines(found: ClusterInfo) -> Iterator[str]:
 
 def _row(one: ClusterSet) -> tuple[str, ...]:
     figures = str(one.revision), f"{one.tensors:,}", format_size(one.nbytes), str(one.replicas)
-    return one.prefix, *figures, one.state, " ".join(one.holders)
+    shards = f"{one.shards} shards on " if one.shards else ""
+    return one.prefix, *figures, one.state, shards + " ".join(one.holders)

@@ -1,6 +1,7 @@
 """The few etcd calls that a cluster needs, on whichever of its endpoints answers.
 
-Keys are text, relative to the cluster's namespace. Every failure is `Unavailable`.
+Keys are text, relative to the cluster's namespace. Every failure is `Unavailable`. An unwatched key
+that ends with "/", "." or "+" stands for all keys that begin so.
 """
 
 import base64
@@ -23,6 +24,7 @@ from tensord.errors import InvalidArgument, Unavailable
 
 TIMEOUT_S = 3.0  # Of one request to one endpoint.
 MAX_TRANSACTION_ITEMS = 128  # etcd's default.
+UNWATCHED = "unwatched/"  # It sorts after all other keys. These are read only when they are needed.
 _QUIET_S = 5.0  # A watch that is silent so long is opened anew, in case its endpoint has frozen.
 _DEFAULT_PORT = 2379
 _REFUSAL = re.compile(r'"code": ?[58]\b')  # gRPC's NOT_FOUND, of a lease, and RESOURCE_EXHAUSTED.
@@ -71,9 +73,23 @@ class Etcd:
         self._closed = False
 
     def read_all(self) -> tuple[int, list[Stored]]:
-        """Returns etcd's revision, and every key at that revision."""
-        found = self._post("/kv/range", self._everything())
+        """Returns etcd's revision, and every watched key at that revision."""
+        found = self._post("/kv/range", self._watched())
         return int(found["header"]["revision"]), [self._stored(kv) for kv in found.get("kvs", ())]
+
+    def read(self, keys: Sequence[str], limit: int = 0) -> list[list[Stored]]:
+        """Returns what each key stands for, up to a limit for each if there is one."""
+        found: list[list[Stored]] = []
+        for start in range(0, len(keys), MAX_TRANSACTION_ITEMS):
+            some = keys[start : start + MAX_TRANSACTION_ITEMS]
+            ranges = [{"request_range": {**self._range(key), "limit": limit}} for key in some]
+            for one in self._post("/kv/txn", {"success": ranges})["responses"]:
+                found.append([self._stored(kv) for kv in one["response_range"].get("kvs", ())])
+        return found
+
+    def keys_on(self, lease: int) -> list[str]:
+        found = self._post("/kv/lease/timetolive", {"ID": lease, "keys": True})
+        return [self._name(key) for key in found.get("keys", ())]
 
     def revision_of(self, key: str) -> int:
         """Returns the revision of the key's last change, or 0.
@@ -88,10 +104,13 @@ class Etcd:
     ) -> int | None:
         """Changes keys if some others are at these revisions (0: absent). Returns the new revision.
 
-        It is sent to one endpoint and never again, since a failure may hide its success.
+        No key of a range may have a later revision than the one given. It is sent to one endpoint
+        and never again, since a failure may hide its success.
         """
         compare = [
-            {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+            {**self._range(key), "target": "MOD", "result": "LESS", "mod_revision": revision + 1}
+            if _is_range(key)
+            else {**self._range(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
             for key, revision in unchanged
         ]
         success: list[Any] = [
@@ -119,7 +138,7 @@ class Etcd:
         etcd3gw's own watcher would hide both a compaction and a lost connection.
         """
         client, created = self._current, False
-        request = {"create_request": {**self._everything(), "start_revision": after + 1}}
+        request = {"create_request": {**self._watched(), "start_revision": after + 1}}
         try:
             with self._session.post(
                 client.get_url("/watch"), json=request, stream=True, timeout=(TIMEOUT_S, _QUIET_S)
@@ -171,13 +190,24 @@ class Etcd:
     def _key(self, key: str) -> str:
         return _encode(self._root + key)
 
-    def _everything(self) -> dict[str, Any]:
-        return {"key": self._key(""), "range_end": _encode(self._root[:-1] + "0")}
+    def _watched(self) -> dict[str, Any]:
+        return {"key": self._key(""), "range_end": self._key(UNWATCHED)}
+
+    def _range(self, key: str) -> dict[str, Any]:
+        if not _is_range(key):
+            return {"key": self._key(key)}
+        return {"key": self._key(key), "range_end": self._key(key[:-1] + chr(ord(key[-1]) + 1))}
 
     def _stored(self, kv: dict[str, Any], deleted: bool = False) -> Stored:
-        key = base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._root)
         value = None if deleted else base64.b64decode(kv.get("value", ""))
-        return Stored(key, value, int(kv["mod_revision"]))
+        return Stored(self._name(kv["key"]), value, int(kv["mod_revision"]))
+
+    def _name(self, key: str) -> str:
+        return base64.b64decode(key).decode(errors="replace").removeprefix(self._root)
+
+
+def _is_range(key: str) -> bool:
+    return key.startswith(UNWATCHED) and key.endswith(("/", ".", "+"))
 
 
 def _encode(text: str) -> str:

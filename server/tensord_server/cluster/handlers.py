@@ -1,20 +1,47 @@
 """ClusterService: the list of servers and sets, and the calls between servers."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from tensord.errors import NotFound
-from tensord.results import Traffic
+from tensord.errors import NotFound, TensordError
+from tensord.results import ClusterInfo, ClusterSet, Traffic
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server.catalog.names import check_prefix
-from tensord_server.cluster.manifests import manifest_of
+from tensord_server.cluster.copies import Copies
+from tensord_server.cluster.descriptions import Descriptions
+from tensord_server.cluster.drafts import ClusterDrafts
+from tensord_server.cluster.marks import Marks
 from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.orders import Order
 from tensord_server.cluster.pulls import Pulls
-from tensord_server.cluster.reconciler import Reconciler
-from tensord_server.cluster.replicas import Replicas
+from tensord_server.cluster.referrals import Referrals
 from tensord_server.cluster.serving import Serving
+from tensord_server.cluster.spares import Spares
+from tensord_server.cluster.view import Record, View
+from tensord_server.rpc import draft_parts
 from tensord_server.rpc.calls import Caller
+from tensord_server.rpc.decode import optional
 from tensord_server.store.readings import Readings
 from tensord_server.store.store import Store
+
+
+def summary(view: View, marks: Marks) -> ClusterInfo:
+    """Lists the servers and the sets. It reads the marks of every set's newest version."""
+    sets = []
+    for holders in marks.holders([record for _, record in sorted(view.sets.items())]):
+        record, sizes = holders.record, holders.sizes()
+        figures = record.revision, record.replicas, record.tensors, record.nbytes
+        sets.append(
+            ClusterSet(
+                record.prefix,
+                *figures,
+                tuple(sizes),
+                holders.state,
+                record.shards,
+                tuple(sizes.values()),
+            )
+        )
+    return ClusterInfo(tuple(sorted(view.servers)), tuple(sets))
 
 
 @dataclass(eq=False)
@@ -22,46 +49,105 @@ class Handlers:
     """The cluster's RPCs, each served by the method of its name."""
 
     _mirror: Mirror
-    _replicas: Replicas
+    _marks: Marks
+    _copies: Copies
+    _descriptions: Descriptions
     _pulls: Pulls
     _serving: Serving
-    _reconciler: Reconciler
-
-    def describe(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.Manifest:
-        with self._replicas.using(request.version) as version:
-            return manifest_of(version)
+    _referrals: Referrals
+    _spares: Spares
+    _drafts: ClusterDrafts
 
     def cluster(self, _: Store, __: pb.ClusterRequest, caller: Caller) -> pb.ClusterResponse:
         sent = self._serving.sent_bytes, self._serving.sent_for_bytes
         traffic = Traffic(*sent, self._pulls.pulled_bytes, self._pulls.pulled_for_bytes)
-        summary = self._mirror.refresh().summary()
-        visible = tuple(one for one in summary.sets if caller.grant.may_read(one.prefix))
-        return pb.ClusterResponse(**asdict(replace(summary, sets=visible, traffic=traffic)))
+        found = summary(view := self._mirror.refresh(), self._marks)
+        if any(one.state != "ok" for one in found.sets) and self._mirror.sync().sets != view.sets:
+            found = summary(self._mirror.view, self._marks)  # A version was replaced meanwhile.
+        visible = tuple(one for one in found.sets if caller.grant.may_read(one.prefix))
+        return pb.ClusterResponse(**asdict(replace(found, sets=visible, traffic=traffic)))
 
     def drop_replica(
         self, _: Store, request: pb.DropReplicaRequest, __: Caller
     ) -> pb.DropReplicaResponse:
-        self._reconciler.drop_replica(check_prefix(request.prefix))
+        self._spares.drop_replica(check_prefix(request.prefix))
         return pb.DropReplicaResponse()
 
     def verify(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.VerifyResponse:
-        prefix = self._replicas.find(request.version).prefix
-        if self._replicas.verify(request.version):
-            return pb.VerifyResponse()
-        self._reconciler.report()
-        if (record := self._mirror.view.sets.get(prefix)) is not None:
-            self._pulls.start(record, "repair")
-        return pb.VerifyResponse(damaged=True)
+        record = self._serving.record_of(request)
+        selections = (x.order for x in self._copies.selections.all())
+        ids = [order.id for order in selections if order.record.version == record.version]
+        with self._copies.of(record.prefix, record.version, record.content, *ids) as copies:
+            damaged = [copy for copy in copies if not self._copies.verify(copy)]
+        if damaged:
+            self._marks.report()
+        for copy in damaged:
+            if copy.shard is not None or copy.description is None:  # A selection waits for a read.
+                self._pulls.start(Order(record, copy.shard), "repair")
+        return pb.VerifyResponse(damaged=bool(damaged))
 
-    def hold(self, store: Store, request: pb.VersionRequest, caller: Caller) -> pb.HoldResponse:
-        if (proposal := self._mirror.refresh().proposals.get(request.version)) is None:
-            raise NotFound(f"no server is publishing the version {request.version!r:.80}")
-        self._pulls.finish(proposal, "replica", caller.is_there)
-        self._reconciler.report()
+    def hold(self, _: Store, request: pb.HoldRequest, caller: Caller) -> pb.HoldResponse:
+        record, shard = self._named(request.version), optional(request, "shard")
+        if shard is not None and shard >= record.shards:
+            raise NotFound(f"the version has no shard {shard}")
+        self._pulls.finish(
+            Order(record, shard), "repair" if record.revision else "replica", caller.is_there
+        )
+        self._copies.replicas.count_on(record.version)
+        self._marks.report()
         return pb.HoldResponse()
 
-    def pull(self, store: Store, request: pb.PullRequest, caller: Caller) -> Readings:
-        return self._serving.tensors(request, caller.owner)
+    def refer(self, _: Store, request: pb.ReferRequest, __: Caller) -> pb.Referral:
+        return self._referrals.refer(request.copy[:128], request.puller[:300])
 
-    def pull_deltas(self, store: Store, request: pb.PullRequest, caller: Caller) -> Readings:
-        return self._serving.deltas(request, caller.owner)
+    def describe(self, _: Store, request: pb.DescribeRequest, __: Caller) -> pb.DescribeResponse:
+        record = self._serving.record_of(request.version)
+        if request.attrs_only:
+            data = pb.Description(attrs=self._descriptions.attrs_here(record)).SerializeToString()
+            return pb.DescribeResponse(description=data)
+        return pb.DescribeResponse(description=self._descriptions.here(record).data)
+
+    def digests(self, _: Store, request: pb.PullRequest, caller: Caller) -> pb.DigestsResponse:
+        return pb.DigestsResponse(digests=self._serving.digests(request, caller))
+
+    def pull(self, _: Store, request: pb.PullRequest, caller: Caller) -> Readings:
+        return self._serving.tensors(request, caller)
+
+    def pull_deltas(self, _: Store, request: pb.PullRequest, caller: Caller) -> Readings:
+        return self._serving.deltas(request, caller)
+
+    def join_draft(
+        self, _: Store, request: pb.JoinDraftRequest, __: Caller
+    ) -> pb.JoinDraftResponse:
+        return pb.JoinDraftResponse(draft=self._drafts.admit(request))
+
+    def report_draft(self, _: Store, request: pb.DraftReport, __: Caller) -> pb.DraftOutcome:
+        draft = self._drafts.chaired(request.draft)
+        if request.HasField("outcome"):
+            draft.hear_of_end(request.outcome)
+            return draft.state()
+        with suppress(TensordError), draft.failing():  # The outcome has the error.
+            parts = draft_parts.parts(draft.terms.prefix, request.rank, request.parts)
+            draft.hear(request.rank, parts, request.attrs)
+        return draft.state()
+
+    def await_draft(
+        self, _: Store, request: pb.AwaitDraftRequest, caller: Caller
+    ) -> pb.DraftOutcome:
+        draft = self._drafts.chaired(request.draft)
+        draft.await_end(request.server, caller.is_there)
+        return draft.state()
+
+    def seal_shard(self, _: Store, request: pb.SealShardRequest, __: Caller) -> pb.HoldResponse:
+        proposal, shard = self._named(request.version), optional(request, "shard")
+        self._drafts.hosted(request.draft).seal(
+            proposal, request.description, shard, request.servers[:]
+        )
+        return pb.HoldResponse()
+
+    def _named(self, request: pb.VersionRequest) -> Record:
+        if record := self._mirror.catch_up(request.known_since).find(
+            request.prefix, request.version
+        ):
+            return record
+        raise NotFound(f"etcd does not name the version {request.version!r:.80}")

@@ -6,7 +6,7 @@ While etcd is out of reach, calls fail at once and only the watch's thread tries
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tensord.errors import Unavailable
@@ -26,6 +26,7 @@ class Mirror:
         self.view = View()
         self.failure = _NOT_YET  # Empty while it can.
         self.resumed_at = 0  # The clock when etcd was last found anew, perhaps after a restore.
+        self.resumptions = 0  # How often that has been.
         self._etcd = etcd
         self._on_change = on_change
         self._changed = threading.Condition()
@@ -46,7 +47,7 @@ class Mirror:
         if self._thread.is_alive():
             self._thread.join()
 
-    def sync(self) -> None:
+    def sync(self) -> View:
         """Gives the view every publish and delete that has returned by now, on any server."""
         asked_at = time.monotonic()
         self.check()
@@ -59,6 +60,7 @@ class Mirror:
                     self._read()  # etcd's history is no longer the one that the view has.
                 self._synced_at = started_at
             self._expire()
+        return self.view
 
     def refresh(self) -> View:
         """Reads all keys anew, and returns the view."""
@@ -81,15 +83,15 @@ class Mirror:
         return puts
 
     def catch_up(self, revision: int) -> View:
-        """Returns a view at this revision, of a change in the namespace, or later."""
+        """Returns a view at this revision, of a change to a watched key, or later."""
         with self._changed:
             if self._changed.wait_for(lambda: self.view.revision >= revision, _WATCH_LAG_S):
                 return self.view
         return self.refresh()
 
-    def wait_for_change(self, since: View, timeout_s: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.view is not since, timeout_s)
+    def knowing(self, addresses: Iterable[str]) -> View:
+        """Returns a view that has these servers, if they have joined by now."""
+        return self.view if self.view.servers.keys() >= set(addresses) else self.refresh()
 
     def check(self) -> None:
         if failure := self.failure:
@@ -122,6 +124,7 @@ class Mirror:
         with self._changed:
             if is_anew or revision < known or view.last_revision < clock:
                 self.resumed_at = view.last_revision
+                self.resumptions += 1
             is_overtaken = known <= revision < self.view.revision  # By the watch, meanwhile.
             if not is_overtaken and view != self.view:
                 self._set(view)

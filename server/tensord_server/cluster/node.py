@@ -3,27 +3,42 @@
 import logging
 import re
 import threading
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from tensord.credentials import Tls
-from tensord.errors import InvalidArgument
+from tensord.errors import InvalidArgument, Unavailable
+from tensord.results import ClusterInfo
 from tensord_server.catalog import Version
+from tensord_server.cluster.absent import PartReader
+from tensord_server.cluster.caretaker import Caretaker
+from tensord_server.cluster.commits import Commits
+from tensord_server.cluster.copies import Copies
 from tensord_server.cluster.descriptions import Descriptions
+from tensord_server.cluster.drafts import ClusterDrafts
+from tensord_server.cluster.drafts.chairs import Chairs
+from tensord_server.cluster.drafts.member import Cluster
+from tensord_server.cluster.drafts.strays import Strays
 from tensord_server.cluster.etcd import Etcd
-from tensord_server.cluster.handlers import Handlers
+from tensord_server.cluster.handlers import Handlers, summary
+from tensord_server.cluster.history import History
+from tensord_server.cluster.marks import Marks
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.peers import Peers
 from tensord_server.cluster.publisher import Publisher
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reconciler import Reconciler
-from tensord_server.cluster.replicas import Replicas
+from tensord_server.cluster.recruiting import Recruiter
+from tensord_server.cluster.referrals import Referrals
 from tensord_server.cluster.resolver import ClusterResolver
 from tensord_server.cluster.serving import Serving
+from tensord_server.cluster.spares import Spares
 from tensord_server.cluster.view import View
 from tensord_server.store.store import Store
 
+_SUMMARY_S = 1.0  # The page asks etcd no more often.
 _MIN_LEASE_S, _MAX_LEASE_S = 2, 3600  # etcd grants no shorter one.
 
 log = logging.getLogger(__name__)
@@ -53,20 +68,52 @@ class Node:
         etcd = Etcd(urls, name, etcd_tls)
         self._woken = woken = threading.Event()
         self._peers = peers = Peers(peer_token, peer_tls)
-        self.replicas = replicas = Replicas(store, staged)
+        self.copies = copies = Copies(store, staged)
+        self._descriptions = descriptions = Descriptions(copies)
         self.mirror = mirror = Mirror(etcd, self._on_change)
-        self.pulls = pulls = Pulls(store, replicas, mirror, peers, woken.set)
         self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)
-        self._reconciler = reconciler = Reconciler(
-            etcd, mirror, membership, replicas, pulls, lease_s, woken
+        self._marks = marks = Marks(etcd, mirror, membership, copies.offered)
+        self.pulls = pulls = Pulls(store, copies, descriptions, mirror, marks, peers, woken.set)
+        self.serving = serving = Serving(store, mirror, copies, descriptions, pulls)
+        commits, recruiter = (
+            Commits(store.catalog, etcd, mirror, membership, marks),
+            Recruiter(mirror, peers),
         )
-        publisher = Publisher(store, etcd, mirror, membership, replicas, peers, reconciler)
-        descriptions = Descriptions(mirror, peers)
+        publisher = Publisher(
+            store, mirror, membership, marks, copies, descriptions, recruiter, commits
+        )
+        self._caretaker = caretaker = Caretaker(
+            etcd, mirror, membership, marks, recruiter, lease_s, woken
+        )
+        self._reconciler = Reconciler(
+            mirror, membership, marks, copies, pulls, commits, caretaker, lease_s, woken
+        )
+        spares, parts = (
+            Spares(store, mirror, membership, marks, copies),
+            PartReader(copies, descriptions, pulls),
+        )
+        history = History(store.catalog, mirror, marks, peers, descriptions, pulls, commits)
         store.resolver = ClusterResolver(
-            store, mirror, replicas, pulls, descriptions, publisher, reconciler
+            store,
+            mirror,
+            marks,
+            copies,
+            pulls,
+            parts,
+            publisher,
+            commits,
+            history,
+            spares,
+            self._reconciler.note_close,
         )
-        self.serving = Serving(store, replicas)
-        self.handlers = Handlers(mirror, replicas, pulls, self.serving, reconciler)
+        cluster = Cluster(mirror, peers, descriptions, publisher, commits, lease_s)
+        self.drafts = drafts = ClusterDrafts(
+            store, cluster, Chairs(etcd, mirror, membership), Strays(marks, membership)
+        )
+        self.handlers = Handlers(
+            mirror, marks, copies, descriptions, pulls, serving, Referrals(), spares, drafts
+        )
+        self._summary, self._summary_due = ClusterInfo((), ()), 0.0
 
     def start(self, address: str, instance: str) -> None:
         """Joins before it returns, if etcd is in reach; otherwise as soon as it is."""
@@ -78,13 +125,30 @@ class Node:
     def set_peer_token(self, token: str | None) -> None:
         self._peers.set_token(token)
 
+    def recent_summary(self) -> ClusterInfo:
+        """Returns the servers and the sets, as last seen if etcd is out of reach."""
+        if time.monotonic() >= self._summary_due:
+            with suppress(Unavailable):
+                self._summary = summary(self.mirror.view, self._marks)
+            self._summary_due = time.monotonic() + _SUMMARY_S
+        return self._summary
+
     def stop(self) -> None:
         with ExitStack() as steps:
-            for step in (self.mirror, self._membership, self._reconciler, self.pulls):
+            for step in (
+                self.mirror,
+                self._membership,
+                self._caretaker,
+                self._reconciler,
+                self.pulls,
+            ):
                 steps.callback(step.stop)
 
     def _on_change(self, before: View, view: View) -> None:
-        self.replicas.settle(view)
+        self.copies.settle(view)
+        self._descriptions.settle(view)
+        if view.shortages != before.shortages:  # A holder may have come back.
+            self.pulls.failed_at.clear()
         self._peers.follow(view)
         self._woken.set()
         _log_news(before, view)
@@ -99,6 +163,8 @@ def _log_news(before: View, view: View) -> None:
     for prefix, record in view.sets.items():
         was = before.state(before.sets[prefix]) if prefix in before.sets else "ok"
         if (state := view.state(record)) != was:
-            level = logging.INFO if state == "ok" else logging.WARNING
-            counts = len(view.replicas(record.version)), record.replicas
-            log.log(level, "the set %r is %s, with %d of %d replicas", prefix, state, *counts)
+            if state == "ok":
+                log.info("the set %r is ok", prefix)
+            else:
+                counts = view.shortages[prefix].replicas, record.replicas
+                log.warning("the set %r is %s, with %d of %d replicas", prefix, state, *counts)

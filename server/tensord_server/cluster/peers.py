@@ -32,8 +32,9 @@ class Peers:
         return Link(options, advice, is_patient=False)
 
     @contextmanager
-    def calling(self, address: str) -> Iterator[Link]:
-        call = Cancellation()
+    def calling(self, address: str, call: Cancellation | None = None) -> Iterator[Link]:
+        """Gives a link for the block, whose calls another thread can end through `call`."""
+        call = call or Cancellation()
         with self._lock:
             if address not in self._servers:
                 raise Unavailable("it has left the cluster")

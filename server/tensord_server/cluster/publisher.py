@@ -1,74 +1,65 @@
-"""Publishes and deletes cluster sets.
+"""Publishes cluster sets.
 
-A publish announces the version in etcd as a *proposal*, stages it here, and has other servers pull
-it. Then one transaction names it the newest, provided that the proposal and its replicas still
-stand. A proposal lives on its publisher's etcd lease, so the others let go of it if that one dies.
+A publish proposes the version in etcd, stores it or its shards where they were written, and has
+other servers pull those. Then one transaction names it the newest.
 """
 
-import logging
-import math
-import random
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
-from tensord._common.parallel import run_all
-from tensord.errors import Conflict, InvalidArgument, NotFound, TensordError, Unavailable
-from tensord.limits import MAX_MESSAGE_BYTES, MAX_REPLICAS
-from tensord.v1.cluster_service_pb2 import Manifest, VersionRequest
-from tensord_server.catalog import Version, check_revision
-from tensord_server.catalog.names import overlap
-from tensord_server.cluster.etcd import Etcd, Put, Refused
-from tensord_server.cluster.manifests import digests_in, manifest_of
+from tensord.errors import InvalidArgument, NotFound, Unavailable
+from tensord.limits import MAX_REPLICAS
+from tensord_server.catalog import Version
+from tensord_server.cluster.commits import Commits
+from tensord_server.cluster.copies import Copies
+from tensord_server.cluster.descriptions import Descriptions
+from tensord_server.cluster.manifests import Description, describe_whole
+from tensord_server.cluster.marks import Marks
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
-from tensord_server.cluster.peers import Peers
-from tensord_server.cluster.reconciler import Reconciler
-from tensord_server.cluster.replicas import LOST_AND_FOUND, Replica, Replicas
-from tensord_server.cluster.view import (
-    CLOCK,
-    Record,
-    View,
-    proposal_key,
-    set_key,
-    state_key,
-    to_json,
-)
+from tensord_server.cluster.orders import Order
+from tensord_server.cluster.recruiting import Recruiter
+from tensord_server.cluster.replicas import LOST_AND_FOUND, Replica
+from tensord_server.cluster.reuse import unchanged
+from tensord_server.cluster.shards import Shard
+from tensord_server.cluster.view import Record
+from tensord_server.defaults import SHARDS
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.pool import Scope
 from tensord_server.sets.deltas import making
 from tensord_server.sets.digests import seal
 from tensord_server.store.resolver import PublishOptions
 from tensord_server.store.store import Store
 from tensord_server.tensors.deltas import Deltas
-
-_MAX_TTL_S = 9_000_000_000  # The longest lease that etcd grants.
-
-log = logging.getLogger(__name__)
+from tensord_server.tensors.incoming import receive
 
 
 @dataclass(eq=False)
 class Publisher:
     _store: Store
-    _etcd: Etcd
     _mirror: Mirror
     _membership: Membership
-    _replicas: Replicas
-    _peers: Peers
-    _reconciler: Reconciler
+    _marks: Marks
+    _copies: Copies
+    _descriptions: Descriptions
+    _recruiter: Recruiter
+    _commits: Commits
 
     def place_for(self, prefix: str, request: PublishOptions) -> str:
         """Refuses a publish that is bound to fail, and says where its tensors go here."""
         replicas = request.replicas or 0
         if not 1 <= replicas <= MAX_REPLICAS:
             raise InvalidArgument(f"replicas must be 1 to {MAX_REPLICAS}, not {replicas}")
-        if prefix.partition("/")[0] == LOST_AND_FOUND:
-            raise InvalidArgument(f"{LOST_AND_FOUND!r} is reserved; choose another prefix")
+        if (top := prefix.partition("/")[0]) in (LOST_AND_FOUND, SHARDS):
+            raise InvalidArgument(f"{top!r} is reserved; choose another prefix")
         if request.merge:
             raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")
-        view = self._mirror.refresh()
-        self._check(view, prefix, request)
-        if replicas > len(view.servers):
+        view = self._mirror.sync()
+        self._commits.check(view, prefix, request.if_revision)
+        if replicas > len(view.servers) and replicas > len(
+            (view := self._mirror.refresh()).servers
+        ):
             raise Unavailable(
                 f"replicas={replicas} needs as many servers, and the cluster has "
                 f"{len(view.servers)}, so nothing was published; start more, or ask for fewer"
@@ -77,170 +68,117 @@ class Publisher:
         present = view.sets[prefix].place if prefix in view.sets else ""
         return pool.place(request.place or (present if present in pool.places else "")).name
 
-    def publish(self, version: Version, request: PublishOptions) -> int:
+    def publish(self, version: Version, options: PublishOptions) -> int:
         """Seals a version that the caller uses, spreads it, and names it the newest."""
-        store, view, prefix = self._store, self._mirror.view, version.prefix
-        last = view.sets.get(prefix)
-        terms = last or store.catalog.record(prefix)  # It may be a local set so far.
-        version.id, version.keep = view.new_version(), version.keep or (terms.keep if terms else 1)
-        seal(store, version)
+        record = self._new_record(version.prefix, replace(options, keep=version.keep))
+        version.id, version.keep = record.version, record.keep
+        seal(self._store, version)
         if not all(tensor.is_whole for tensor in version.tensors().values()):
             raise NotFound("that was no version of the cluster set; publish it again")
-        self._reuse_holders(version, manifest := manifest_of(version))
-        if (size := manifest.ByteSize()) > MAX_MESSAGE_BYTES - (1 << 20):
-            raise InvalidArgument(
-                f"the set's keys, shapes and LoDs take {size} bytes, more than one message holds"
-            )
-        replica, deltas = Replica(version, is_own=True), Deltas(store.pool)
-        with self._proposing(version.id), ExitStack() as encoder:
-            if last and len(view.servers) > 1:
-                with suppress(NotFound), self._replicas.using(last.version) as base:
-                    encoder.enter_context(making(store, deltas, base, version))
-            version.deltas_from = deltas
-            record = Record(
-                prefix,
-                version.id,
-                self._membership.address,
-                request.replicas or 0,
-                last.place if last and not request.place else store.pool.place(request.place).name,
-                len(version.members),
-                version.info().nbytes,
-                keep=version.keep,
-                digest=replica.digest,
-                base=last.version if last and deltas else "",
-            )
-            proposal = Put(proposal_key(record.version), to_json(record), self._membership.lease)
-            with self._mirror.reaching():
-                revision = self._etcd.transact((), [proposal])
-            self._mirror.catch_up(revision or 0)
-            self._replicas.stage(replica)
-            return self._commit(record, request)
+        self._reuse_holders(version, Order(record))
+        data, replica = describe_whole(version), Replica(version, is_own=True)
+        record = replace(
+            record, tensors=len(version.members), nbytes=replica.nbytes, digest=replica.digest
+        )
+        with self._encoding(version, Order(record)) as has_deltas:
+            record = replace(record, base=record.base if has_deltas else "")
+            with self._commits.proposing(record):
+                self._descriptions.add(record, data)
+                self._copies.replicas.stage(replica)
+                self._spread(Order(record), ())
+                return self._commits.commit(record, options)
 
-    def _reuse_holders(self, version: Version, manifest: Manifest) -> None:
+    def publish_shards(
+        self,
+        prefix: str,
+        options: PublishOptions,
+        data: bytes,
+        count: int,
+        seal_all: Callable[[Record], None],
+    ) -> int:
+        """Proposes a version with that description, has its shards sealed, and commits it."""
+        description = Description.parse(data)
+        members = description.manifest.members
+        record = replace(
+            self._new_record(prefix, options),
+            tensors=len(members),
+            nbytes=members.nbytes,
+            digest=description.digest,
+            shards=count,
+        )
+        with self._commits.proposing(record):
+            seal_all(record)
+            return self._commits.commit(record, options)
+
+    def seal_shard(
+        self,
+        order: Order,
+        description: Description,
+        holders: Sequence[Holder],
+        writers: Sequence[str],
+    ) -> None:
+        """Stores a shard, given a holder for each of its tiles, and gets it its replicas.
+
+        `writers` are the servers of all shards, of which the next ones get the replicas.
+        """
+        store, members, number = self._store, order.plan(description).members, order.shard or 0
+        with Scope(store.pool, name=members.prefix) as scope:
+            own = receive(scope, members.values[-1:], [store.pool.heap.name], lambda _: None)
+            version = store.catalog.versions.acquire(members.version([*holders, *own], {}))
+        with store.catalog.versions.releasing(version):
+            seal(store, version)
+            self._reuse_holders(version, order)
+            with self._encoding(version, order):
+                self._copies.shards.add(Shard(version, order.record, number, description))
+                self._spread(order, [*writers[number + 1 :], *writers[:number]])
+
+    def _new_record(self, prefix: str, options: PublishOptions) -> Record:
+        """Returns what is known of a set's next version before its members are."""
+        view, pool = self._mirror.view, self._store.pool
+        last = view.sets.get(prefix)
+        terms = last or self._store.catalog.record(prefix)  # It may be a local set so far.
+        return Record(
+            prefix,
+            view.new_version(),
+            self._membership.address,
+            options.replicas or 0,
+            last.place if last and not options.place else pool.place(options.place).name,
+            tensors=0,
+            nbytes=0,
+            keep=options.keep or (terms.keep if terms else 1),
+            base=last.version if last else "",
+        )
+
+    def _reuse_holders(self, version: Version, order: Order) -> None:
         """Gives the members that have not changed the holders that they have now."""
         catalog, tensors = self._store.catalog, version.tensors()
-        place = next((tensor.place for tensor in tensors.values()), "")
-        with self._replicas.unchanged(version.prefix, place, digests_in(manifest)) as kept:
-            own = set(version.members.holders())
-            swaps = {tensors[key].holder: old for key, old in kept.items() if old not in own}
+        firsts = {tensor.holder: key for key, tensor in reversed(tensors.items())}
+        wanted = {key: (key, version.digests[holder]) for holder, key in firsts.items()}
+        place = max(tensors.values(), key=lambda x: x.nbytes).place if tensors else ""
+        near = self._copies.like(order, self._mirror.view)
+        with unchanged(self._store, self._copies, near, place, lambda _: wanted) as kept:
+            swaps = {
+                tensors[key].holder: old for key, (old, _) in kept.items() if old not in firsts
+            }
             with catalog.transaction():
                 catalog.versions.substitute(swaps, [version])
 
-    def delete(self, prefix: str, if_revision: int | None) -> int:
-        """Deletes a set on every server, or an orphan here. Returns the number of its members."""
-        while True:
-            view = self._mirror.refresh()
-            if (record := view.sets.get(prefix)) is None:
-                return self._replicas.delete_orphan(prefix, if_revision)
-            check_revision(prefix, record.revision, if_revision)
-            clock, key = Put(CLOCK, str(view.last_revision)), set_key(prefix)
-            with self._deciding():
-                revision = self._etcd.transact(view.as_it_is(CLOCK, key), [clock], [key])
-            if revision is not None:
-                self._conclude(revision, record)
-                return record.tensors
-
-    def _check(self, view: View, prefix: str, request: PublishOptions) -> None:
-        for other in view.sets:
-            if other != prefix and overlap(other, prefix):
-                raise Conflict(
-                    f"{prefix!r} overlaps the cluster set {other!r}, and sets cannot nest; "
-                    f"choose another prefix, or delete_all({other!r})"
-                )
-        if request.if_revision is not None:
-            catalog, present = self._store.catalog, view.sets.get(prefix)
-            actual = present.revision if present else catalog.set_revision(prefix)
-            check_revision(prefix, actual, request.if_revision)
-
     @contextmanager
-    def _proposing(self, version: str) -> Iterator[None]:
-        """Keeps a version's key in `drafts/` for the block, and has the reconciler remove it."""
-        self._reconciler.proposals.add(version)
-        try:
-            yield
-        finally:
-            self._reconciler.proposals.remove(version)
-            with suppress(Unavailable):
-                self._reconciler.report()
+    def _encoding(self, version: Version, order: Order) -> Iterator[bool]:
+        """Makes a copy's deltas during the block, and gives whether there are any."""
+        version.deltas_from = deltas = Deltas(self._store.pool)
+        with ExitStack() as encoder:
+            with self._copies.base_of(order, view := self._mirror.view) as base:
+                if base is not None and len(view.servers) > 1:
+                    encoder.enter_context(making(self._store, deltas, base.version, version))
+            yield bool(deltas)
 
-    @contextmanager
-    def _deciding(self) -> Iterator[None]:
-        self._mirror.check()
-        try:
-            with self._mirror.reaching():
-                yield
-        except Refused:
-            raise
-        except Unavailable as error:
-            raise Unavailable(f"{error}; whether the change took effect is unknown") from None
-
-    def _commit(self, proposal: Record, request: PublishOptions) -> int:
-        self._reconciler.report()
-        prefix, version = proposal.prefix, proposal.version
-        asked: dict[str, TensordError | None] = {proposal.publisher: None}
-        while True:
-            view = self._mirror.refresh()
-            if version not in view.proposals:
-                raise Unavailable(f"{proposal.publisher} lost its lease, so nothing was published")
-            self._check(view, prefix, request)
-            if len(replicas := view.replicas(version)) < proposal.replicas:
-                self._recruit(view, proposal, asked)
-                continue
-            with self._mirror.reaching():
-                ttl_s = min(math.ceil(request.ttl_s or 0), _MAX_TTL_S)
-                lease = self._etcd.grant(ttl_s) if ttl_s else 0
-            # Above the clock and the local revisions too, as a waiting reader's `after` may be one.
-            floor = max(view.last_revision, self._store.catalog.revision)
-            issued = max(floor + 1, time.time_ns() // 1000)
-            record = replace(
-                proposal,
-                revision=issued,
-                since=view.sets[prefix].since if prefix in view.sets else issued,
-                lease=lease,
-                expires=time.time() + ttl_s if ttl_s else 0.0,
-            )
-            states = (state_key(version, replica) for replica in replicas[: proposal.replicas])
-            unchanged = view.as_it_is(CLOCK, set_key(prefix), proposal_key(version), *states)
-            puts = [Put(set_key(prefix), to_json(record), lease)]
-            puts += self._mirror.clock_puts(view, issued, issued)
-            with self._deciding():
-                revision = self._etcd.transact(unchanged, puts, [proposal_key(version)])
-            if revision is not None:
-                self._conclude(revision, view.sets.get(prefix))
-                return record.revision
-            self._conclude(0, record)
-
-    def _conclude(self, revision: int, unused: Record | None) -> None:
-        """Shows a transaction's result here, and frees the lease that it left without a key."""
-        with suppress(Unavailable), self._mirror.reaching():
-            self._mirror.catch_up(revision)
-            if unused and unused.lease:
-                self._etcd.revoke(unused.lease)
-
-    def _recruit(self, view: View, proposal: Record, asked: dict[str, TensordError | None]) -> None:
-        """Asks as many servers as are missing, at once. Those with the last version go first."""
-        replicas = view.replicas(proposal.version)
-        others = list(view.servers.keys() - {*asked, *replicas})
-        if len(others) < (missing := proposal.replicas - len(replicas)):
-            errors = {address: error for address, error in asked.items() if error}
-            kinds = {type(error) for error in errors.values()}
-            causes = "; ".join(f"{address}: {error}" for address, error in errors.items())
-            raise (kinds.pop() if len(kinds) == 1 else Unavailable)(
-                f"only {len(replicas)} of the {proposal.replicas} replicas could be made, so "
-                f"nothing was published. {causes or 'Servers have left'}"
-            )
-        last = view.sets.get(proposal.prefix)
-        following = view.replicas(last.version) if last else []
-        random.shuffle(others)
-        others.sort(key=lambda other: other not in following)
-
-        def ask(address: str) -> None:
-            asked[address] = None
-            try:
-                with self._peers.calling(address) as link:
-                    link.call("Hold", VersionRequest(version=proposal.version))
-            except TensordError as error:
-                log.warning("%s could not take %r: %s", address, proposal.prefix, error)
-                asked[address] = error
-
-        run_all([partial(ask, address) for address in others[:missing]], missing)
+    def _spread(self, order: Order, preferred: Sequence[str]) -> None:
+        """Gets a copy its other replicas. The holders of its last version are asked first."""
+        self._marks.report()
+        record = order.record
+        if record.replicas > 1:
+            if last := self._mirror.view.sets.get(record.prefix):
+                before = self._marks.holders_of(Order(last, order.shard).id, MAX_REPLICAS)
+                preferred = [*before, *(other for other in preferred if other not in before)]
+            self._recruiter.recruit(order, [self._membership.address], preferred)

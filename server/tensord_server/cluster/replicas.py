@@ -1,4 +1,4 @@
-"""This server's replicas: the versions whose bytes it has, and which of them the catalog shows.
+"""This server's replicas: the versions that it has whole, and which of them the catalog shows.
 
 A version is staged first: other servers can pull it, but no name is bound to it. It is bound once
 etcd names it the newest, in one commit that drops the version before it.
@@ -12,17 +12,17 @@ import logging
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from tensord.errors import Conflict, NotFound, TensordError
-from tensord_server.catalog import Catalog, Names, Transaction, Version, check_revision
-from tensord_server.catalog.names import overlap
+from tensord_server.catalog import Catalog, Transaction, Version, check_revision
+from tensord_server.catalog.names import covers, overlap
 from tensord_server.cluster.view import Record, View, origin_of
+from tensord_server.defaults import SHARDS
 from tensord_server.memory.holders import Holder
-from tensord_server.sets.claims import claimed
-from tensord_server.sets.digests import digests_of, seal, version_digest
+from tensord_server.sets.digests import seal, version_digest
 from tensord_server.store.store import Store
 
 LOST_AND_FOUND = "lost+found"
@@ -43,14 +43,19 @@ class Replica:
     id: str = field(init=False)
     prefix: str = field(init=False)
     digest: str = field(init=False)
+    nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.id, self.prefix = self.version.id, self.version.prefix
-        self.digest = version_digest(self.version)
+        self.digest, self.nbytes = version_digest(self.version), self.version.info().nbytes
 
     @property
     def revision(self) -> int:
         return self.version.revision
+
+    def follows(self, newest: Record) -> bool:
+        """Says whether to pull the newest version unasked. A writer's host needs only its shard."""
+        return not (self.is_own and newest.shards)
 
     def outdates(self, record: Record) -> bool:
         """Says whether etcd has lost this version, and names an older one of the same set."""
@@ -68,12 +73,16 @@ class Replicas:
         self._catalog = catalog = store.catalog
         self._lock = threading.Lock()
         self._versions: dict[str, Replica] = {}
+        self._opened: dict[str, Version] = {}  # By id, those that are kept for readers elsewhere.
+        self._cached: set[str] = set()  # The ids of those that were pulled for this host's readers.
         self._view = View()
         self._origins: set[str] = set()  # Those that this server's etcd has had.
         self._readers: Counter[str] = Counter()  # By prefix.
         self._unread = threading.Condition(self._lock)
         self.damaged = 0  # The copies dropped for that.
         for prefix, record in catalog.contents().sets.items():
+            if covers(SHARDS, prefix):
+                continue
             if record.version == _MOVING or record.version in self._versions:
                 self._unbind(prefix)  # The last server died in a move.
             elif record.version:
@@ -81,7 +90,7 @@ class Replicas:
                     version.id, version.keep = record.version, record.keep
                     seal(store, version)
                     self._add(Replica(version))
-        catalog.announce({replica.prefix: 0 for replica in self._versions.values()})
+        catalog.announce({SHARDS: 0} | {one.prefix: 0 for one in self._versions.values()})
         for version, is_own in staged:
             with catalog.versions.releasing(version):
                 if version.id in self._versions:  # It was bound, just before the last server died.
@@ -90,34 +99,64 @@ class Replicas:
                     seal(store, version)
                     self._add(Replica(version, is_own))
 
-    def ids(self, *, leaving: bool = True) -> set[str]:
+    def ids(self) -> set[str]:
         with self._lock:
-            return {v.id for v in self._versions.values() if leaving or not v.is_leaving}
+            return set(self._versions)
 
-    def retire(self, version: str) -> Replica | None:
-        """Stops offering a version, ahead of `discard`."""
+    def ids_at(self, prefix: str) -> list[str]:
         with self._lock:
-            if found := self._versions.get(version):
-                found.is_leaving = True
+            return [one.id for one in self._versions.values() if one.prefix == prefix]
+
+    def offered(self) -> dict[str, int]:
+        """Returns by id the sizes of the versions that are here whole, older ones included."""
+        with self._lock:
+            staying = [one for one in self._versions.values() if not one.is_leaving]
+            found = {one.id: one.nbytes for one in staying}
+            opened = (one for some in self._view.opened.values() for one in some)
+            found.update((x.version, x.nbytes) for x in opened if x.version in self._opened)
+            for replica in staying:
+                found.update((x.version, x.nbytes) for x in self._retained(replica.prefix))
             return found
 
-    def find(self, version: str) -> Replica:
-        if (found := self._versions.get(version)) is None or found.is_leaving:
-            raise NotFound(f"this server does not hold the version {version!r:.80}")
-        return found
+    def retained(self, prefix: str) -> list[Record]:
+        """Returns the versions of a set that it retains, and that are bound or in the history."""
+        with self._lock:
+            return self._retained(prefix)
+
+    def count_on(self, id: str) -> None:
+        """Notes that a version is one of the replicas that its set asks for, and no mere cache."""
+        with self._lock:
+            self._cached.discard(id)
+
+    def retire(self, replica: Replica) -> None:
+        """Stops offering a version and its history, ahead of `discard`."""
+        with self._lock:
+            replica.is_leaving = True
 
     @contextmanager
-    def using(self, id: str) -> Iterator[Version]:
-        """Uses a replica's version for the block, even if the replica is dropped meanwhile."""
-        with self._lock:
-            version = self._catalog.versions.acquire(self.find(id).version)
-        with self._catalog.versions.releasing(version):
-            yield version
+    def using_any(self, prefix: str, id: str) -> Iterator[Version | None]:
+        """Uses a replica or an older version, if it is here, even if it is dropped meanwhile."""
+        with self._lock, self._catalog.transaction():
+            if (version := self._find(prefix, id)) is not None:
+                self._catalog.versions.acquire(version)
+        if version is None:
+            yield None
+        else:
+            with self._catalog.versions.releasing(version):
+                yield version
 
-    def verify(self, id: str) -> bool:
-        """Reads a copy, and drops it if it fails its digests. Returns whether it was sound."""
-        with self.using(id) as version:
-            return not self._drop_if_damaged(version)
+    def report_damage(self, prefix: str, what: str) -> None:
+        self.damaged += 1
+        log.error("dropping this server's copy of %r: %s fails its digest", prefix, what)
+
+    def discard_damaged(self, id: str, version: Version, damaged: Collection[Holder]) -> None:
+        if (replica := self._versions.get(id)) is not None:
+            self.discard(replica, damaged)
+        with self._lock:
+            if self._opened.get(id) is version:
+                self._catalog.versions.release(self._opened.pop(id))
+        with self._catalog.transaction() as transaction:
+            transaction.forget(version)
 
     def discard(self, version: Replica, damaged: Collection[Holder] = ()) -> None:
         """Drops a version once the calls on it have ended. New ones wait, and then pull it."""
@@ -135,6 +174,12 @@ class Replicas:
         """Returns the replicas that the catalog shows, by prefix."""
         with self._lock:
             return {v.prefix: v for v in self._versions.values() if self._is_bound(v)}
+
+    def bound_at(self, prefix: str) -> Replica | None:
+        return self._versions.get(self._catalog.version_at(prefix))
+
+    def is_being_read(self, prefix: str) -> bool:
+        return prefix in self._readers
 
     def enter(self, prefix: str, revision: int) -> bool:
         """Says whether the set needs no pull: it is here at this revision or later, or deleted.
@@ -167,9 +212,11 @@ class Replicas:
                 f"{name!r}; rename or delete them"
             )
 
-    def stage(self, version: Replica, revision: int = 0) -> None:
+    def stage(self, version: Replica, revision: int = 0, *, is_cache: bool = False) -> None:
         """Adds a replica. Given its revision, it is bound even if a newer one has been named."""
         with self._lock:
+            if is_cache:
+                self._cached.add(version.id)
             # etcd may name it the newest before it is bound here, and this may be its only copy.
             if not revision and version.id not in self._versions and self._catalog.recorder:
                 self._catalog.recorder.stage(version.version, version.is_own)
@@ -212,45 +259,43 @@ class Replicas:
             self._settle()
             return count
 
-    @contextmanager
-    def unchanged(
-        self, prefix: str, place: str, digests: Mapping[str, bytes]
-    ) -> Iterator[dict[str, Holder]]:
-        """Gives, by key, the holders that are seen to have these bytes. They last for the block.
+    def _find(self, prefix: str, id: str) -> Version | None:
+        if (replica := self._versions.get(id)) is not None:
+            return None if replica.is_leaving else replica.version
+        if id in self._opened:
+            return self._opened[id]
+        revision = record.revision if (record := self._view.find(prefix, id)) else 0
+        older = self._catalog.older(prefix) if self._catalog.version_at(prefix) else ()
+        return next((one for one in older if one.revision == revision), None)
 
-        A holder serves its own key alone: equal tensors that were not tied must not become so.
-        """
-        versions, found = self._catalog.versions, dict[str, Holder]()
-        with ExitStack() as stack:
-            for id in self.ids(leaving=False):
-                with suppress(NotFound), self.using(id) as whole:
-                    if whole.prefix == prefix:
-                        seen, part = whole.members, _part_with(whole, place, digests, found)
-                        with self._catalog.transaction():
-                            if whole.members is not seen:
-                                continue
-                            versions.hold(part)
-                        stack.callback(versions.unhold, part)
-                        if not self._drop_if_damaged(part):
-                            found |= {key: x.holder for key, x in part.tensors().items()}
-            yield found
+    def _retained(self, prefix: str) -> list[Record]:
+        newest, here = self._view.sets.get(prefix), set(self._catalog.revisions(prefix))
+        return [one for one in newest.versions.values() if one.revision in here] if newest else []
 
-    def _drop_if_damaged(self, version: Version) -> bool:
-        """Checks all or a part of a replica's version. Returns whether it failed its digests."""
-        with claimed(self._store, version) as (tensors,):
-            found = digests_of(tensors.values())
-            wrong = [
-                key for key, x in tensors.items() if found[x.holder] != version.digests[x.holder]
-            ]
-        if wrong and (replica := self._versions.get(version.id)):
-            if not replica.is_leaving:
-                self._report_damage(replica, repr(wrong[0]))
-            self.discard(replica, {tensors[key].holder for key in wrong})
-        return bool(wrong)
+    def _keep_opened(self) -> None:
+        """Uses the versions that readers elsewhere have open, unless this copy is only a cache."""
+        opened = {x.version: x for some in self._view.opened.values() for x in some if not x.shards}
+        for id in self._opened.keys() - opened.keys():
+            self._catalog.versions.release(self._opened.pop(id))
+        for id in opened.keys() - self._opened.keys() - self._cached:
+            with self._catalog.transaction():
+                if (version := self._find(opened[id].prefix, id)) is not None:
+                    self._opened[id] = self._catalog.versions.acquire(version)
+        if self._cached:
+            retained = (self._view.sets.get(one.prefix) for one in self._versions.values())
+            named = {id for record in retained if record for id in record.versions}
+            self._cached &= named | self._versions.keys() | opened.keys()
 
-    def _report_damage(self, version: Replica, what: str) -> None:
-        self.damaged += 1
-        log.error("dropping this server's copy of %r: %s fails its digest", version.prefix, what)
+    def _trim_history(self, replica: Replica, newest: Record) -> None:
+        """Forgets what the set no longer retains, but not while its newest version may be lost."""
+        if replica.id == newest.version or not replica.follows(newest):
+            for version in self._catalog.older(replica.prefix):
+                if version.revision < newest.kept_from:
+                    with self._catalog.transaction() as transaction:
+                        transaction.forget(version)
+            if replica.id != newest.version and replica.revision < newest.kept_from:  # noqa: SIM102
+                if not (replica.is_orphan or self._readers[replica.prefix]):
+                    self._drop(replica)
 
     def _is_leaving(self, prefix: str) -> bool:
         return any(v.is_leaving and v.prefix == prefix for v in self._versions.values())
@@ -260,6 +305,7 @@ class Replicas:
         view = self._view
         if not view.revision:
             return
+        self._keep_opened()
         for version in list(self._versions.values()):
             if self._is_bound(version) and (prefix := self._place_for(version)) != version.prefix:
                 log.warning("moving this server's copy of %r to %r", version.prefix, prefix)
@@ -267,8 +313,8 @@ class Replicas:
                 self._bind_again([version.version, *history], prefix, version)
         for version in list(self._versions.values()):
             is_newest = view.is_newest(version.prefix, version.id)
-            if is_newest and view.sets[version.prefix].digest not in ("", version.digest):
-                self._report_damage(version, "what its snapshot had")
+            if is_newest and not view.sets[version.prefix].admits(version.digest):
+                self.report_damage(version.prefix, "what its snapshot had")
                 self._drop_damaged(version, set(version.version.members.holders()))
             elif view.wants(version.prefix, version.id):
                 version.is_orphan = False
@@ -278,8 +324,12 @@ class Replicas:
             if view.is_newest(version.prefix, version.id):
                 with suppress(TensordError):  # A reader gets it from `enter`.
                     self._bind(version, view.sets[version.prefix].revision)
+        for version in list(self._versions.values()):
+            if version.prefix in view.sets and self._is_bound(version):
+                self._trim_history(version, view.sets[version.prefix])
         shared = {version.prefix: 0 for version in self._versions.values() if version.is_orphan}
-        self._catalog.announce(shared | {p: record.revision for p, record in view.sets.items()})
+        shared |= {SHARDS: 0} | {prefix: record.revision for prefix, record in view.sets.items()}
+        self._catalog.announce(shared)
 
     def _stays(self, version: Replica) -> bool:
         """Says whether to keep a bound version that etcd does not name."""
@@ -422,18 +472,3 @@ def _home_of(prefix: str) -> str:
     """Returns the prefix from which a set in lost+found came, or "" for any other."""
     top, _, rest = prefix.partition("/")
     return rest.partition("/")[2] if top == LOST_AND_FOUND else ""
-
-
-def _part_with(
-    version: Version, place: str, digests: Mapping[str, bytes], found: Mapping[str, Holder]
-) -> Version:
-    """Returns a version of the members on that place with those digests, but for those `found`."""
-    rows, kept, taken = [], dict[Holder, bytes](), set(found.values())
-    for name, entry, holder in version.members.rows():
-        key = name[len(version.prefix) + 1 :]
-        is_free = holder not in kept and holder not in taken and key not in found
-        if holder and is_free and holder.place == place:  # noqa: SIM102
-            if (digest := version.digests.get(holder)) and digest == digests.get(key):
-                rows.append((name, entry, holder))
-                kept[holder] = digest
-    return Version(version.prefix, Names.of(rows), {}, id=version.id, digests=kept)

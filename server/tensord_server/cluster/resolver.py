@@ -5,46 +5,133 @@ call on the server's own names and sets does not ask.
 """
 
 import math
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
-from tensord.errors import TensordError, Timeout, Unavailable
-from tensord_server.catalog import Version
-from tensord_server.catalog.names import check_name, check_prefix, overlap
-from tensord_server.cluster.descriptions import Descriptions
+from tensord.errors import NotFound, Timeout, Unavailable
+from tensord.results import VersionInfo
+from tensord_server.catalog import Entry, Version
+from tensord_server.catalog.names import check_name, check_prefix, covers, overlap, span
+from tensord_server.cluster.absent import OpenVersion, PartReader
+from tensord_server.cluster.commits import Commits
+from tensord_server.cluster.copies import Copies
+from tensord_server.cluster.history import History, at_revision, options_of
+from tensord_server.cluster.marks import Marks
 from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.orders import Order
 from tensord_server.cluster.publisher import Publisher
 from tensord_server.cluster.pulls import Pulls
-from tensord_server.cluster.reconciler import Reconciler
-from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.sources import Unwanted
-from tensord_server.store.resolver import PublishOptions, Resolver, Wanted
+from tensord_server.cluster.spares import Spares
+from tensord_server.cluster.view import Record
+from tensord_server.defaults import SHARDS
+from tensord_server.memory.pool import Scope
+from tensord_server.sets.reads import member, selected
+from tensord_server.store.resolver import (
+    Absent,
+    Index,
+    Parts,
+    PublishOptions,
+    Pulled,
+    Resolver,
+    Spare,
+    Wanted,
+)
 from tensord_server.store.store import Store
-
-_DROP_WAIT_S = 2.0
 
 
 @dataclass(eq=False)
 class ClusterResolver(Resolver):
     _store: Store
     _mirror: Mirror
-    _replicas: Replicas
+    _marks: Marks
+    _copies: Copies
     _pulls: Pulls
-    _descriptions: Descriptions
+    _parts: PartReader
     _publisher: Publisher
-    _reconciler: Reconciler
+    _commits: Commits
+    _history: History
+    _spares: Spares
+    _on_close: Callable[[str], None]  # Given the prefix of a version that has been closed.
 
     def __post_init__(self) -> None:
-        self._catalog = self._store.catalog
+        self._catalog, self._replicas = self._store.catalog, self._copies.replicas
 
     def holding(self, names: Collection[str], is_wanted: Wanted) -> AbstractContextManager[None]:
         return self._reading(self._sets_with(names), is_wanted)
 
     def holding_under(self, prefix: str, is_wanted: Wanted) -> AbstractContextManager[None]:
         return self._reading(self._sets_touching(prefix, must_know=True), is_wanted)
+
+    def holding_parts(
+        self, scope: Scope, names: Collection[str], index_of: Callable[[str], Index]
+    ) -> Pulled:
+        pulled: dict[str, tuple[Entry, Index]] = {}
+        for prefix in sorted(self._sets_with(names)):
+            inside = [name for name in dict.fromkeys(names) if name.startswith(f"{prefix}/")]
+            while record := self._unless_followed(prefix):
+                with suppress(Unwanted):
+                    meta = self._parts.meta(record)
+                    if name := next((x for x in inside if meta.members.get(x) is None), None):
+                        raise NotFound(f"no tensor is named {name!r}; list {prefix!r} to see them")
+                    parts = [(name[len(prefix) + 1 :], index_of(name)) for name in inside]
+                    version, rests = scope.enter(
+                        self._parts.reading(record, meta, parts, scope.is_wanted)
+                    )
+                    pulled |= {
+                        f"{prefix}/{key}": (member(version, key), rest) for key, rest in rests
+                    }
+                    break
+            else:
+                scope.enter(self._reading([prefix], scope.is_wanted))
+        return pulled
+
+    def open_absent(self, prefix: str, revision: int | None) -> Absent | None:
+        while record := self._absent(prefix, revision):
+            view = self._mirror.view
+            if view.find(record.prefix, record.version) and self._marks.open(record, view):
+                close = partial(self._close, record)
+                with suppress(Unwanted), ExitStack() as undo:
+                    undo.callback(close)
+                    version = OpenVersion(self._parts, record, prefix, close)
+                    undo.pop_all()
+                    return version
+            self._mirror.refresh()
+        return None
+
+    def select_absent(
+        self, scope: Scope, prefix: str, revision: int | None, select: Parts | None
+    ) -> tuple[Version, Parts | None] | None:
+        if select is None and revision is None and self._catalog.shared_over(prefix) == prefix:
+            return None
+        while record := self._absent(prefix, revision):
+            is_newest = self._mirror.view.is_newest(record.prefix, record.version)
+            if select is None and is_newest and (prefix == record.prefix or not record.shards):
+                return None
+            with suppress(Unwanted):
+                meta = self._parts.meta(record, prefix)
+                for key, index in select or ():
+                    selected(meta, key, index)
+                parts = [(key, ()) for key in meta.tensors()] if select is None else select
+                reading = self._parts.reading(
+                    record, meta, parts, scope.is_wanted, follow=revision is None
+                )
+                version, rests = scope.enter(reading)
+                return version, rests if any(rest for _, rest in rests) else None
+        return None
+
+    def history(self, prefix: str) -> list[VersionInfo] | None:
+        while newest := self._newest(prefix):
+            if found := self._history.versions(newest):
+                return found
+        return None
+
+    def rollback(self, prefix: str, revision: int, if_revision: int | None) -> int | None:
+        newest = self._newest(prefix)
+        return self._history.rollback(newest, revision, if_revision) if newest else None
 
     def describing(self, names: Collection[str]) -> AbstractContextManager[list[Version]]:
         return self._describing(self._sets_with(names))
@@ -64,39 +151,71 @@ class ClusterResolver(Resolver):
     def options_of(self, prefix: str) -> PublishOptions | None:
         if not self._catalog.version_at(prefix):
             return None
-        if (record := self._mirror.refresh().sets.get(prefix)) is None:
-            return None
-        ttl_s = max(1.0, record.expires - time.time()) if record.expires else None
-        return PublishOptions("", False, {}, ttl_s, None, record.replicas)
+        record = self._mirror.sync().sets.get(prefix)
+        return options_of(record) if record else None
 
     def commit(self, version: Version, options: PublishOptions) -> int:
         return self._publisher.publish(version, options)
 
-    def is_surplus(self, prefix: str) -> bool:
-        record = (view := self._mirror.view).sets.get(prefix)
-        if record is None or record.version != self._catalog.version_at(prefix):
-            return False
-        return len(view.replicas(record.version)) > record.replicas
+    def has_copies(self) -> bool:
+        return bool(self._copies)
 
-    def drop_surplus(self, prefix: str) -> bool:
-        def drop() -> None:
-            with suppress(TensordError):
-                self._reconciler.drop_replica(prefix)
-
-        # It waits for the set's readers, and one of those may be the request that needs the room.
-        thread = threading.Thread(target=drop, name="tensord-eviction", daemon=True)
-        thread.start()
-        thread.join(_DROP_WAIT_S)
-        return not self._catalog.version_at(prefix)
+    def spares(self, prefix: str) -> Iterator[Spare]:
+        return self._spares.find(prefix)
 
     def delete(self, prefix: str, if_revision: int | None) -> int | None:
+        if covers(SHARDS, prefix):
+            return self._copies.shards.delete(prefix)
         for shared in self._sets_touching(prefix, must_know=True):
             # The server's own tensors under a set's prefix go first, and the set stays.
             if not self._catalog.own_name_under(shared):
                 if shared != prefix:
                     self._catalog.check_unshared(shared)
-                return self._publisher.delete(prefix, if_revision)
+                count = self._commits.delete(prefix, if_revision)
+                return self._replicas.delete_orphan(prefix, if_revision) if count is None else count
         return None
+
+    def _close(self, record: Record) -> None:
+        self._marks.close(record)
+        self._on_close(record.prefix)
+
+    def _newest(self, prefix: str) -> Record | None:
+        """Returns the record of the set with this very prefix, unless it cannot be read here."""
+        if prefix not in self._sets_touching(prefix, must_know=True):
+            return None
+        record, replica = self._mirror.view.sets.get(prefix), self._replicas.bound_at(prefix)
+        is_blocked = self._catalog.own_name_under(prefix) or (replica and replica.is_orphan)
+        return None if is_blocked else record
+
+    def _unless_followed(self, prefix: str) -> Record | None:
+        """Returns a set's newest version, unless this server is to read that whole."""
+        record, replica = self._mirror.view.sets.get(prefix), self._replicas.bound_at(prefix)
+        if record is None or self._catalog.own_name_under(prefix):
+            return None
+        if replica is None:
+            return record
+        is_coming = replica.follows(record) and record.version not in self._pulls.failed_at
+        return None if replica.is_orphan or replica.id == record.version or is_coming else record
+
+    def _absent(self, prefix: str, revision: int | None) -> Record | None:
+        """Returns the version that covers a prefix, unless this server is to read that whole."""
+        catalog = self._catalog
+        if revision is not None and catalog.versions.find(prefix, revision):
+            return None
+        if (above := catalog.shared_over(prefix)) is None:
+            if catalog.latest_revision(prefix):
+                return None
+        elif revision is None and not self._unless_followed(above):
+            return None
+        self._sets_touching(prefix)
+        view, above = self._mirror.view, catalog.shared_over(prefix) or ""
+        if (newest := view.sets.get(above)) is None or revision in (None, newest.revision):
+            return self._unless_followed(above)
+        return (
+            None
+            if catalog.own_name_under(above)
+            else at_revision(view, newest, revision or 0, or_open=True)
+        )
 
     def _sets_with(self, names: Collection[str]) -> set[str]:
         """Returns the sets that have the names. Without etcd, it goes by those that it knew."""
@@ -132,7 +251,7 @@ class ClusterResolver(Resolver):
                 wanted = self._catalog.shared.get(prefix, 0)
                 while not self._replicas.enter(prefix, wanted):
                     if record := self._mirror.view.sets.get(prefix):
-                        self._pulls.finish(record, "read", is_wanted)
+                        self._pulls.finish(Order(record), "read", is_wanted)
                 entered.callback(self._replicas.leave, prefix)
             yield
 
@@ -148,13 +267,13 @@ class ClusterResolver(Resolver):
                         break
                     if record := self._mirror.view.sets.get(prefix):
                         with suppress(Unwanted):
-                            absent[prefix] = self._descriptions.of(record)
+                            absent[prefix] = self._parts.meta(record)
             yield list(absent.values())
 
     def wait(
         self, name: str, after: int, timeout_s: float | None, caller_is_there: Callable[[], bool]
     ) -> int:
-        """Waits for etcd's word on a set, and pulls it only for a name inside."""
+        """Waits for etcd's word on a set, and looks at its members only for a name inside."""
         catalog, name = self._catalog, check_prefix(name)
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
 
@@ -169,8 +288,21 @@ class ClusterResolver(Resolver):
             seen = self._store.waits.wait(name, seen, left_s, caller_is_there)
             if (above := catalog.shared_over(name.rpartition("/")[0])) is None:
                 return seen
-            with self._reading({above}, is_wanted):
-                revision = catalog.latest_revision(name)
+            if (record := self._mirror.view.sets.get(above)) and record.shards:
+                with self._describing({above}) as absent:
+                    found = [
+                        x for x in absent if x.members.get(name) or x.members.between(*span(name))
+                    ]
+                    revision = (
+                        found[0].revision
+                        if found
+                        else 0
+                        if absent
+                        else catalog.latest_revision(name)
+                    )
+            else:
+                with self._reading({above}, is_wanted):
+                    revision = catalog.latest_revision(name)
             if revision > after:
                 return revision
             if timeout_s is not None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from tensord_server.catalog import Version
 from tensord_server.cluster.replicas import Replicas
@@ -24,8 +24,7 @@ def shed(
     place: Place,
     reused: Collection[Holder],
     nbytes: int,
-    *,
-    shown_too: bool,
+    may_drop_shown: Callable[[], bool],
 ) -> bool:
     """Drops as few versions as make room for the bytes, or none if all of them would not.
 
@@ -38,7 +37,7 @@ def shed(
             read, older = catalog.versions.being_read(prefix), catalog.older(prefix)
         gains = _gains([version for version in own if version], read, reused)
         freed = 0
-        for count, gain in enumerate(gains[: len(older) + shown_too], 1):
+        for count, gain in enumerate(gains[: len(older) + may_drop_shown()], 1):
             if (freed := freed + gain) >= lack:
                 log.info("dropping %d versions of %r to make room for its next", count, prefix)
                 for version in older[::-1][:count]:

@@ -1,97 +1,128 @@
-"""Sends this server's replicas to the servers that pull them, but to only a few at a time."""
+"""Sends pieces of this server's copies to the servers that pull them."""
 
+import math
 import threading
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from tensord.errors import Conflict, InvalidArgument, NotFound
-from tensord.v1.cluster_service_pb2 import PullRequest
-from tensord_server.cluster.replicas import Replicas
-from tensord_server.memory.holders import Owner
+from tensord.errors import NotFound, Unavailable
+from tensord.v1.cluster_service_pb2 import PullRequest, VersionRequest
+from tensord_server.cluster.copies import Copies, Copy
+from tensord_server.cluster.descriptions import Descriptions
+from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.orders import Spot, pieces_in
+from tensord_server.cluster.pulls import Pulls
+from tensord_server.cluster.view import Record
+from tensord_server.rpc.calls import Caller
 from tensord_server.sets.claims import claimed
+from tensord_server.sets.deltas import delta_of_box
+from tensord_server.sets.digests import Damaged, digests_of_boxes, view_of
 from tensord_server.store.readings import Reading, Readings
 from tensord_server.store.store import Store
 
-MAX_PULLS_SERVED = 2  # At once. More would only share the same link, and all finish late.
-# A delta has left long before its puller can pass it on. Unless that puller kept its turn for a
-# while, the publisher would serve the whole cluster.
-TURN_S = 1.0
 _BATCH_BYTES = 32 << 20  # Of deltas in one reply. It waits for those that stand for as many.
 
-
-@dataclass(slots=True)
-class _Served(Readings):
-    """A pull's bytes. Leaving it lets the next pull in."""
-
-    done: Callable[[], None] = lambda: None
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            Readings.__exit__(self)
-        finally:
-            self.done()
+_Located = list[tuple[Copy, Spot]]
 
 
 class Serving:
-    def __init__(self, store: Store, replicas: Replicas) -> None:
+    def __init__(
+        self, store: Store, mirror: Mirror, copies: Copies, descriptions: Descriptions, pulls: Pulls
+    ) -> None:
         self.sent_bytes = self.sent_for_bytes = 0
         self._store = store
-        self._replicas = replicas
-        self._sending = threading.BoundedSemaphore(MAX_PULLS_SERVED)
+        self._mirror = mirror
+        self._copies = copies
+        self._descriptions = descriptions
+        self._pulls = pulls
         self._lock = threading.Lock()
-        self._turns: dict[tuple[str, str], float] = {}  # Their ends, by version and puller.
 
-    def tensors(self, request: PullRequest, owner: Owner) -> Readings:
-        keys = _keys(request)
-        if not self._sending.acquire(blocking=False):
-            raise Conflict(f"this server is sending {MAX_PULLS_SERVED} pulls; ask another replica")
-        try:
-            readings = _Served(self._store, owner, done=self._sending.release)
-            self._pin(request.version, keys, readings)
-        except BaseException:
-            self._sending.release()
-            raise
-        return self._counted(readings)
-
-    def _pin(self, id: str, keys: Sequence[str], readings: Readings) -> None:
-        with (
-            self._replicas.using(id) as version,
-            claimed(self._store, version, keys=keys, is_use=True) as (tensors,),
+    def record_of(self, request: VersionRequest, selection: str = "") -> Record:
+        """Finds a version. One that has been replaced may still be here, and is still sent."""
+        if found := self._mirror.view.find(request.prefix, request.version):
+            return found
+        if found := self._descriptions.record_of(request.version):
+            return found
+        with self._copies.selections.using(selection) as held:
+            if held is not None:
+                return held.order.record
+        if found := self._mirror.catch_up(request.known_since).find(
+            request.prefix, request.version
         ):
-            if strays := [key for key in keys if key not in tensors]:
-                raise NotFound(f"the version has no member {strays[0]!r:.200}")
-            labelled = [(x.holder, f"{version.prefix}/{key}") for key, x in tensors.items()]
-            readings.pins = self._store.pool.ledger.pin_all(labelled, readings.owner)
-        for tensor, pin in zip(tensors.values(), readings.pins, strict=True):
-            readings.items.append(Reading(tensor, nbytes=tensor.nbytes, pin=pin))
+            return found
+        raise NotFound(f"this server does not know the version {request.version!r:.80}")
 
-    def deltas(self, request: PullRequest, owner: Owner) -> Readings:
-        with self._replicas.using(request.version) as version:
-            tensors, deltas = version.tensors(_keys(request)), version.deltas_from
-            digests = {key: version.digests[tensor.holder] for key, tensor in tensors.items()}
-        if not deltas:
-            raise NotFound(f"this server has no deltas of the version {request.version!r:.80}")
-        self._take_turn(request)
-        readings = _Served(self._store, owner, done=lambda: self._take_turn(request, force=True))
-        sent = sent_for = 0
-        for key, tensor in tensors.items():
-            if sent >= _BATCH_BYTES or (sent_for >= _BATCH_BYTES and deltas.is_pending(key)):
-                break
-            if frames := deltas.get(key):
-                readings.items.append(reading := Reading(tensor, key))
-                reading.send_as(frames, digests[key])
-                sent, sent_for = sent + reading.nbytes, sent_for + tensor.nbytes
+    def digests(self, request: PullRequest, caller: Caller) -> bytes:
+        with self._locating(request, caller) as located:
+            found = [b""] * len(located)
+            for copy, positions in _by_copy(located).items():
+                try:
+                    some = digests_of_boxes(
+                        self._store, copy.version, [located[at][1] for at in positions]
+                    )
+                except Damaged as damage:
+                    self._copies.discard(copy, damage.members)
+                    raise Unavailable("its copy was damaged, and has been dropped") from None
+                for at, digest in zip(positions, some, strict=True):
+                    found[at] = digest
+        return b"".join(found)
+
+    def tensors(self, request: PullRequest, caller: Caller) -> Readings:
+        with (
+            self._locating(request, caller) as located,
+            Readings(self._store, caller.owner).filling() as readings,
+        ):
+            found: dict[int, Reading] = {}
+            for copy, positions in _by_copy(located).items():
+                version, spots = copy.version, [located[at][1] for at in positions]
+                with claimed(self._store, version, keys={x.key for x in spots}, is_use=True) as (
+                    tensors,
+                ):
+                    labelled = [(tensors[x.key].holder, f"{version.prefix}/{x.key}") for x in spots]
+                    pins = self._store.pool.ledger.pin_all(labelled, readings.owner)
+                    readings.pins += pins
+                for at, spot, pin in zip(positions, spots, pins, strict=True):
+                    view = view_of(tensors[spot.key], spot.box)
+                    found[at] = Reading(view, nbytes=view.nbytes, pin=pin)
+            readings.items += (found[at] for at in range(len(found)))
         return self._counted(readings)
 
-    def _take_turn(self, request: PullRequest, *, force: bool = False) -> None:
-        now, own = time.monotonic(), (request.version, request.puller)
-        with self._lock:
-            turns = self._turns = {key: end for key, end in self._turns.items() if end > now}
-            others = sum(version == request.version for version, _ in turns.keys() - {own})
-            if not force and own not in turns and others >= MAX_PULLS_SERVED:
-                raise Conflict(f"this server is sending {others} pulls; ask another replica")
-            turns[own] = now + TURN_S
+    def deltas(self, request: PullRequest, caller: Caller) -> Readings:
+        readings, sent, sent_for = Readings(self._store, caller.owner), 0, 0
+        with self._locating(request, caller) as located:
+            if not any(copy.version.deltas_from for copy, _ in located):
+                raise NotFound("this server has no deltas of that version")
+            for position, (copy, (key, box)) in enumerate(located):
+                if (deltas := copy.version.deltas_from) is None:
+                    continue
+                if sent >= _BATCH_BYTES or (sent_for >= _BATCH_BYTES and deltas.is_pending(key)):
+                    break
+                member = copy.version.tensors([key])[key]
+                if frames := delta_of_box(deltas, key, member, box):
+                    readings.items.append(reading := Reading(view_of(member, box), str(position)))
+                    reading.send_as(frames, b"")
+                    sent += reading.nbytes
+                    sent_for += math.prod(box.shape) * member.dtype.itemsize
+        return self._counted(readings)
+
+    @contextmanager
+    def _locating(self, request: PullRequest, caller: Caller) -> Iterator[_Located]:
+        """Gives, for each piece, a copy that has it and where."""
+        self._pulls.await_own(request.copy, request.position, caller.is_there)
+        record = self.record_of(request.version, request.copy)
+        with self._copies.of(record.prefix, record.version, record.content, request.copy) as copies:
+            manifest, located = self._descriptions.here(record, request.copy).manifest, []
+            for piece in pieces_in(request, manifest):
+                for copy in copies:
+                    if spot := copy.locate(manifest, piece):
+                        located.append((copy, spot))
+                        break
+                else:
+                    raise NotFound(
+                        f"this server lacks {manifest.tiles[piece.tile].key!r:.200} of that version"
+                    )
+            yield located
 
     def _counted(self, readings: Readings) -> Readings:
         with self._lock:
@@ -100,8 +131,8 @@ class Serving:
         return readings
 
 
-def _keys(request: PullRequest) -> Sequence[str]:
-    keys = request.keys[:]
-    if len(set(keys)) < len(keys):
-        raise InvalidArgument("a pull may name each key once")
-    return keys
+def _by_copy(located: _Located) -> dict[Copy, list[int]]:
+    positions = defaultdict[Copy, list[int]](list)
+    for at, (copy, _) in enumerate(located):
+        positions[copy].append(at)
+    return positions

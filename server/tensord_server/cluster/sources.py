@@ -1,80 +1,183 @@
-"""Finds a server that can send what it has of a version.
-
-A server sends a version to only a few others at a time. Those turned away ask the rest, whose
-number grows with each pull, so a set spreads as a tree and not from its publisher alone.
-"""
+"""Finds the servers that can send pieces of a version: a pull's parents, and then its holders."""
 
 import random
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Protocol, TypeVar
 
+from tensord._common.parallel import run_all
 from tensord._transport.link import Link
-from tensord.errors import Conflict, TensordError
-from tensord.v1.cluster_service_pb2 import Manifest, PullRequest, VersionRequest
+from tensord.errors import NotFound, TensordError, Unavailable
+from tensord.v1.cluster_service_pb2 import PullRequest, Referral, ReferRequest, VersionRequest
+from tensord_server.cluster.marks import Holders, Marks
 from tensord_server.cluster.mirror import Mirror
+from tensord_server.cluster.orders import Order, Piece, add_pieces
 from tensord_server.cluster.peers import Peers
-from tensord_server.cluster.view import Record
+from tensord_server.cluster.view import Record, View
 from tensord_server.store.resolver import NoReplica
 
-T = TypeVar("T")
 
-_BUSY_RETRY_S = 0.05
+class InShard(Protocol):
+    @property
+    def shard(self) -> int: ...
+
+
+T = TypeVar("T")
+W = TypeVar("W", bound=InShard)
+
+_LISTED = 16  # The holders that are read at first.
+_REFERRAL_S = 1.0
+_MAX_AT_ONCE = 16
 
 
 class Unwanted(Exception):
     """The version has been replaced, deleted or abandoned."""
 
 
+def version_request(record: Record, view: View) -> VersionRequest:
+    return VersionRequest(
+        prefix=record.prefix, version=record.version, known_since=view.known_since(record)
+    )
+
+
 class Sources:
-    """The other replicas of one version. One that has failed is not asked again."""
+    """The sources of one pull. One that has failed is not asked again."""
 
-    def __init__(self, mirror: Mirror, peers: Peers, record: Record) -> None:
+    def __init__(self, mirror: Mirror, marks: Marks, peers: Peers, order: Order) -> None:
         self.failures: dict[str, TensordError] = {}
-        self.preferred = ""  # It has let this server in, and so will again.
+        self.version = version_request(order.record, mirror.view)
         self._mirror = mirror
+        self._marks = marks
         self._peers = peers
-        self._record = record
+        self._order = order
+        self._was_newest = mirror.view.is_newest(order.record.prefix, order.record.version)
+        self._referral = Referral()
+        self._lock = threading.Lock()
+        self._listed: dict[int, Holders] = {}  # By the limit that they were read with.
+        self._luck = defaultdict[str, float](random.random)
 
-    def apart(self) -> "Sources":
-        """Returns the same sources, with failures of their own."""
-        other = Sources(self._mirror, self._peers, self._record)
-        other.failures = self.failures.copy()
-        return other
+    def join_tree(self) -> int:
+        """Asks the publisher whom to pull from. Returns this server's position, or 0 with none."""
+        request = ReferRequest(copy=self._order.id, puller=self._peers.address)
+        publisher, servers = self._order.record.publisher, self._mirror.view.servers
+        referrer = publisher if publisher in servers else min(servers, default="")
+        with suppress(TensordError), self._peers.calling(referrer) as link:
+            self._referral = link.call("Refer", request, timeout_s=_REFERRAL_S)
+        return self._referral.position
 
-    def request(self, keys: Iterable[str]) -> PullRequest:
-        return PullRequest(version=self._record.version, keys=keys, puller=self._peers.address)
-
-    def manifest(self) -> tuple[str, Manifest]:
-        """Returns a source's address, and the manifest that it has sent."""
-        request = VersionRequest(version=self._record.version)
-        return self.ask(lambda link: (link.options.address, link.call("Describe", request)))
+    def request(self, pieces: Sequence[Piece]) -> PullRequest:
+        position = self._referral.position
+        return add_pieces(
+            PullRequest(version=self.version, copy=self._order.id, position=position), pieces
+        )
 
     def ask(self, call: Callable[[Link], T]) -> T:
-        """Tries them in random order, the publisher last."""
-        record, failures = self._record, self.failures
-        view, is_fresh = self._mirror.view, False
-        while view.wants(record.prefix, record.version):
-            sources = list(set(view.replicas(record.version)) - {self._peers.address, *failures})
-            random.shuffle(sources)
-            sources.sort(key=lambda source: (source != self.preferred, source == record.publisher))
-            for source in sources:
+        """Makes a call that any copy of the version can answer."""
+        return self._ask(self._holders(None), call, self.failures)
+
+    def gather(
+        self,
+        wanted: Sequence[W],
+        call: Callable[[Link, Sequence[W]], None],
+        *,
+        is_optional: bool = False,
+    ) -> None:
+        """Has a parent deal with all of some pieces, or else the holders of their shards at once.
+
+        A call that fails is repeated with the same pieces, and must pass over those that it has
+        dealt with. If they are optional, only a few sources are tried, and none counts as failed.
+        """
+        failures = self.failures.copy() if is_optional else self.failures
+        if not wanted:
+            return
+        with suppress(_Exhausted):
+            self._try(iter(self._referral.parents), lambda link: call(link, wanted), failures)
+            return
+        groups = defaultdict[int, list[W]](list)
+        for one in wanted:
+            groups[one.shard].append(one)
+
+        def pull(shard: int, some: list[W]) -> None:
+            if is_optional:
+                listed = self._ordered(self._read(_LISTED if len(groups) == 1 else 0), shard)
+                with suppress(_Exhausted):
+                    self._try(
+                        iter([*listed[:2], *listed[-1:]]), lambda link: call(link, some), failures
+                    )
+            else:
+                self._ask(self._holders(shard), lambda link: call(link, some), failures)
+
+        jobs = [partial(pull, *group) for group in groups.items()]
+        random.shuffle(jobs)
+        run_all(jobs, min(len(jobs), _MAX_AT_ONCE))
+
+    def _ask(
+        self, sources: Iterator[str], call: Callable[[Link], T], failures: dict[str, TensordError]
+    ) -> T:
+        with suppress(_Exhausted):
+            return self._try(sources, call, failures)
+        record, view = self._order.record, self._mirror.sync()
+        is_replaced = self._was_newest and not view.is_newest(record.prefix, record.version)
+        if is_replaced or not view.find(record.prefix, record.version):
+            raise Unwanted
+        causes = "; ".join(f"{source}: {error}" for source, error in failures.copy().items())
+        what = "all of its shards" if record.shards else "it"
+        raise NoReplica(
+            f"no replica could send {what}. {causes}"
+            if causes
+            else f"no server holds {what}; start one that did, or publish it again"
+        )
+
+    def _try(
+        self, sources: Iterator[str], call: Callable[[Link], T], failures: dict[str, TensordError]
+    ) -> T:
+        tried = set()
+        for source in sources:
+            if source not in tried and source not in failures:
+                tried.add(source)
+                self._mirror.knowing([source])
                 try:
                     with self._peers.calling(source) as link:
                         return call(link)
-                except Conflict:  # It is busy.
+                except NotFound:  # It may have other shards.
                     continue
                 except TensordError as error:
                     failures[source] = error
-            if any(source not in failures for source in sources):
-                self._mirror.wait_for_change(view, _BUSY_RETRY_S)
-                view, is_fresh = self._mirror.view, False
-            elif sources or not is_fresh:
-                view, is_fresh = self._mirror.refresh(), True
-            else:
-                causes = "; ".join(f"{source}: {error}" for source, error in failures.items())
-                raise NoReplica(
-                    f"no replica could send it. {causes}"
-                    if causes
-                    else "no server holds it; start one that did, or publish it again"
-                )
-        raise Unwanted
+        raise _Exhausted
+
+    def _holders(self, shard: int | None) -> Iterator[str]:
+        """Yields a few of the holders, then all, and then those that have come meanwhile."""
+        yield from self._ordered(self._read(_LISTED), shard)
+        if self._order.record.shards:
+            yield from self._ordered(self._read(0), shard)
+        yield from self._ordered(self._marks.holders([self._order.record])[0], shard)
+        if shard is None:
+            yield from self._marks.selecting_from(self._order.record)
+        elif self._order.selection is not None:
+            yield from self._marks.holders_of(self._order.id)
+
+    def _read(self, limit: int) -> Holders:
+        with self._lock:
+            if limit not in self._listed:
+                (self._listed[limit],) = self._marks.holders([self._order.record], limit)
+            return self._listed[limit]
+
+    def _ordered(self, holders: Holders, shard: int | None) -> list[str]:
+        """Puts this server first, and the publisher of a version with no shards last."""
+        record, own = self._order.record, self._peers.address
+        shards = holders.shards if shard is None else holders.shards[shard : shard + 1]
+        having = {address for some in shards for address in some}
+        found = having | holders.whole.keys()
+        last = "" if record.shards else record.publisher
+        if last in self._mirror.view.servers:
+            found.add(last)
+        if not record.shards and self._order.selection is None:
+            found.discard(own)
+        return sorted(found, key=lambda x: (x != own, x not in having, x == last, self._luck[x]))
+
+
+class _Exhausted(Unavailable):
+    """Every source has been tried."""

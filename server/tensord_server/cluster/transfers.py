@@ -1,183 +1,252 @@
-"""The bytes of one pull: deltas first, and then whole tensors for all that is still lacking.
+"""The bytes of one pull: deltas first, and then whole pieces for all that is still lacking.
 
-A tensor counts as here once it has passed its digest. So whatever fails, the next source is asked
+A piece counts as here once it has passed its digest. So whatever fails, the next source is asked
 only for the others.
 """
 
 import logging
+import math
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tensord._common.dtypes import Array
 from tensord._transport.link import Link
 from tensord.errors import TensordError, Unavailable
-from tensord.v1.cluster_service_pb2 import VersionRequest
 from tensord.v1.tensor_service_pb2 import Item
+from tensord_server.cluster.manifests import Manifest
+from tensord_server.cluster.orders import Piece, Plan
 from tensord_server.cluster.sources import Sources
-from tensord_server.cluster.view import Record
-from tensord_server.sets.digests import mismatches
-from tensord_server.tensors.deltas import MAX_SIZE, Deltas, can_be_base, pair_of, patch_all
+from tensord_server.memory.transfer import Section, copy_section
+from tensord_server.sets.digests import box_name, digests_in_turn, view_of
+from tensord_server.tensors.boxes import Box
+from tensord_server.tensors.deltas import MAX_SIZE, MIN_BYTES, Deltas, can_patch, patch_all
 from tensord_server.tensors.tensor import Tensor
 
-_DELTA_KEYS = 4096  # In one request.
+DIGEST_BYTES = 16
+_DELTA_PIECES = 4096  # In one request.
+_MIN_PIECE_BYTES = 1024  # A smaller one is hardly larger than its delta.
 
 log = logging.getLogger(__name__)
 
 
 class _StartsOver(Exception):
-    """A link is sending its request again, which names tensors that have arrived by now."""
+    """A link is sending its request again, which names pieces that have arrived by now."""
 
 
 class _NoRoom(Exception):
     """This server has no room for the deltas."""
 
 
+@dataclass(slots=True, eq=False)
+class Wanted:
+    """One piece of a pull."""
+
+    piece: Piece
+    shard: int
+    key: str  # Of the member that it goes to.
+    box: Box  # Of that member.
+    name: str  # See `box_name`.
+    may_have_delta: bool
+    digest: bytes = b""
+    is_here: bool = False
+    target: Tensor = field(init=False)
+
+
 class Transfer:
     def __init__(
         self,
-        record: Record,
         sources: Sources,
-        digests: Mapping[str, bytes],
+        manifest: Manifest,
+        plan: Plan,
         deltas: Deltas,
         on_mismatch: Callable[[], None],
     ) -> None:
         """Prepares a pull. `deltas` gets those that turn out right, to pass on."""
         self.nbytes = 0
         self.has_bad_patch = False
-        self._record = record
+        self.wanted: dict[str, list[Wanted]] = {}  # By key.
+        self.digest_sources: set[str] = set()
+        self._prefix = sources.version.prefix
         self._sources = sources
-        self._digests = digests
         self._deltas = deltas
         self._on_mismatch = on_mismatch
-        self._lacking: dict[str, Tensor] = {}
+        self._counting = threading.Lock()
+        self._lacking: list[Wanted] = []
+        members = plan.members
+        for key, value, pieces in zip(
+            members.first_keys(), members.values, plan.pieces, strict=True
+        ):
+            some = self.wanted[key] = []
+            for piece, box in pieces:
+                tile = manifest.tiles[piece.tile]
+                is_large = math.prod(tile.box.shape) * value.dtype.itemsize >= MIN_BYTES
+                some.append(
+                    Wanted(piece, tile.shard, key, box, box_name(key, value.shape, box), is_large)
+                )
 
-    def want(self, tensors: Mapping[str, Tensor]) -> None:
-        """Sets the tensors to fill. They lie on new holders, which the caller has alone."""
-        self._lacking = dict(tensors)
+    def get_digests(self) -> None:
+        def ask(link: Link, some: Sequence[Wanted]) -> None:
+            found = link.call("Digests", self._sources.request([x.piece for x in some])).digests
+            if len(found) != DIGEST_BYTES * len(some):
+                raise Unavailable("it sent other digests than were asked for")
+            self.digest_sources.add(link.options.address)
+            for number, one in enumerate(some):
+                one.digest = found[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
 
-    def patch(self, bases: Mapping[str, Tensor], threads: Executor) -> None:
-        """Gets what it can as deltas from the base's members, which the caller has claimed."""
-        left = {
-            key: bases[key]
-            for key, tensor in self._lacking.items()
-            if key in bases and can_be_base(bases[key], tensor)
-        }
-        sources = self._sources.apart()  # One with no deltas may still have the tensors.
+        self._sources.gather([one for some in self.wanted.values() for one in some], ask)
 
-        def pull(link: Link) -> None:
+    def aim(self, tensors: Mapping[str, Tensor]) -> None:
+        """Sets the members to fill. They lie on new holders, which the caller has alone."""
+        for key, tensor in tensors.items():
+            for one in self.wanted[key]:
+                one.target = view_of(tensor, one.box)
+                self._lacking.append(one)
+
+    def patch(
+        self, bases: Mapping[str, Tensor], digests: Mapping[str, bytes], threads: Executor
+    ) -> None:
+        """Gets what it can from the base's claimed members, given the digests of their boxes."""
+        olds = {x: view_of(bases[x.key], x.box) for x in self._lacking if x.key in bases}
+        same = [x for x in olds if x.name != x.key and digests.get(x.name) == x.digest]
+        for one in same:
+            copy_section(_section(one.target), _section(olds[one]))
+        self._accept(same)
+        left = dict.fromkeys(
+            x
+            for x in olds
+            if x.may_have_delta
+            and not x.is_here
+            and x.target.nbytes >= _MIN_PIECE_BYTES
+            and can_patch(x.target)
+        )
+
+        def pull(link: Link, some: Sequence[Wanted]) -> None:
             patching: Future[None] | None = None
             try:
-                while left:
-                    batch = self._download_deltas(link, left)
-                    self._sources.preferred = link.options.address
+                while asked := [one for one in some if one in left][:_DELTA_PIECES]:
+                    batch = self._download_deltas(link, asked)
+                    last = max((at for at, x in enumerate(asked) if x in batch), default=len(asked))
+                    for one in asked[: last + 1]:
+                        del left[one]
                     if patching:
                         patching.result()
-                    patching = threads.submit(self._apply, bases, batch, link.options.address)
+                    patching = threads.submit(self._apply, olds, batch, link.options.address)
             finally:
                 if patching:
                     patching.result()
 
         try:
-            if left:
-                sources.ask(pull)
-        except (Unavailable, _NoRoom) as error:
-            log.debug("pulling %r with no deltas: %r", self._record.prefix, error)
+            self._sources.gather(list(left), pull, is_optional=True)
+        except _NoRoom:
+            log.debug("pulling %r with no deltas, for lack of room", self._prefix)
 
     def finish(self) -> None:
         """Gets the rest whole."""
-        if self._lacking:
-            self._sources.ask(self._pull_whole)
+        self._sources.gather([one for one in self._lacking if not one.is_here], self._pull_whole)
 
-    def _download_deltas(self, link: Link, left: dict[str, Tensor]) -> dict[str, Array]:
-        """Takes from `left` the keys that the source has dealt with."""
-        asked = {key: left[key].nbytes for key in islice(left, _DELTA_KEYS)}
-        batch: dict[str, Array] = {}
+    def _download_deltas(self, link: Link, asked: Sequence[Wanted]) -> dict[Wanted, Array]:
+        batch: dict[Wanted, Array] = {}
+        by_key = {str(position): one for position, one in enumerate(asked)}
 
         def land(items: Sequence[Item]) -> list[Array]:
             self._forget(batch)
             for item in items:
-                if item.key in batch or item.streamed_bytes > MAX_SIZE * asked.get(item.key, -1):
+                one = by_key.get(item.key)
+                if (
+                    one is None
+                    or one in batch
+                    or item.streamed_bytes > MAX_SIZE * one.target.nbytes
+                ):
                     raise Unavailable("it sent other deltas than were asked for")
-                batch[item.key] = np.empty(item.streamed_bytes, np.uint8)
-                if not self._deltas.put(item.key, [batch[item.key]]):
+                batch[one] = np.empty(item.streamed_bytes, np.uint8)
+                if not self._deltas.put(one.name, [batch[one]]):
                     raise _NoRoom
             return list(batch.values())
 
         try:
-            link.download_into("PullDeltas", self._sources.request(asked), land)
+            link.download_into("PullDeltas", self._sources.request([x.piece for x in asked]), land)
         except BaseException:
             self._forget(batch)
             raise
-        self.nbytes += sum(map(len, batch.values()))
-        keys = list(asked)
-        last = max((at for at, key in enumerate(keys) if key in batch), default=len(keys))
-        for key in keys[: last + 1]:
-            del left[key]
+        self._count(sum(map(len, batch.values())))
         return batch
 
-    def _forget(self, batch: dict[str, Array]) -> None:
+    def _forget(self, batch: dict[Wanted, Array]) -> None:
         while batch:
-            self._deltas.remove(batch.popitem()[0])
+            self._deltas.remove(batch.popitem()[0].name)
 
-    def _apply(self, bases: Mapping[str, Tensor], batch: Mapping[str, Array], source: str) -> None:
-        pairs = {key: pair_of(bases[key], self._lacking[key].holder.block) for key in batch}
-        malformed = patch_all({key: (pairs[key], delta) for key, delta in batch.items()})
-        if wrong := [*malformed, *self._accept([key for key in batch if key not in malformed])]:
+    def _apply(
+        self, olds: Mapping[Wanted, Tensor], batch: Mapping[Wanted, Array], source: str
+    ) -> None:
+        malformed = patch_all({x: (olds[x], x.target, delta) for x, delta in batch.items()})
+        if wrong := [*malformed, *self._accept([one for one in batch if one not in malformed])]:
             self.has_bad_patch = True
             self._on_mismatch()
             log.warning(
                 "a delta of %r from %s has a wrong result, so %r is pulled whole",
-                self._record.prefix,
+                self._prefix,
                 source,
-                wrong[0],
+                wrong[0].key,
             )
-        for key in wrong:
-            self._deltas.remove(key)
+        for one in wrong:
+            self._deltas.remove(one.name)
 
-    def _pull_whole(self, link: Link) -> None:
-        while self._lacking:
-            arrived: list[str] = []
+    def _pull_whole(self, link: Link, some: Sequence[Wanted]) -> None:
+        while asked := [one for one in some if not one.is_here]:
+            arrived: list[Wanted] = []
             try:
                 with suppress(_StartsOver):
-                    self._download(link, arrived)
+                    self._download(link, asked, arrived)
             finally:
                 wrong = self._accept(arrived)
             if wrong:
                 with suppress(TensordError):
-                    link.call("Verify", VersionRequest(version=self._record.version))
-                raise self.mismatch(link.options.address, repr(wrong[0]))
+                    link.call("Verify", self._sources.version)
+                raise self.mismatch(link.options.address, repr(wrong[0].key))
 
-    def _download(self, link: Link, arrived: list[str]) -> None:
-        asked = self._lacking.copy()
-
+    def _download(self, link: Link, asked: Sequence[Wanted], arrived: list[Wanted]) -> None:
         def fill() -> Iterator[Array]:
-            for key, tensor in asked.items():
-                yield from tensor.holder.inlets()
-                arrived.append(key)
-                self.nbytes += tensor.holder.nbytes
+            for one in asked:
+                yield from _inlets(one.target)
+                arrived.append(one)
+                self._count(one.target.nbytes)
 
         def land(items: Sequence[Item]) -> Iterator[Array]:
             if arrived:
                 raise _StartsOver
-            if [item.streamed_bytes for item in items] != [t.holder.nbytes for t in asked.values()]:
+            if [item.streamed_bytes for item in items] != [one.target.nbytes for one in asked]:
                 raise Unavailable("it sent other tensors than its manifest has")
             return fill()
 
-        link.download_into("Pull", self._sources.request(asked), land)
+        link.download_into("Pull", self._sources.request([one.piece for one in asked]), land)
 
-    def _accept(self, keys: Sequence[str]) -> list[str]:
-        """Checks tensors that have been filled. Returns the keys of those that are wrong."""
-        tensors = {key: self._lacking[key] for key in keys}
-        wrong = mismatches(tensors, self._digests)
-        for key in tensors.keys() - wrong:
-            del self._lacking[key]
-        return wrong
+    def _accept(self, filled: Sequence[Wanted]) -> list[Wanted]:
+        """Checks pieces that have been filled. Returns those that are wrong."""
+        for one, found in zip(filled, digests_in_turn([x.target for x in filled]), strict=True):
+            one.is_here = found == one.digest
+        return [one for one in filled if not one.is_here]
+
+    def _count(self, nbytes: int) -> None:
+        with self._counting:
+            self.nbytes += nbytes
 
     def mismatch(self, source: str, what: str) -> Unavailable:
-        log.warning("%s sent a damaged %r: %s fails its digest", source, self._record.prefix, what)
+        log.warning("%s sent a damaged %r: %s fails its digest", source, self._prefix, what)
         self._on_mismatch()
         return Unavailable(f"it sent damaged bytes: {what:.200} fails its digest")
+
+
+def _section(tensor: Tensor) -> Section:
+    return Section(tensor.holder, tensor.geometry, tensor.dtype)
+
+
+def _inlets(tensor: Tensor) -> Iterator[Array]:
+    if not tensor.is_row_major:
+        return _section(tensor).inlets()
+    block = tensor.holder.block
+    return block.backing.inlets(block.offset + tensor.geometry.offset, tensor.nbytes)

@@ -1,18 +1,19 @@
-"""What etcd holds of a cluster, at one of its revisions. docs/cluster.md specifies the keys."""
+"""What etcd's watched keys hold, at one of its revisions. docs/cluster.md specifies them."""
 
-import hashlib
 import json
 import logging
 import math
 import secrets
 import time
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import msgspec
 from typing_extensions import Self
 
-from tensord.results import ClusterInfo, ClusterSet
 from tensord_server.cluster.etcd import Put, Stored
 
 # Every publish and every delete rewrites this key, and so they happen one after another.
@@ -24,7 +25,6 @@ ORIGIN_CHARS = 16
 GAPS = "gaps"
 _MAX_GAPS = 64
 _PROPOSALS = "drafts"  # The stored name of their keys.
-HELD, DECLINED = "held", "declined"
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,20 @@ class Member:
     is_leaving: bool = False  # It is stopping, and has not died.
 
 
-@dataclass(frozen=True, slots=True)
+class Older(NamedTuple):
+    """What a set's record has of a version that it retains."""
+
+    version: str
+    revision: int
+    replicas: int
+    tensors: int
+    nbytes: int
+    digest: str
+    shards: int
+    shards_of: str
+
+
+@dataclass(frozen=True)
 class Record:
     """One version of a set. As a proposal, which no reader sees yet, it has no revision."""
 
@@ -56,6 +69,51 @@ class Record:
     base: str = ""  # The version that its deltas start from, if it has any.
     expires: float = 0.0  # In Unix seconds, if it has a lease. A restart of etcd renews all leases.
     since: int = 0  # The set's first revision. What is older has been deleted.
+    shards: int = 0  # With 0, each replica is all of it.
+    shards_of: str = ""  # After a rollback, the version for which the shards were made.
+    older: tuple[Older, ...] = ()  # Newest first.
+    kept_from: int = 0  # The set retains no version below this revision.
+
+    @property
+    def content(self) -> str:
+        """The id that its shards are named by."""
+        return self.shards_of or self.version
+
+    @cached_property
+    def versions(self) -> dict[str, "Record"]:
+        """Itself and the older ones by id, newest first, none with a history of its own."""
+        itself = replace(self, older=())
+        plain = replace(itself, base="", lease=0, expires=0.0)
+        older = {one.version: replace(plain, **one._asdict()) for one in self.older}
+        return {self.version: itself} | older
+
+    @cached_property
+    def sharded(self) -> dict[str, "Record"]:
+        """For each `content` of those that have shards, the newest."""
+        return {one.content: one for one in reversed(self.versions.values()) if one.shards}
+
+    def admits(self, digest: str) -> bool:
+        """Says whether a whole copy may have this digest. With shards, `digest` is another kind."""
+        return bool(self.shards) or self.digest in ("", digest)
+
+    def after(self, last: "Record | None") -> tuple["Record", list["Record"]]:
+        """Returns this record as the successor of `last`, and the versions that then leave."""
+        if last is None:
+            return replace(self, since=self.revision, older=(), kept_from=self.revision), []
+        before = list(last.versions.values())
+        kept, leaving = before[: self.keep - 1], before[self.keep - 1 :]
+        older = tuple(Older(*(getattr(one, name) for name in Older._fields)) for one in kept)
+        kept_from = [self, *kept][-1].revision if leaving else last.kept_from
+        return replace(self, since=last.since, older=older, kept_from=kept_from), leaving
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    """A set's newest version has too few replicas, as its caretaker has found."""
+
+    version: str
+    state: str  # "short" or "lost".
+    replicas: int
 
 
 def origin_of(version: str) -> str:
@@ -74,11 +132,17 @@ def proposal_key(version: str) -> str:
     return f"{_PROPOSALS}/{version}"
 
 
-def state_key(version: str, address: str) -> str:
-    return f"marks/{version}/{address}"
+def shortage_key(prefix: str) -> str:
+    return f"shortages/{prefix}"
 
 
-def to_json(value: Member | Record) -> str:
+def opened_key(prefix: str) -> str:
+    return f"opened/{prefix}"
+
+
+def to_json(value: Member | Record | Shortage | Sequence[Record]) -> str:
+    if isinstance(value, Sequence):
+        return f"[{','.join(map(to_json, value))}]"
     given = {name: one for name, one in asdict(value).items() if one is not False}
     return json.dumps(given, separators=(",", ":"))
 
@@ -95,23 +159,26 @@ class View:
     servers: dict[str, Member] = field(default_factory=dict)  # By address.
     sets: dict[str, Record] = field(default_factory=dict)  # By prefix.
     proposals: dict[str, Record] = field(default_factory=dict)  # By version.
-    # The replicas' states, by "version/address". The field has the name of their keys in etcd.
-    marks: dict[str, str] = field(default_factory=dict)
+    shortages: dict[str, Shortage] = field(default_factory=dict)  # By prefix, as is the next.
+    # The versions that a set has let go of, and that a reader on some server still has open.
+    opened: dict[str, list[Record]] = field(default_factory=dict)
 
     def after(self, changes: Iterable[Stored], revision: int) -> Self:
-        tables: dict[str, Any] = {name: getattr(self, name).copy() for name in ("changed", *_READ)}
+        tables: dict[str, Any] = {"changed": self.changed.copy()}
         for key, value, changed in changes:
             table, _, name = key.partition("/")
             table = "proposals" if table == _PROPOSALS else table
             if table not in _READ:
                 continue
+            if table not in tables:
+                tables[table] = getattr(self, table).copy()
             tables["changed"].pop(key, None)
             tables[table].pop(name, None)
             if value is not None:
                 tables["changed"][key] = changed
                 try:
                     tables[table][name] = _READ[table](value)
-                except (ValueError, TypeError, KeyError):
+                except (ValueError, TypeError, msgspec.MsgspecError):
                     log.warning("etcd has a malformed value at %r, which is ignored", key)
         return replace(self, revision=revision, **tables)
 
@@ -158,32 +225,34 @@ class View:
     def wants(self, prefix: str, version: str) -> bool:
         return version in self.proposals or self.is_newest(prefix, version)
 
-    def replica_state(self, version: str, address: str) -> str | None:
-        return self.marks.get(f"{version}/{address}")
+    def find(self, prefix: str, version: str) -> Record | None:
+        """Returns a version that is proposed, retained or open."""
+        newest, opened = self.sets.get(prefix), self.opened.get(prefix, ())
+        found = (newest and newest.versions.get(version)) or self.proposals.get(version)
+        return found or next((one for one in opened if one.version == version), None)
 
-    def replicas(self, version: str) -> list[str]:
-        return sorted(
-            address for address in self.servers if self.replica_state(version, address) == HELD
-        )
+    def find_sharded(self, prefix: str, content: str) -> Record | None:
+        """Returns such a version that has those shards."""
+        if (newest := self.sets.get(prefix)) and content in newest.sharded:
+            return newest.sharded[content]
+        others = (self.proposals.get(content), *self.opened.get(prefix, ()))
+        return next((one for one in others if one and one.shards and one.content == content), None)
+
+    def known_since(self, record: Record) -> int:
+        """Returns an etcd revision at which another server's view has the version too."""
+        keys = proposal_key(record.version), set_key(record.prefix), opened_key(record.prefix)
+        return max(self.changed.get(key, 0) for key in keys)
 
     def state(self, record: Record) -> str:
-        replicas = len(self.replicas(record.version))
-        return "ok" if replicas >= record.replicas else "short" if replicas else "lost"
+        found = self.shortages.get(record.prefix)
+        return found.state if found and found.version == record.version else "ok"
 
-    def summary(self) -> ClusterInfo:
-        sets = (
-            ClusterSet(
-                prefix,
-                record.revision,
-                record.replicas,
-                record.tensors,
-                record.nbytes,
-                holders=tuple(self.replicas(record.version)),
-                state=self.state(record),
-            )
-            for prefix, record in sorted(self.sets.items())
-        )
-        return ClusterInfo(tuple(sorted(self.servers)), tuple(sets))
+    def cared_for_by(self, address: str) -> list[str]:
+        """Returns the prefixes whose caretaker that server is. Every server finds the same."""
+        servers, prefixes = sorted(self.servers), {*self.sets, *self.shortages, *self.opened}
+        if address not in self.servers:
+            return []
+        return [p for p in prefixes if servers[zlib.crc32(p.encode()) % len(servers)] == address]
 
     def overdue(self) -> list[Record]:
         now = time.time()
@@ -194,34 +263,14 @@ class View:
         left = (record.expires - time.time() for record in self.sets.values())
         return min((seconds for seconds in left if seconds > 0), default=math.inf)
 
-    def repairers(self, record: Record) -> list[str]:
-        """Returns the servers that are to make up a set's lost replicas.
 
-        Every server finds the same.
-        """
-        replicas = self.replicas(record.version)
-        if not 0 < len(replicas) < record.replicas:
-            return []
-        others = [
-            address for address in self.servers if not self.replica_state(record.version, address)
-        ]
-        others.sort(key=lambda other: hashlib.sha256(f"{record.version}{other}".encode()).digest())
-        return others[: record.replicas - len(replicas)]
-
-
-def _from_json(kind: Any, value: bytes) -> Any:
-    """Fields that a later release has added are passed over."""
-    found = json.loads(value)
-    types: dict[str, Any] = {known.name: known.type for known in fields(kind)}
-    return kind(**{name: types[name](found[name]) for name in types if name in found})
-
-
-_READ: dict[str, Any] = {
+_READ: dict[str, Any] = {  # Fields that a later release has added are passed over.
     CLOCK: int,
     ORIGIN: bytes.decode,
-    GAPS: lambda value: [(int(low), int(high)) for low, high in json.loads(value)],
-    "servers": lambda value: _from_json(Member, value),
-    "sets": lambda value: _from_json(Record, value),
-    "proposals": lambda value: _from_json(Record, value),
-    "marks": bytes.decode,
+    GAPS: msgspec.json.Decoder(list[tuple[int, int]]).decode,
+    "servers": msgspec.json.Decoder(Member).decode,
+    "sets": msgspec.json.Decoder(Record).decode,
+    "proposals": msgspec.json.Decoder(Record).decode,
+    "shortages": msgspec.json.Decoder(Shortage).decode,
+    "opened": msgspec.json.Decoder(list[Record]).decode,
 }

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensord._common.sizes import format_size, format_sizes
-from tensord.errors import OutOfMemory
+from tensord.errors import OutOfMemory, TensordError
+from tensord_server.defaults import SHARDS
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.ladder import make_room
 from tensord_server.untracked import untrack
@@ -20,6 +21,7 @@ from tensord_server.untracked import untrack
 # A cache may be full of other requests' bytes, which it can evict as soon as they have a name.
 _CACHE_WAIT_S = 0.25
 _SHARD_BITS = 18  # As in a `HolderMap`, and for its reasons.
+_IN_SHARD = f"{SHARDS}/"
 _EMPTY: dict[int, Any] = {}
 
 
@@ -66,11 +68,11 @@ class OverQuota(OutOfMemory):
         self.prefix = prefix
 
 
-def reworded(error: OutOfMemory, message: str) -> OutOfMemory:
-    """Returns a refusal with another message, which still names the space, if any."""
-    return (
-        OverQuota(message, error.prefix) if isinstance(error, OverQuota) else OutOfMemory(message)
-    )
+def reworded(error: BaseException, message: str) -> TensordError:
+    """Returns an error of the same kind with another message. It still names a space, if any."""
+    if isinstance(error, OverQuota):
+        return OverQuota(message, error.prefix)
+    return (type(error) if isinstance(error, TensordError) else TensordError)(message)
 
 
 class Accounts:
@@ -86,8 +88,10 @@ class Accounts:
         self._charges: dict[int, dict[int, tuple[Account, int]]] = {}  # By the block's id.
 
     def of(self, name: str) -> Account | None:
-        """Returns the nearest space that covers a name."""
+        """Returns the nearest space that covers a name. A shard lies in the spaces of its set."""
         table = self.table
+        if name.startswith(_IN_SHARD):
+            name = name.removeprefix(_IN_SHARD).partition("/")[2]
         while (account := table.get(name)) is None and name and table:
             name = name.rpartition("/")[0]
         return account

@@ -81,6 +81,7 @@ class Place:
         # Given the bytes wanted and the bytes needed, each frees some and says whether it did.
         self.evict: Callable[[Place, int, int, Callable[[Holder], int]], bool] = lambda *_: False
         self.can_evict: Callable[[int, Callable[[Holder], int]], bool] = lambda *_: False
+        self.has_evictable: Callable[[], bool] = lambda: False  # It may be wrong in saying so.
         self.spill: Callable[[Place, int, int], bool] = lambda *_: False
         self._resizing = threading.Lock()
         self._ledger = ledger
@@ -376,7 +377,7 @@ class Place:
         ):  # What is evicted is lost, so Compact may as well try a little harder.
             wanted -= 2 * allocator.page_bytes
         least = needed - self._spillable_bytes
-        if wanted <= 0 or not self._ledger.accounts.table:
+        if wanted <= 0 or not self.has_evictable():
             is_evicted = False
         elif allocator.pinned_bytes and nbytes > 2 * allocator.page_bytes:  # It fits no gap there.
             free = _bytes_by_page(allocator.layout()[1], allocator.page_bytes)

@@ -149,10 +149,11 @@ class Scope:
     def on_exit(self, step: Callable[[], object]) -> None:
         self._last_steps.append(step)
 
-    def enter(self, context: AbstractContextManager[object]) -> None:
+    def enter(self, context: AbstractContextManager[T]) -> T:
         """Enters a context, to leave it with the scope."""
-        context.__enter__()
+        value = context.__enter__()
         self.on_exit(lambda: context.__exit__(None, None, None))
+        return value
 
     def checkpoint(self) -> None:
         """Raises once nobody waits for the result. Long work calls it between its steps."""
@@ -220,13 +221,14 @@ class Scope:
                 lack = int(over)
         return lack
 
-    def expect(self, needs: Iterable[tuple[str, str, int]]) -> None:
+    def expect(self, needs: Iterable[tuple[str, str, int]], *, always: bool = False) -> None:
         """Refuses a request that takes memory in steps, if eviction cannot make room for them all.
 
-        So a refusal evicts nothing. Each need is a name that pays, a place and bytes.
+        So a refusal evicts nothing. Each need is a name that pays, a place and bytes. Unless
+        it is to check `always`, it does so only on a server that has an evicting space.
         """
         accounts = self.pool.accounts
-        if not accounts.evicts:
+        if not (always or accounts.evicts):
             return
         spaces, places = Counter[Account](), Counter[Place]()
         for name, place, nbytes in needs:

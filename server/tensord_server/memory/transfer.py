@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tensord._common.chunks import pieces, spread
 from tensord._common.dtypes import Array, DType
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.holders import Holder
@@ -59,6 +60,11 @@ def copy_range(target: Block, at: int, source: Block, start: int, nbytes: int) -
     """Copies the source's bytes from `start` on to the target's from `at` on."""
     if nbytes:
         target.backing.take(target.offset + at, source.backing, source.offset + start, nbytes)
+
+
+def copy_section(target: Holder | Section, source: Section) -> None:
+    """Copies elements in row-major order."""
+    spread((piece for array in source.elements() for piece in pieces(array)), target.inlets())
 
 
 def fill(block: Block, at: int, nbytes: int, arrays: Iterable[Array]) -> None:

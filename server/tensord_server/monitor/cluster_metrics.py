@@ -21,7 +21,11 @@ class ClusterMetrics(Collector):
             ("etcd_up", "Whether etcd is in reach.", not node.mirror.failure),
             ("servers", "Servers with a lease.", len(view.servers)),
             ("sets", "Cluster sets.", len(states)),
-            ("sets_held", "Sets that this server holds.", len(node.replicas.bound())),
+            (
+                "sets_held",
+                "Sets that this server holds, or a shard of.",
+                len(node.copies.prefixes()),
+            ),
             ("sets_short", "Sets with some replicas, but too few.", states.count("short")),
             ("sets_lost", "Sets with no replica.", states.count("lost")),
         ):
@@ -37,7 +41,11 @@ class ClusterMetrics(Collector):
             ("served_bytes", "Bytes of the pulls that this server took on.", sent.sent_bytes),
             ("served_for_bytes", "The tensors' bytes that those stood for.", sent.sent_for_bytes),
             ("mismatches", "Transfers that failed their digests.", pulls.mismatches),
-            ("damaged_copies", "Own copies that failed their digests.", node.replicas.damaged),
+            (
+                "damaged_copies",
+                "Own copies that failed their digests.",
+                node.copies.replicas.damaged,
+            ),
             ("pull_seconds", "Time in completed pulls.", pulls.seconds),
             ("repairs", "Pulls that made up for a lost replica.", pulls.completed["repair"]),
         ):

@@ -55,9 +55,12 @@ def render(survey: Survey, version: str, cluster: str = "", clients: Sequence[Cl
 
 def render_cluster(cluster: ClusterInfo, failure: str) -> str:
     servers = [
-        (_code(address), f"{len(held):,}", format_size(sum(one.nbytes for one in held)))
+        (
+            _code(address),
+            f"{len(cluster.sets_on(address)):,}",
+            format_size(cluster.bytes_on(address)),
+        )
         for address in cluster.servers
-        for held in [cluster.sets_on(address)]
     ]
     worst_first = sorted(cluster.sets, key=lambda one: one.state == "ok")
     sets = [
@@ -66,7 +69,9 @@ def render_cluster(cluster: ClusterInfo, failure: str) -> str:
             str(one.revision),
             f"{one.tensors:,}",
             format_size(one.nbytes),
-            f"{len(one.holders)} of {one.replicas}",
+            f"{one.replicas} of each of {one.shards} shards"
+            if one.shards
+            else f"{len(one.holders)} of {one.replicas}",
             one.state if one.state == "ok" else f"<em>{one.state}</em>",
             "<br>".join(map(_code, one.holders[:_SHOWN_REPLICAS]))
             + " …" * (len(one.holders) > _SHOWN_REPLICAS),

@@ -96,8 +96,8 @@ class Monitor:
         if path == "/metrics":
             return _Reply(HTTPStatus.OK, self._metrics.render(), CONTENT_TYPE)
         cluster = ""
-        if (node := self._node) is not None:  # Its view will do: a page never asks etcd.
-            cluster = page.render_cluster(node.mirror.view.summary(), node.mirror.failure)
+        if (node := self._node) is not None:
+            cluster = page.render_cluster(node.recent_summary(), node.mirror.failure)
         survey, clients = self._surveyor.survey(), self._service.clients.all()
         html = page.render(survey, self._service.hello.version, cluster, clients)
         return _Reply(HTTPStatus.OK, html.encode(), "text/html; charset=utf-8")

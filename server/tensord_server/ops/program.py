@@ -1,5 +1,6 @@
 """Runs an expression: its operations in order, each temporary freed after its last use."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,8 +12,11 @@ from tensord_server.ops.blockwise import Deferred
 from tensord_server.ops.folds import fold
 from tensord_server.ops.registry import Operation, leaves
 from tensord_server.ops.workspace import Workspace
+from tensord_server.tensors.geometry import BasicIndex
 from tensord_server.tensors.incoming import Incoming, receive
 from tensord_server.tensors.tensor import Tensor, on_holder
+
+_BASIC = int, slice, type(Ellipsis), type(None)
 
 
 class Stored(NamedTuple):
@@ -45,6 +49,27 @@ class Program:
         """The stored tensors that it reads."""
         arguments = [*(a for _, step in self.steps for a in step), *self.results]
         return list({leaf.name: None for leaf in leaves(arguments) if isinstance(leaf, Stored)})
+
+    def only_indexes(self) -> dict[str, Sequence[BasicIndex]]:
+        """Returns the stored tensors whose one use is a basic index, each with that index."""
+        arguments = [*(a for _, step in self.steps for a in step), *self.results]
+        uses = Counter(leaf.name for leaf in leaves(arguments) if isinstance(leaf, Stored))
+        return {
+            step[0].name: step[1]
+            for operation, step in self.steps
+            if operation.name == "index" and list(map(type, step)) == [Stored, list]
+            if uses[step[0].name] == 1 and all(type(item) in _BASIC for item in step[1])
+        }
+
+    def with_indexes(self, indexes: Mapping[str, Sequence[BasicIndex]]) -> "Program":
+        """Returns the program with other indexes for some of the tensors of `only_indexes`."""
+        steps = [
+            (operation, [step[0], list(indexes[step[0].name])])
+            if step and isinstance(step[0], Stored) and step[0].name in indexes
+            else (operation, step)
+            for operation, step in self.steps
+        ]
+        return Program(steps, self.arrays, self.results)
 
 
 def _tensors(value: object) -> Sequence[Tensor]:

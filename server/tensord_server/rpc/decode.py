@@ -19,12 +19,13 @@ from tensord.limits import (
     MAX_SET_MEMBERS,
 )
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
+from tensord.v1.version_service_pb2 import ReadPart
 from tensord_server.calls.feeds import Feed
 from tensord_server.catalog.names import check_layout
 from tensord_server.ops.program import Constant, Program, Result, Stored
 from tensord_server.ops.registry import operation
 from tensord_server.sets.members import Members
-from tensord_server.store.resolver import PublishOptions
+from tensord_server.store.resolver import Parts, PublishOptions
 from tensord_server.tensors.geometry import BasicIndex, check_rank, check_shape
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.lod import check_lod
@@ -222,7 +223,11 @@ def program(message: expression_pb2.Expression, *, streamed: bool = False) -> Pr
     return Program(steps, arrays, results or ([Result(len(steps) - 1)] if steps else []))
 
 
-def basic_index(arguments: Sequence[expression_pb2.Argument]) -> list[BasicIndex]:
+def parts(messages: Iterable[tensor_service_pb2.SelectedBox | ReadPart]) -> Parts:
+    return [(part.key, _basic_index(part.index) if part.index else ()) for part in messages]
+
+
+def _basic_index(arguments: Sequence[expression_pb2.Argument]) -> list[BasicIndex]:
     check_rank(len(arguments) // 2)  # It may name every axis, and add as many.
     items: list[BasicIndex] = _Arguments(expression_pb2.Expression()).read(arguments, 0)
     for item in items:

@@ -1,20 +1,85 @@
-"""From a draft's parts on the wire to the store's terms. What comes out has been checked."""
+"""A draft's writers and parts, from the wire and back. What comes from it has been checked."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterable, Sequence
 
 from tensord._common import dtypes
 from tensord._common.dtypes import DType, Shape
 from tensord.errors import InvalidArgument
 from tensord.v1 import local_pb2
 from tensord.v1 import version_service_pb2 as pb
-from tensord_server.catalog.names import check_name, check_names
-from tensord_server.rpc import decode
+from tensord.v1.cluster_service_pb2 import DraftReport
+from tensord.v1.tensor_service_pb2 import PublishRequest
+from tensord_server.catalog.names import check_name, check_names, check_prefix
+from tensord_server.rpc import decode, encode
+from tensord_server.rpc.decode import optional
 from tensord_server.sets.drafts.layout import BoxLayout, Part
+from tensord_server.sets.drafts.meeting import Arrival, Terms
 from tensord_server.tensors.boxes import Box, check_box
 from tensord_server.tensors.geometry import check_shape
 from tensord_server.tensors.incoming import Incoming
 from tensord_server.tensors.lod import check_lod
 from tensord_server.tensors.tensor import payload_floor
+
+
+def joining(request: pb.BeginDraftRequest, server: str = "") -> tuple[Terms, Arrival, float | None]:
+    """Returns a writer's terms, arrival and timeout. `server` is another that it came to."""
+    if request.set.members:
+        raise InvalidArgument("a draft begins with no members; send them with PutDraft")
+    terms = Terms(
+        check_prefix(request.set.prefix),
+        request.tag,
+        request.writers if request.HasField("writers") else 1,
+        dtypes.from_code(request.dtype) if request.dtype else None,
+        decode.publish_options(request.set),
+    )
+    now, process_age_s = time.monotonic(), optional(request, "process_age_seconds") or math.inf
+    arrival = Arrival(request.rank, now - process_age_s, now - request.client_age_seconds, server)
+    return terms, arrival, optional(request, "timeout_seconds")
+
+
+def joining_message(
+    terms: Terms, arrival: Arrival, timeout_s: float | None
+) -> pb.BeginDraftRequest:
+    """The inverse of `joining`, but for the attrs."""
+    options, now = terms.options, time.monotonic()
+    return pb.BeginDraftRequest(
+        set=PublishRequest(
+            prefix=terms.prefix,
+            place=options.place,
+            merge=options.merge,
+            ttl_seconds=options.ttl_s,
+            if_revision=options.if_revision,
+            replicas=options.replicas,
+            keep=options.keep,
+        ),
+        tag=terms.tag,
+        writers=terms.writers,
+        rank=arrival.rank,
+        timeout_seconds=timeout_s,
+        dtype=terms.dtype.code if terms.dtype else None,
+        process_age_seconds=now - arrival.process_since,
+        client_age_seconds=now - arrival.client_since,
+    )
+
+
+def add_messages(report: DraftReport, given: Iterable[Part]) -> None:
+    """The inverse of `parts`, but for the elements."""
+    for part in given:
+        form, message = (
+            part.form,
+            report.parts.add(key=part.key, same_as=part.same_as, like=part.like),
+        )
+        message.value.dtype = form.whole.dtype.code
+        message.value.shape.extend(form.box.shape)
+        if not part.same_as:
+            message.value.streamed_bytes = form.nbytes
+        if form.view is not None:
+            message.shape.extend(form.whole.shape)
+            message.offset.extend(form.box.start)
+        if part.lod:
+            message.lod.extend(encode.lod_levels(part.lod))
 
 
 def parts(prefix: str, rank: int, messages: Sequence[pb.DraftPart]) -> list[Part]:
@@ -73,4 +138,4 @@ def _bare(dtype: DType, dims: Sequence[int]) -> Incoming:
 
 def _whole(value: Incoming) -> BoxLayout:
     meta = Incoming(value.dtype, value.shape, value.nbytes, None)
-    return BoxLayout(meta, Box((0,) * len(value.shape), value.shape), None, value.nbytes)
+    return BoxLayout(meta, Box.whole(value.shape), None, value.nbytes)

@@ -11,6 +11,7 @@ from tensord.v1.expression_pb2 import Expression
 from tensord_server.catalog import Version
 from tensord_server.rpc.access import Grant
 from tensord_server.sets.drafts.draft import Writer
+from tensord_server.store.resolver import Absent
 from tensord_server.store.store import Store
 
 
@@ -31,6 +32,7 @@ class _Check:
 
     def lease(self, id: bytes) -> None:
         subject, grant = self._store.leases.subject_of(id), self._grant
+        subject = subject.description if isinstance(subject, Absent) else subject
         if (isinstance(subject, Version) and not grant.may_read(subject.prefix)) or (
             isinstance(subject, Writer) and not grant.may_write(subject.draft.terms.prefix)
         ):
@@ -116,7 +118,8 @@ ROWS: dict[str, _Row] = {
     ),
     "MutableData": lambda check, r: check.never("shared memory exposes a whole place"),
     **_rows(
-        "Verify Hold Describe Pull PullDeltas",
+        "Verify Hold Refer Describe Digests Pull PullDeltas "
+        "JoinDraft ReportDraft AwaitDraft SealShard",
         lambda check, r: check.never("it is for a cluster's own servers"),
     ),
     **_rows(

@@ -38,12 +38,13 @@ class Service:
         access: Access,
         snapshot: Callable[[], SnapshotResult] | None,
         cluster: object = None,
+        drafts: Drafts | None = None,
     ) -> None:
         """The handler of FetchAll is the function `fetch_all`, and so on. `cluster` has some."""
         self.store = store
         self.access = access
         self.clients = Clients()
-        self.drafts = Drafts(store)
+        self.drafts = drafts or Drafts(store)
         self._refusals = RefusalLog()
         self.problem = ""  # Why the server is unhealthy.
         self.notice = ""  # What a health check adds when it is not.

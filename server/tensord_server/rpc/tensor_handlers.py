@@ -13,6 +13,7 @@ from tensord.v1 import tensor_service_pb2 as pb
 from tensord.v1.tensor_pb2 import TensorInfo
 from tensord_server.calls import appends, batches, edits, feeds, reads, writes
 from tensord_server.catalog.names import check_layout, check_prefix
+from tensord_server.memory.pool import Scope
 from tensord_server.ops.registry import write as write_operations
 from tensord_server.rpc import decode, encode
 from tensord_server.rpc.calls import Caller
@@ -195,16 +196,19 @@ def publish(store: Store, request: pb.PublishRequest, caller: Caller) -> pb.Publ
 
 
 def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Readings:
-    known = request.known if request.known_instance in ("", store.instance) else {}
-    revision = optional(request, "revision")
-    version = set_reads.open_version(store, request.prefix, revision, caller.is_there, lasts=False)
+    revisions = request.known if request.known_instance in ("", store.instance) else {}
+    select = None
+    if request.HasField("select"):
+        select = set_reads.check_selection(decode.parts(request.select.boxes))
+    asked = request.prefix, optional(request, "revision"), select
     with (
-        store.catalog.versions.releasing(version),
+        Scope(store.pool, caller.is_there) as scope,
         Readings(store, caller.owner).filling() as readings,
     ):
-        set_reads.WholeRead(readings, version, known, request.known_tags).run()
-        if request.deltas_from and caller.lane != "local":
-            send_deltas(store, readings, version, request.deltas_from, request.known)
+        known = set_reads.Known(revisions, request.known_tags)
+        whole = set_reads.read_all(readings, scope, *asked, known)
+        if whole is not None and request.deltas_from and caller.lane != "local":
+            send_deltas(store, readings, whole, request.deltas_from, request.known)
     return readings
 
 

@@ -1,13 +1,11 @@
 """VersionService: drafts, open versions, history, and the leases that the first two rest on."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
-from tensord._common import dtypes
 from tensord.errors import Conflict, InvalidArgument
 from tensord.limits import MAX_INFOS
 from tensord.v1 import local_pb2
@@ -21,10 +19,10 @@ from tensord_server.rpc.decode import optional
 from tensord_server.sets import history as set_history
 from tensord_server.sets import reads
 from tensord_server.sets.drafts.draft import Writer, open_drafts
-from tensord_server.sets.drafts.meeting import Terms
-from tensord_server.sets.drafts.table import Arrival, Drafts
+from tensord_server.sets.drafts.table import Drafts
 from tensord_server.store.leases import GONE, Lease
 from tensord_server.store.readings import Reading, Readings
+from tensord_server.store.resolver import Absent
 from tensord_server.store.store import Store
 from tensord_server.tensors.tensor import on_holder
 
@@ -34,20 +32,9 @@ _CAUSE_CHARS = 300
 def begin_draft(
     table: Drafts, store: Store, request: pb.BeginDraftRequest, caller: Caller
 ) -> pb.Lease:
-    if request.set.members:
-        raise InvalidArgument("a draft begins with no members; send them with PutDraft")
-    terms = Terms(
-        check_prefix(request.set.prefix),
-        request.tag,
-        request.writers if request.HasField("writers") else 1,
-        dtypes.from_code(request.dtype) if request.dtype else None,
-        decode.publish_options(request.set),
-    )
+    terms, arrival, timeout_s = draft_parts.joining(request)
     with _granting(store, request.lease, caller) as (lease, reply):
-        now = time.monotonic()
-        process_age_s = optional(request, "process_age_seconds") or math.inf
-        arrival = Arrival(request.rank, now - process_age_s, now - request.client_age_seconds)
-        writer = table.begin(terms, arrival, optional(request, "timeout_seconds"))
+        writer = table.begin(terms, arrival, timeout_s)
         store.leases.attach(lease, writer, partial(writer.draft.abandon, writer.rank))
     return reply
 
@@ -98,39 +85,53 @@ def open_version(
     store: Store, request: pb.OpenVersionRequest, caller: Caller
 ) -> pb.OpenVersionResponse:
     with _granting(store, request.lease, caller) as (lease, reply):
-        versions, revision = store.catalog.versions, optional(request, "revision")
-        version = reads.open_version(store, request.prefix, revision, caller.is_there)
+        prefix, revision = check_prefix(request.prefix), optional(request, "revision")
+        if not request.whole and (absent := store.resolver.open_absent(prefix, revision)):
+            store.leases.attach(lease, absent, lambda _: absent.close())
+            return _opened(reply, absent.description)
+        versions = store.catalog.versions
+        version = reads.open_version(store, prefix, revision, caller.is_there)
         with versions.releasing(version):
             store.leases.attach(
                 lease, versions.acquire(version), lambda _: versions.release(version)
             )
-            return pb.OpenVersionResponse(
-                lease=reply, revision=version.revision, attrs=version.attrs, page=_page(version, "")
-            )
+            return _opened(reply, version)
+
+
+def _opened(lease: pb.Lease, version: Version) -> pb.OpenVersionResponse:
+    page = _page(version, "")
+    return pb.OpenVersionResponse(
+        lease=lease, revision=version.revision, attrs=version.attrs, page=page
+    )
 
 
 def list_version(store: Store, request: pb.ListVersionRequest, caller: Caller) -> ListResponse:
-    with _reading(store, request.lease) as version:
-        return _page(version, request.page_token)
+    with _reading(store, request.lease) as found:
+        return _page(found.description if isinstance(found, Absent) else found, request.page_token)
 
 
 def read_version(store: Store, request: pb.ReadVersionRequest, caller: Caller) -> Readings:
     if (count := len(request.parts)) > MAX_INFOS:
         raise InvalidArgument(f"a read of {count} parts is over the limit of {MAX_INFOS}")
-    parts = [(p.key, decode.basic_index(p.index) if p.index else ()) for p in request.parts]
-    with _reading(store, request.lease) as version:
-        return reads.read_parts(store, caller.owner, version, parts)
+    parts = decode.parts(request.parts)
+    with _reading(store, request.lease) as found:
+        if isinstance(found, Version):
+            return reads.read_parts(store, caller.owner, found, parts)
+        with found.reading(parts, caller.is_there) as pulled:
+            readings = reads.read_parts(store, caller.owner, *pulled)
+    for reading, (key, _) in zip(readings.items, parts, strict=True):
+        reading.key = key
+    return readings
 
 
 def history(store: Store, request: pb.HistoryRequest, caller: Caller) -> pb.HistoryResponse:
     prefix = check_prefix(request.prefix)
     response, filled = pb.HistoryResponse(), 0
-    for version in set_history.history(store, prefix, caller.is_there):
+    for info in set_history.history(store, prefix, caller.is_there, request.page_token or math.inf):
         if filled > encode.PAGE_BYTES:
             response.next_page_token = response.versions[-1].revision
             break
-        if not request.page_token or version.revision < request.page_token:
-            filled += response.versions.add(**asdict(version.info())).ByteSize()
+        filled += response.versions.add(**asdict(info)).ByteSize()
     return response
 
 
@@ -171,9 +172,13 @@ def _granting(
 
 
 @contextmanager
-def _reading(store: Store, lease_id: bytes) -> Iterator[Version]:
+def _reading(store: Store, lease_id: bytes) -> Iterator[Version | Absent]:
     """Uses a lease's version for the block, even if another call ends the lease."""
     catalog = store.catalog
+    if isinstance(store.leases.subject_of(lease_id), Absent):
+        with store.leases.using(lease_id, Absent) as (_, absent):  # type: ignore[type-abstract]
+            yield absent
+        return
     with store.leases.using(lease_id, Version) as (_, version):
         with catalog.transaction():
             if not version.users:

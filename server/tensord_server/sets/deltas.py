@@ -1,18 +1,23 @@
 """Makes the deltas between two versions, for the servers that pull one and for remote readers."""
 
 import logging
+import math
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from tensord._common.digests import digest
+import numpy as np
+
 from tensord.errors import NotFound
 from tensord_server.catalog import Version
-from tensord_server.memory.transfer import outlets
 from tensord_server.sets.claims import claimed
-from tensord_server.store.readings import Readings
+from tensord_server.sets.digests import box_name, digest_of
+from tensord_server.store.readings import Reading, Readings
 from tensord_server.store.store import Store
-from tensord_server.tensors.deltas import MIN_BYTES, Deltas, can_be_base, pair_of
+from tensord_server.tensors.box_deltas import cut
+from tensord_server.tensors.boxes import Box
+from tensord_server.tensors.deltas import MAX_SIZE, MIN_BYTES, Deltas, Frames, can_be_base, pair_of
+from tensord_server.tensors.tensor import Tensor
 
 _SLICE_KEYS = 512  # Claimed at once for a reader.
 
@@ -83,10 +88,30 @@ def send_deltas(
             keys = [key for key in wanted if key not in deltas.digests]
             for start in range(0, len(keys), _SLICE_KEYS):
                 with making(store, deltas, base, target, some := keys[start:][:_SLICE_KEYS]):
-                    for key in some:
-                        x, pin = wanted[key].tensor, wanted[key].pin
-                        arrays = outlets(pin.block, x.nbytes) if pin and deltas.get(key) else None
-                        deltas.digests[key] = digest(x.dtype, x.shape, arrays) if arrays else b""
-        for key, reading in wanted.items():
-            if frames := deltas.get(key):
-                reading.send_as(frames, deltas.digests[key])
+                    deltas.digests.update(dict.fromkeys(some, b""))
+        for key, member in target.tensors(wanted).items():
+            _send_as_delta(deltas, wanted[key], member)
+
+
+def _send_as_delta(deltas: Deltas, reading: Reading, member: Tensor) -> None:
+    """Gives the reading of a member, or of a box of it, its delta if there is one."""
+    x, whole, pin = reading.tensor, member.geometry, reading.pin
+    if pin is None or not deltas.get(reading.key):
+        return
+    start = np.unravel_index((x.geometry.offset - whole.offset) // x.dtype.itemsize, whole.shape)
+    box = Box(tuple(map(int, start)), x.shape)
+    if frames := delta_of_box(deltas, reading.key, member, box):
+        if not deltas.digests.get(name := box_name(reading.key, member.shape, box)):
+            deltas.digests[name] = digest_of(x, pin.block)
+        reading.send_as(frames, deltas.digests[name])
+
+
+def delta_of_box(deltas: Deltas, key: str, member: Tensor, box: Box) -> Frames | None:
+    """Returns the delta of a box. Unless it is there, it is cut from the member's, and kept."""
+    name = box_name(key, member.shape, box)
+    if (frames := deltas.get(name)) or name == key or not (whole := deltas.get(key)):
+        return frames
+    frames = cut(b"".join(whole), member.dtype, member.shape, box)
+    nbytes = math.prod(box.shape) * member.dtype.itemsize
+    is_small = frames and sum(map(len, frames)) <= MAX_SIZE * nbytes
+    return frames if frames and is_small and deltas.put(name, frames) else None

@@ -1,36 +1,37 @@
 """A set's history: listing it, and going back to an older version."""
 
 import itertools
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
 from tensord.errors import Conflict, NotFound
+from tensord.results import VersionInfo
 from tensord_server.catalog import Version, check_revision
-from tensord_server.catalog.names import span
+from tensord_server.catalog.names import check_prefix, span
 from tensord_server.memory.holders import Holder
 from tensord_server.sets.reads import open_version
 from tensord_server.store import copies
-from tensord_server.store.resolver import NoReplica, PublishOptions, Wanted
+from tensord_server.store.resolver import PublishOptions, Wanted
 from tensord_server.store.store import Store
 
 
-def history(store: Store, prefix: str, is_wanted: Wanted) -> list[Version]:
-    """Returns copies of the versions that are here, newest first. A lost set has its older ones."""
+def history(store: Store, prefix: str, is_wanted: Wanted, below: float) -> Iterator[VersionInfo]:
+    """Yields a set's versions with revisions below that, newest first."""
+    if (shared := store.resolver.history(prefix)) is not None:
+        return (one for one in shared if one.revision < below)
     catalog = store.catalog
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(store.resolver.holding_under(prefix, is_wanted))
-        except NoReplica:
-            if not catalog.version_at(prefix):
-                raise
-        with catalog.transaction():
-            return [replace(one) for one in (catalog.newest(prefix), *catalog.older(prefix))]
+    with store.resolver.holding_under(prefix, is_wanted), catalog.transaction():
+        versions = [replace(one) for one in (catalog.newest(prefix), *catalog.older(prefix))]
+    return (version.info() for version in versions if version.revision < below)
 
 
 def rollback(
     store: Store, prefix: str, revision: int, if_revision: int | None, is_wanted: Wanted
 ) -> int:
     """Publishes an older version again, on the same holders."""
+    if (new := store.resolver.rollback(check_prefix(prefix), revision, if_revision)) is not None:
+        return new
     with store.catalog.versions.releasing(open_version(store, prefix, revision, is_wanted)) as old:
         if not old.is_retained and revision != store.catalog.set_revision(old.prefix):
             raise NotFound(f"{old.label} is no longer retained; publish with keep=N to retain more")

@@ -1,12 +1,16 @@
 """Deletes the least recently used entries of evicting spaces, when a space or a place is full.
 
+A cluster's spare copies go first, in any space or none, since they can be pulled again.
+
 An *entry* is a set, or a tensor that lies in none. One look at all of them fills a queue with the
 oldest. Any that is used after that is newer than the whole queue, so the order stays exact.
 """
 
 import heapq
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from tensord_server.catalog.names import covers, overlap, parent
@@ -27,10 +31,34 @@ class _Candidate(NamedTuple):
 
 
 class _Victim(NamedTuple):
-    candidate: _Candidate
-    revision: int
+    name: str
     holders: list[Holder]  # One for each reference that it has.
-    is_replica: bool
+    delete: Callable[[], bool]
+    is_spare: bool = False
+
+
+class _Choice:
+    """The victims so far, and what they free. A holder is freed only if all of its aliases go."""
+
+    def __init__(self, gain: _Gain) -> None:
+        self.freed = 0
+        self._gain = gain
+        self._victims: list[_Victim] = []
+        self._references: Counter[Holder] = Counter()
+        self._ending: set[Holder] = set()
+
+    def add(self, victim: _Victim) -> None:
+        self._victims.append(victim)
+        for holder in victim.holders:
+            self._references[holder] += 1
+            if self._references[holder] == holder.refs and holder.is_idle:  # noqa: SIM102
+                if nbytes := self._gain(holder):
+                    self._ending.add(holder)
+                    self.freed += nbytes
+
+    def victims(self) -> list[_Victim]:
+        """Returns those that free something."""
+        return [one for one in self._victims if not self._ending.isdisjoint(one.holders)]
 
 
 class Evictor:
@@ -52,6 +80,7 @@ class Evictor:
         )
         for place in pool.places.values():
             place.evict = self._for_place
+            place.has_evictable = lambda: bool(pool.accounts.table) or store.resolver.has_copies()
             place.can_evict = lambda nbytes, gain: self._can_free("", gain, nbytes)
 
     def _for_space(self, account: Account, wanted: int, needed: int) -> bool:
@@ -61,7 +90,7 @@ class Evictor:
         return lambda holder: self._accounts.charge_of(holder.block, account)
 
     def _for_place(self, place: Place, wanted: int, needed: int, gain: _Gain) -> bool:
-        return bool(self._accounts.table) and self._evict("", gain, wanted, max(1, needed))
+        return place.has_evictable() and self._evict("", gain, wanted, max(1, needed))
 
     def _can_free(self, prefix: str, gain: _Gain, nbytes: int) -> bool:
         with self._lock:
@@ -76,10 +105,15 @@ class Evictor:
             self._caches = [account for account in spaces.values() if account.policy.evicts]
 
         def choose(queue: list[_Candidate]) -> tuple[list[_Victim], int]:
-            victims, freed, left = self._choose(queue, gain, wanted)
+            choice, left, spares = _Choice(gain), len(queue), self._store.resolver.spares(prefix)
+            while choice.freed < wanted and (spare := next(spares, None)):
+                choice.add(_Victim(*spare, is_spare=True))
+            while left and choice.freed < wanted:
+                if (victim := self._look_at(queue[(left := left - 1)])) is not None:
+                    choice.add(victim)
             if not is_trial:
                 del queue[left:]
-            return victims, freed
+            return choice.victims(), choice.freed
 
         victims, freed = choose(self._queues.get(prefix, []))
         caches = [account for account in self._caches if covers(prefix, account.prefix)]
@@ -104,7 +138,7 @@ class Evictor:
                 return False
             deleted = list(map(self._delete, victims))
             if not all(deleted):  # What has just been used or replaced makes way for another.
-                return any(deleted) or not any(victim.is_replica for victim in victims)
+                return any(deleted) or not any(victim.is_spare for victim in victims)
             # A reader of a whole prefix may keep them all alive, and so it would keep the next.
             return any(not holder.refs for victim in victims for holder in victim.holders)
 
@@ -123,27 +157,6 @@ class Evictor:
         if used >= 0 and self._accounts.of(name) is cache:
             yield _Candidate(used, name, is_set)
 
-    def _choose(
-        self, queue: list[_Candidate], gain: _Gain, wanted: int
-    ) -> tuple[list[_Victim], int, int]:
-        """Returns the oldest entries that free something, those bytes, and the count of the rest.
-
-        A holder is freed only if all of its aliases go.
-        """
-        victims, freed, left = [], 0, len(queue)
-        references: dict[Holder, int] = {}
-        ending: set[Holder] = set()
-        while left and freed < wanted:
-            if (victim := self._look_at(queue[(left := left - 1)])) is not None:
-                victims.append(victim)
-                for holder in victim.holders:
-                    references[holder] = references.get(holder, 0) + 1
-                    is_last = victim.is_replica or references[holder] == holder.refs
-                    if is_last and holder.is_idle and holder not in ending and (n := gain(holder)):
-                        ending.add(holder)
-                        freed += n
-        return [victim for victim in victims if not ending.isdisjoint(victim.holders)], freed, left
-
     def _look_at(self, candidate: _Candidate) -> _Victim | None:
         """Returns the entry to delete, unless it has changed, has been used since, or must stay."""
         catalog, (used, name, is_set) = self._catalog, candidate
@@ -155,42 +168,42 @@ class Evictor:
                 return None
             if catalog.set_over(parent(name)) is not None:
                 return None
-            return _Victim(candidate, entry.revision, [holder], False)
+            return _Victim(name, [holder], partial(self._drop, candidate, entry.revision))
         with catalog.transaction():
             if catalog.set_over(name) != name:
                 return None
             names, sets = catalog.under(name), catalog.sets_at(name)
             older = [version.members for one in sets for version in catalog.older(one)]
-            revision, is_replica = catalog.set_revision(name, names), bool(catalog.version_at(name))
-            if not is_replica and any(overlap(name, shared) for shared in catalog.shared):
+            revision = catalog.set_revision(name, names)
+            if catalog.version_at(name) or any(overlap(name, shared) for shared in catalog.shared):
                 return None
         holders = list(names.holders())
         if max((holder.used for holder in holders), default=None) != used:
             return None
         if any(covers(name, p) and not a.policy.evicts for p, a in self._spaces.items()):
             return None
-        if is_replica and not self._store.resolver.is_surplus(name):
-            return None
         holders += (holder for version in older for holder in version.holders())
-        return _Victim(candidate, revision, holders, is_replica)
+        return _Victim(name, holders, partial(self._drop, candidate, revision))
+
+    def _drop(self, candidate: _Candidate, seen: int) -> bool:
+        """Deletes an entry that is still at the revision `seen`."""
+        catalog, (_, name, is_set) = self._catalog, candidate
+        with catalog.transaction() as transaction:
+            revision = catalog.set_revision(name) if is_set else catalog.name_revision(name)
+            if revision != seen or catalog.set_over(parent(name)) is not None:
+                return False
+            if self._accounts.table is not self._spaces or self._store.is_spared(name):
+                return False
+            if is_set:
+                transaction.drop_all(name, itself=False)
+            else:
+                transaction.drop(name)
+        return True
 
     def _delete(self, victim: _Victim) -> bool:
-        catalog, (_, name, is_set) = self._catalog, victim.candidate
-        if victim.is_replica:
-            if not self._store.resolver.drop_surplus(name):
-                return False
-        else:
-            with catalog.transaction() as transaction:
-                revision = catalog.set_revision(name) if is_set else catalog.name_revision(name)
-                if revision != victim.revision or catalog.set_over(parent(name)) is not None:
-                    return False
-                if self._accounts.table is not self._spaces or self._store.is_spared(name):
-                    return False
-                if is_set:
-                    transaction.drop_all(name, itself=False)
-                else:
-                    transaction.drop(name)
-        if (account := self._accounts.of(name)) is not None:
+        if not victim.delete():
+            return False
+        if (account := self._accounts.of(victim.name)) is not None:
             account.evictions += 1
             account.evicted_bytes += sum(holder.nbytes for holder in set(victim.holders))
         return True

@@ -1,15 +1,28 @@
 """What a store asks about names that may lie on other servers."""
 
-from collections.abc import Callable, Collection, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple, TypeAlias
 
 from tensord.errors import Unavailable
-from tensord_server.catalog import Version
+from tensord.results import VersionInfo
+from tensord_server.catalog import Entry, Version
 from tensord_server.defaults import NO_CLUSTER
+from tensord_server.memory.holders import Holder
+from tensord_server.memory.pool import Scope
+from tensord_server.tensors.geometry import BasicIndex
 
 Wanted = Callable[[], bool]  # Whether the caller still waits.
 
+Index: TypeAlias = Sequence[BasicIndex]
+Parts: TypeAlias = Sequence[tuple[str, Index]]  # Keys of a version, each with an index.
+# By name, the entry of a box that has been pulled, and the index of what was asked for in that.
+Pulled: TypeAlias = Mapping[str, tuple[Entry, Index]]
+
+_NONE_PULLED: Pulled = MappingProxyType({})
 NOTHING: AbstractContextManager[list[Version]] = nullcontext([])
 
 
@@ -22,6 +35,30 @@ class PublishOptions:
     if_revision: int | None
     replicas: int | None
     keep: int | None = None
+
+
+class Spare(NamedTuple):
+    """A copy of a cluster set that the set does not need."""
+
+    prefix: str
+    holders: list[Holder]  # One for each reference that it has.
+    drop: Callable[[], bool]  # Says whether it has gone.
+
+
+class Absent(ABC):
+    """A version of a cluster set that is not here whole, or the members under a prefix in it."""
+
+    description: Version  # Its holders have meta alone.
+
+    @abstractmethod
+    def reading(
+        self, parts: Parts, is_wanted: Wanted
+    ) -> AbstractContextManager[tuple[Version, Parts]]:
+        """Pulls the parts, and gives a version that has them, with their keys and indexes in it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Lets the servers that hold it drop it."""
 
 
 class NoReplica(Unavailable):
@@ -42,6 +79,33 @@ class Resolver:
     def holding_under(self, prefix: str, is_wanted: Wanted) -> AbstractContextManager[object]:
         """Does the same for each set that covers the prefix, or lies under it."""
         return NOTHING
+
+    def holding_parts(
+        self, scope: Scope, names: Collection[str], index_of: Callable[[str], Index]
+    ) -> Pulled:
+        """Does as `holding`, for the scope. Of a set that is not here, it pulls those parts."""
+        return _NONE_PULLED
+
+    def open_absent(self, prefix: str, revision: int | None) -> Absent | None:
+        """Has the holders of a version keep it, or returns None if it is to be read whole here."""
+        return None
+
+    def select_absent(
+        self, scope: Scope, prefix: str, revision: int | None, select: Parts | None
+    ) -> tuple[Version, Parts | None] | None:
+        """Pulls a selection or an older version for the scope, with what is left to select in it.
+
+        It returns None if the version is to be read whole here.
+        """
+        return None
+
+    def history(self, prefix: str) -> list[VersionInfo] | None:
+        """Returns a cluster set's versions, newest first, or None for any other prefix."""
+        return None
+
+    def rollback(self, prefix: str, revision: int, if_revision: int | None) -> int | None:
+        """Rolls a cluster set back to a version that is not here whole, or else returns None."""
+        return None
 
     def describing(self, names: Collection[str]) -> AbstractContextManager[list[Version]]:
         """Does as `holding`, but gives the sets that are not here with their meta and no bytes."""
@@ -67,13 +131,13 @@ class Resolver:
         """Returns the options that would publish a cluster set as it is now, or else None."""
         return None
 
-    def is_surplus(self, prefix: str) -> bool:
-        """Says whether a cluster set seems to have enough replicas without this server's."""
+    def has_copies(self) -> bool:
+        """Says whether this server holds any of a cluster set."""
         return False
 
-    def drop_surplus(self, prefix: str) -> bool:
-        """Gives up that replica, if the set can still spare it. Says whether it has gone."""
-        return False
+    def spares(self, prefix: str) -> Iterator[Spare]:
+        """Yields the spare copies of the sets that a prefix covers, least recently used first."""
+        return iter(())
 
     def delete(self, prefix: str, if_revision: int | None) -> int | None:
         """Deletes a cluster set and returns its count of names, or None for any other prefix."""

@@ -62,7 +62,7 @@ class Store:
         payer. Of the names that it `replaces` whole, only the sets above them are spared.
         """
         scope = Scope(self.pool, is_wanted, overflow=overflow, name=payer)
-        if self.pool.accounts.table:
+        if self.pool.heap.has_evictable():
             roots = set(filter(None, [payer]) if uses is None else uses)
             above = {p for name in {*roots, *map(parent, replaces)} for p in prefixes(name)}
             self._spared[scope] = roots, above

@@ -1,14 +1,15 @@
-"""Boxes of a tensor, and the check that some of them cover it exactly."""
+"""Boxes of a tensor: their intersections, and the check that some of them cover it exactly."""
 
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tensord._common.dtypes import Shape
 from tensord.errors import InvalidArgument
-from tensord_server.tensors.geometry import Geometry, row_major
+from tensord_server.tensors import geometry
+from tensord_server.tensors.geometry import BasicIndex, Geometry, row_major
 
 _Sides = list[tuple[int, int]]  # Where a box begins and ends on each axis.
 
@@ -24,6 +25,49 @@ class Box(NamedTuple):
         """Returns where the box's elements lie in a row-major tensor."""
         strides = row_major(whole, itemsize).strides
         return Geometry(self.shape, strides, sum(map(int.__mul__, self.start, strides)))
+
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape)
+
+    def slices(self) -> list[BasicIndex]:
+        return [slice(at, at + n) for at, n in zip(*self, strict=True)]
+
+    def intersection(self, other: "Box") -> "Box | None":
+        """Returns the elements that both have, or None if there are none."""
+        start = tuple(map(max, self.start, other.start))
+        sides = zip(start, *self, *other, strict=True)
+        shape = tuple([min(a + m, b + n) - at for at, a, m, b, n in sides])
+        return Box(start, shape) if min(shape, default=1) > 0 else None
+
+    def inside(self, outer: "Box") -> "Box":
+        """Returns where it lies in a tensor that is that outer box."""
+        return Box(tuple(map(int.__sub__, self.start, outer.start)), self.shape)
+
+
+def enclosing(shape: Shape, index: Sequence[BasicIndex]) -> tuple[Box, list[BasicIndex]]:
+    """Returns the smallest box with all that an index takes, and the index of that in the box."""
+    geometry.index(row_major(shape, 1), index)  # It refuses a bad one.
+    named = sum(item is not None and item is not Ellipsis for item in index)
+    start, dims, rest = list[int](), list[int](), list[BasicIndex]()
+    for item in index if Ellipsis in index else [*index, Ellipsis]:
+        if item is None:
+            rest.append(None)
+        elif isinstance(item, int):
+            start.append(item % shape[len(dims)])
+            dims.append(1)
+            rest.append(0)
+        elif isinstance(item, slice):
+            chosen = range(shape[len(dims)])[item]
+            start.append(min(chosen[0], chosen[-1]) if chosen else 0)
+            dims.append(abs(chosen[-1] - chosen[0]) + 1 if chosen else 0)
+            rest.append(slice(None, None, chosen.step))
+        else:
+            start += [0] * (len(shape) - named)
+            dims += shape[len(dims) :][: len(shape) - named]
+            rest.append(Ellipsis)
+    is_all = all(item in (Ellipsis, slice(None, None, 1)) for item in rest)
+    return Box(tuple(start), tuple(dims)), [] if is_all else rest
 
 
 def check_box(start: Shape, shape: Shape, whole: Shape) -> Box:

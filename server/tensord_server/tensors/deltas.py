@@ -4,10 +4,10 @@ They only save time, so they lie in a cache. Whoever finds none takes the whole 
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from tensord._common.dtypes import Array
 from tensord._common.parallel import run_all, threads_for_coding
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.pool import Pool
-from tensord_server.tensors.incoming import Incoming
+from tensord_server.tensors.box_deltas import patch_strided
 from tensord_server.tensors.tensor import Tensor
+
+K = TypeVar("K")
 
 MIN_BYTES = 16 << 10  # A smaller tensor crosses even 1 Gbit/s faster than it is encoded.
 MAX_SIZE = 1 / 2  # Of a delta, beside its tensor.
@@ -52,7 +54,7 @@ class Pair:
         return bool(np.count_nonzero(old != new) <= _MAX_CHANGED * len(old))
 
 
-def can_be_base(old: Tensor, new: Tensor | Incoming) -> bool:
+def can_be_base(old: Tensor, new: Tensor) -> bool:
     return (
         new.nbytes >= MIN_BYTES
         and (old.dtype, old.shape) == (new.dtype, new.shape)
@@ -154,28 +156,41 @@ class Deltas:
             self._changed.notify_all()
 
 
-def patch_all(patches: Mapping[str, tuple[Pair, Array]]) -> set[str]:
-    """Fills each pair's new block from its delta. Returns the keys of those that are malformed."""
-    bad: set[str] = set()
+def can_patch(new: Tensor) -> bool:
+    """Says whether `patch_all` can fill this box of a tensor."""
+    is_reachable = new.is_row_major or new.holder.block.backing.device is None
+    return is_reachable and not new.dtype.is_string
 
-    def patch(key: str, pair: Pair, frame: memoryview, start: int, length: int) -> None:
-        old, new = pair.old, pair.new
+
+def patch_all(patches: Mapping[K, tuple[Tensor, Tensor, Array]]) -> set[K]:
+    """Fills each new box from the same of an old tensor and a delta. Returns the malformed ones."""
+    bad: set[K] = set()
+
+    def guarded(key: K, job: Callable[[], None]) -> None:
         try:
-            with new.backing.new_window(new.offset + start, length) as target:
-                source = old.backing.window(old.offset + start, length)
-                codec.decode(frame, source, target, pair.width)
+            job()
         except codec.BadDelta:
             bad.add(key)
 
-    def jobs() -> Iterator[Callable[[], None]]:
-        for key, (pair, delta) in patches.items():
-            try:
-                frames = codec.frames(delta, pair.nbytes, pair.width)
-            except codec.BadDelta:
-                bad.add(key)
-                continue
-            for frame, window in zip(frames, codec.windows(pair.nbytes), strict=True):
-                yield partial(patch, key, pair, frame, *window)
-
-    run_all(list(jobs()), threads_for_coding(sum(pair.nbytes for pair, _ in patches.values())))
+    jobs: list[Callable[[], None]] = []
+    for key, patch in patches.items():
+        try:
+            jobs += [partial(guarded, key, job) for job in _patch_jobs(*patch)]
+        except codec.BadDelta:
+            bad.add(key)
+    run_all(jobs, threads_for_coding(sum(new.nbytes for _, new, _ in patches.values())))
     return bad
+
+
+def _patch_jobs(old: Tensor, new: Tensor, delta: Array) -> list[Callable[[], None]]:
+    if not new.is_row_major:
+        return [partial(patch_strided, old, new, delta)]
+    width, source, target = codec.width_of(new.dtype), old.holder.block, new.holder.block
+
+    def patch(frame: memoryview, start: int, length: int) -> None:
+        start += new.geometry.offset
+        with target.backing.new_window(target.offset + start, length) as window:
+            codec.decode(frame, source.backing.window(source.offset + start, length), window, width)
+
+    frames = zip(codec.frames(delta, new.nbytes, width), codec.windows(new.nbytes), strict=True)
+    return [partial(patch, frame, *window) for frame, window in frames]

@@ -23,10 +23,10 @@ from tensord_server.catalog.names import heap_bytes
 from tensord_server.memory.accounts import reworded
 from tensord_server.memory.holders import Claim, Holder, Owner, Pin
 from tensord_server.memory.pool import UNCOUNTED_META_BYTES, Scope
-from tensord_server.memory.transfer import Discard, Section, Target, zero
+from tensord_server.memory.transfer import Discard, Section, Target, copy_section, zero
 from tensord_server.sets.drafts.layout import Layout, Part
-from tensord_server.sets.drafts.meeting import Meeting, Terms
-from tensord_server.sets.drafts.storage import Storage
+from tensord_server.sets.drafts.meeting import Arrival, Meeting, Terms
+from tensord_server.sets.drafts.storage import Storage, key_of
 from tensord_server.sets.publishing import publish, request_to_publish
 from tensord_server.store.leases import CALLER_CHECK_S
 from tensord_server.store.resolver import Wanted
@@ -70,17 +70,20 @@ class Draft:
         self._storage = Storage(self.layout)
         self._table = table
         self._store = store
-        self._place_of: Callable[[str], str] = lambda key: place_of(f"{terms.prefix}/{key}")
+        self._place_of: Callable[[str], str] = lambda slot: place_of(
+            f"{terms.prefix}/{key_of(slot)}"
+        )
         self._changed = threading.Condition()
         self._name_bytes = self._charged_bytes = 0
         self._charges: list[_Charge] = []
+        self._is_ending = False
         self._revision = 0
         self._error: TensordError | None = None
         self._sparing = request_to_publish(store, terms.prefix, terms.options)
 
     def named_holders(self) -> list[tuple[str, Holder]]:
         holders = list(self._storage.holders.items())
-        return [(f"{self.terms.prefix}/{key}", holder) for key, holder in holders]
+        return [(f"{self.terms.prefix}/{key_of(slot)}", holder) for slot, holder in holders]
 
     def info(self) -> DraftInfo:
         return DraftInfo(
@@ -94,13 +97,13 @@ class Draft:
             age_seconds=time.monotonic() - self.meeting.since,
         )
 
-    def join(self, terms: Terms, rank: int, timeout_s: float) -> Writer | None:
+    def join(self, terms: Terms, arrival: Arrival, timeout_s: float) -> Writer | None:
         """Returns the new writer, or None if the draft is no longer open."""
-        with self.failing(rank=rank), self._changed:
+        with self.failing(rank=arrival.rank), self._changed:
             if not self.is_open:
                 return None
-            self.meeting.join(terms, rank, timeout_s)
-            return Writer(self, rank)
+            self.meeting.join(terms, arrival, timeout_s)
+            return Writer(self, arrival.rank)
 
     def add_attrs(self, rank: int, attrs: Mapping[str, str]) -> None:
         with self.failing():
@@ -163,7 +166,7 @@ class Draft:
     def outcome(self) -> int:
         """Returns the revision, or 0 if the draft goes on. It raises the error that ended it."""
         if self._error is not None:
-            raise _reworded(self._error, str(self._error))
+            raise reworded(self._error, str(self._error))
         return self._revision
 
     def abandon(self, rank: int, cause: str) -> None:
@@ -203,6 +206,9 @@ class Draft:
     def _end(self, revision: int, error: TensordError | None) -> None:
         """Frees all that the draft holds, and wakes its writers."""
         with self._changed:
+            if self._is_ending:
+                return
+            self.is_open, self._is_ending = False, True
             holders, self.layout, self._charges = self._storage.holders, Layout(None), []
             self._storage = Storage(self.layout)
             self.meeting.take_attrs()
@@ -251,7 +257,7 @@ class Draft:
             if keys:
                 self._table.check_room()
             self._pay()
-            self._provide(scope, new, [part.key for part in needed])
+            self._provide(scope, new, list(map(storage.slot, needed)))
             yield scope, [storage.target(part) if part.is_arriving else None for part in parts]
         with self._changed:
             writer.puts -= 1
@@ -264,11 +270,11 @@ class Draft:
         self.outcome()
         if writer.rank in self.meeting.finished:
             raise InvalidArgument(f"rank {writer.rank} puts after it has finished")
-        awaited, is_overtaking = self._storage.awaited, self.layout.is_overtaking
-        return not any(part.key in awaited or is_overtaking(part) for part in parts)
+        storage, is_overtaking = self._storage, self.layout.is_overtaking
+        return not any(storage.slot(x) in storage.awaited or is_overtaking(x) for x in parts)
 
     def _provide(self, scope: Scope, new: Mapping[str, Incoming], used: Sequence[str]) -> None:
-        """Gives the new tensors memory, and claims the holders of all keys that are used."""
+        """Gives the new slots memory, and claims the holders of all that are used."""
         ledger, values = scope.pool.ledger, list(new.values())
         names = [f"{self.terms.prefix}/{key}" for key in new] if ledger.accounts.table else []
         try:
@@ -285,16 +291,36 @@ class Draft:
             ledger.retain(holders)
             replaced = self._storage.provide(dict(zip(new, holders, strict=True)))
             # It queues behind the scope's own hold, so no new holder moves or spills in between.
-            scope.claim = claim = Claim({self._storage.holders[key] for key in used})
+            scope.claim = claim = Claim({self._storage.holders[slot] for slot in used})
             ledger.claim(claim)
             scope.trim(())
             self._changed.notify_all()
         ledger.release(replaced)
         ledger.wait(claim)
 
+    def _rearrange(self, key: str, parts: Sequence[Part], *, apart: bool) -> None:
+        """Copies some boxes of a tensor to holders of their own, or all of them to one holder."""
+        storage = self._storage
+        before = list(map(storage.slot, parts))
+        storage.is_apart[key] = apart
+        if moves := [
+            (x, old) for x, old in zip(parts, before, strict=True) if storage.slot(x) != old
+        ]:
+            with Scope(self._store.pool) as scope:
+                new = storage.reserve(part for part, _ in moves)
+                self._provide(scope, new, [*before, *map(storage.slot, parts)])
+                for part, old in moves:
+                    copy_section(storage.target(part), storage.section(part, old))
+            emptied = [storage.holders.pop(slot) for slot in {old for _, old in moves}]
+            self._store.pool.ledger.release(emptied)
+
     def _commit(self) -> int:
         layout, storage, terms = self.layout, self._storage, self.terms
         layout.check_tiling()
+        storage.keeps_apart = None
+        for key in [key for key, is_apart in storage.is_apart.items() if is_apart]:
+            stored = [part for part in layout.tensors[key].parts.values() if not part.same_as]
+            self._rearrange(key, stored, apart=False)
         ties = layout.ties()
         untied = [key for key in layout.tensors if key not in ties]
         with Scope(self._store.pool) as scope:
@@ -312,10 +338,4 @@ def open_drafts(store: Store) -> list[Draft]:
 
 
 def explained(terms: Terms, error: Exception, context: str = "") -> TensordError:
-    return _reworded(error, f"{terms} has ended: {context}{error}")
-
-
-def _reworded(error: Exception, message: str) -> TensordError:
-    if isinstance(error, OutOfMemory):
-        return reworded(error, message)
-    return (type(error) if isinstance(error, TensordError) else TensordError)(message)
+    return reworded(error, f"{terms} has ended: {context}{error}")

@@ -5,6 +5,7 @@ It knows nothing of memory, and takes no lock.
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -64,6 +65,7 @@ class Layout:
     def __init__(self, dtype: DType | None) -> None:
         self.tensors: dict[str, Tiling] = {}
         self.boxes = 0
+        self.by_rank = defaultdict[int, list[Part]](list)  # The parts that have told anything new.
         self._dtype = dtype
 
     def is_overtaking(self, part: Part) -> bool:
@@ -75,13 +77,16 @@ class Layout:
         """Notes a part, and sets its `is_arriving` if its bytes are needed."""
         form, box = part.form, part.form.box
         tensor = self._tensor_of(part)
+        other = tensor.parts.get(box)
+        if other is None or other.rank > part.rank or (part.lod and not tensor.lod):
+            self.by_rank[part.rank].append(part)
         if part.lod and not tensor.lod:
             tensor.lod = part.lod
         elif part.lod and [*map(bytes, part.lod)] != [*map(bytes, tensor.lod)]:
             raise InvalidArgument(f"rank {part.rank} gives {part.key!r} another LoD than before")
         if form.view is not None and not form.nbytes:
             return
-        if (other := tensor.parts.get(box)) is None:
+        if other is None:
             self._count_box(part, tensor)
         elif other.rank < part.rank:
             return
@@ -152,6 +157,17 @@ class Layout:
                     )
                 first, second = (f"the box {box} of rank {parts[box].rank}" for box in flaw)
                 raise InvalidArgument(f"{key!r} has an overlap: {first} meets {second}")
+
+    def trust_likes(self) -> None:
+        """Ties each box that is `like` one of the same writer's, with no look at their bytes."""
+        for tensor in (tensor for tensor in self.tensors.values() if tensor.like):
+            for box, part in tensor.parts.items():
+                source = self.tensors.get(part.like)
+                first = (
+                    source.parts.get(box) if source and source.is_shaped_as(tensor.whole) else None
+                )
+                if first and first.rank == part.rank and not (first.like or first.same_as):
+                    part.same_as = part.like
 
     def ties(self) -> dict[str, str]:
         """Returns, for each key that is all one other key's memory, that key."""

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from tensord._common.dtypes import DType
 from tensord.errors import Conflict, InvalidArgument, Timeout
@@ -14,6 +15,7 @@ from tensord.limits import MAX_TAG_BYTES, MAX_WRITERS
 from tensord_server.sets.building import check_attrs
 from tensord_server.store.resolver import PublishOptions
 
+SPREAD_HINT = "Ranks that write to several servers need a cluster, and replicas=N"
 _RANKS_NAMED = 8
 _ATTR_BYTES = 32  # Of an entry, besides its texts.
 
@@ -58,17 +60,28 @@ class Terms:
             )
 
 
+class Arrival(NamedTuple):
+    """A writer's rank, and when its process and its client started, on the monotonic clock."""
+
+    rank: int
+    process_since: float
+    client_since: float
+    server: str = ""  # The other server that it writes to, if it does not write here.
+
+
 class Meeting:
     def __init__(self, terms: Terms) -> None:
         self.joined: dict[int, dict[str, str]] = {}  # The attrs of each rank that has come.
         self.finished: set[int] = set()
+        self.servers: dict[int, str] = {}  # Of the ranks that write elsewhere.
         self.attr_bytes = 0
         self.since = time.monotonic()
         self._terms = terms
         self._texts: dict[str, str] = {}  # Those of the attrs, each once.
         self._timeout_s = self._deadline = math.inf
 
-    def join(self, terms: Terms, rank: int, timeout_s: float) -> None:
+    def join(self, terms: Terms, arrival: Arrival, timeout_s: float) -> None:
+        rank = arrival.rank
         if terms != self._terms:
             ours, theirs = terms.flat(), self._terms.flat()
             option = next(option for option in ours if ours[option] != theirs[option])
@@ -84,6 +97,8 @@ class Meeting:
         if (deadline := time.monotonic() + timeout_s) < self._deadline:
             self._timeout_s, self._deadline = timeout_s, deadline
         self.joined[rank] = {}
+        if arrival.server:
+            self.servers[rank] = arrival.server
 
     def add_attrs(self, rank: int, attrs: Mapping[str, str]) -> None:
         """Notes more of a writer's attrs. The writers' equal texts are kept and counted once."""
@@ -105,13 +120,14 @@ class Meeting:
             return None
         absent = [rank for rank in range(self._terms.writers) if rank not in self.joined]
         busy = sorted(self.joined.keys() - self.finished)
-        causes = [f"{_ranks(absent)} never came"] * bool(absent)
-        causes += [f"{_ranks(busy)} had not finished"] * bool(busy)
+        causes = [f"{name_ranks(absent)} never came"] * bool(absent)
+        causes += [f"{name_ranks(busy)} had not finished"] * bool(busy)
+        hint = f". {SPREAD_HINT}" if absent and not self._terms.options.replicas else ""
         return Timeout(
-            f"{self._terms} has ended after {self._timeout_s:g} s: {', and '.join(causes)}"
+            f"{self._terms} has ended after {self._timeout_s:g} s: {', and '.join(causes)}{hint}"
         )
 
 
-def _ranks(ranks: Sequence[int]) -> str:
+def name_ranks(ranks: Sequence[int]) -> str:
     more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_NAMED]))}{more}"

@@ -1,51 +1,79 @@
 """The memory of a draft. A tensor gets its holder with its first box, and each box lands in place.
 
 So the commit copies nothing. Between two puts the holders are ordinary ones, which may be moved.
+Where other servers may have the other boxes, a tensor is kept *apart*, with a holder for each box.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tensord._common.chunks import pieces, spread
 from tensord_server.memory.holders import Holder
-from tensord_server.memory.transfer import Section, are_equal
+from tensord_server.memory.transfer import Section, are_equal, copy_section
 from tensord_server.sets.drafts.layout import Layout, Part
 from tensord_server.sets.members import Members
+from tensord_server.tensors.geometry import row_major
 from tensord_server.tensors.incoming import Incoming
 
 
-class Storage:
-    """A draft's holders by key. The draft has the lock, and a reference on each of them."""
+def key_of(slot: str) -> str:
+    return slot.partition("\n")[0]
 
-    def __init__(self, layout: Layout) -> None:
+
+class Storage:
+    """A draft's holders by *slot*, which is a key, or for a box that is kept apart a key and a box.
+
+    The draft has the lock, and a reference on each holder.
+    """
+
+    def __init__(self, layout: Layout, keeps_apart: Callable[[Part], bool] | None = None) -> None:
         self.holders: dict[str, Holder] = {}
-        self.awaited: set[str] = set()  # The keys that a put is finding memory for.
+        self.values: dict[str, Incoming] = {}
+        self.awaited: set[str] = set()  # The slots that a put is finding memory for.
+        self.is_apart: dict[str, bool] = {}  # By key, as `keeps_apart` has said of its first box.
+        self.keeps_apart = keeps_apart
         self._layout = layout
         self._mapped: set[str] = set()  # A writer may go on storing into their holders.
-        self._values: dict[str, Incoming] = {}
+
+    def slot(self, part: Part) -> str:
+        if part.form.view is not None and self.is_apart.get(part.key):
+            return f"{part.key}\n{part.form.box}"
+        return part.key
 
     def reserve(self, parts: Iterable[Part]) -> dict[str, Incoming]:
-        """Returns the tensors for which the arriving parts need new holders, and awaits those."""
+        """Returns the slots for which the arriving parts need new holders, and awaits those."""
         new = {}
         for part in parts:
-            key, whole = part.key, part.form.whole
-            is_fixed = key in self._mapped or whole.dtype.is_string
-            if key not in self.holders or part.is_mapped or (part.is_replacement and is_fixed):
-                self._values[key] = new[key] = whole
-                (self._mapped.add if part.is_mapped else self._mapped.discard)(key)
+            key, form, value = part.key, part.form, part.form.whole
+            if self.keeps_apart and key not in self.is_apart:
+                self.is_apart[key] = self.keeps_apart(part)
+            if (slot := self.slot(part)) != key:
+                value = Incoming(value.dtype, form.box.shape, form.nbytes, None)
+            is_fixed = slot in self._mapped or value.dtype.is_string
+            if slot not in self.holders or part.is_mapped or (part.is_replacement and is_fixed):
+                self.values[slot] = new[slot] = value
+                (self._mapped.add if part.is_mapped else self._mapped.discard)(slot)
         self.awaited.update(new)
         return new
 
     def provide(self, new: Mapping[str, Holder]) -> list[Holder]:
         """Takes the holders that were awaited. Returns those that they replace."""
-        replaced = [self.holders[key] for key in new.keys() & self.holders.keys()]
+        replaced = [self.holders[slot] for slot in new.keys() & self.holders.keys()]
         self.holders.update(new)
         self.awaited.difference_update(new)
         return replaced
 
-    def target(self, part: Part, key: str = "") -> Holder | Section:
-        """Returns where a part's box lies in its own tensor, or in that key's."""
-        holder, form = self.holders[key or part.key], part.form
-        return holder if form.view is None else Section(holder, form.view, form.whole.dtype)
+    def target(self, part: Part) -> Holder | Section:
+        """Returns where a part's box lies."""
+        slot = self.slot(part)
+        is_all = part.form.view is None or slot != part.key
+        return self.holders[slot] if is_all else self.section(part, slot)
+
+    def section(self, part: Part, slot: str) -> Section:
+        """Returns a part's box in the holder of a slot, which is a whole tensor or that box."""
+        form, dtype = part.form, part.form.whole.dtype
+        is_all = form.view is None or slot != key_of(slot)
+        view = row_major(form.box.shape, dtype.itemsize) if is_all else form.view
+        assert view is not None
+        return Section(self.holders[slot], view, dtype)
 
     def members(self, prefix: str, ties: dict[str, str]) -> Members:
         """Returns the finished members. The caller has claimed a holder for each untied key."""
@@ -59,7 +87,7 @@ class Storage:
             if source not in numbers:
                 numbers[source] = len(holders)
                 holders.append(self.holders[source])
-                members.values.append(self._values[source])
+                members.values.append(self.values[source])
             if tensor.lod:
                 members.lods[len(members)] = tensor.lod
             members.names.append(f"{prefix}/{key}")
@@ -70,10 +98,7 @@ class Storage:
         """Fills the boxes that some writers tie, of tensors that others do not."""
         untied = (tensor for key, tensor in self._layout.tensors.items() if key not in ties)
         for part in (part for tensor in untied for part in tensor.parts.values() if part.same_as):
-            source = self.target(part, self._layout.source_of(part))
-            assert isinstance(source, Section)
-            arrays = (piece for array in source.elements() for piece in pieces(array))
-            spread(arrays, self.target(part).inlets())
+            copy_section(self.target(part), self.section(part, self._layout.source_of(part)))
 
     def _confirm_ties(self, ties: dict[str, str]) -> dict[str, str]:
         """Ties the keys that came from one buffer, but only if all of their bytes match."""

@@ -8,28 +8,20 @@ import math
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from tensord.errors import Conflict, Stopping, TensordError
 from tensord.limits import MAX_WRITERS
 from tensord_server.periodic import Periodic
 from tensord_server.sets.drafts.draft import Draft, Writer, explained
-from tensord_server.sets.drafts.meeting import Terms
+from tensord_server.sets.drafts.meeting import Arrival, Terms
 from tensord_server.sets.publishing import plan
 from tensord_server.store.store import Store
 
 _SWEEP_S = 0.25
 _MAX_FAILURES, _REMEMBERED_S = 4096, 3600.0
 _RESTART_S = 2.0  # For the failed ranks to come back, where a rank may be late or restarted.
-
-
-class Arrival(NamedTuple):
-    """A writer's rank, and when its process and its client started, on the monotonic clock."""
-
-    rank: int
-    process_since: float
-    client_since: float
 
 
 @dataclass(slots=True, eq=False)
@@ -71,8 +63,8 @@ class Drafts:
                 raise missed.error_for(arrival.rank)
             while writer is None:
                 if (draft := self._drafts.get(key)) is None or not draft.is_open:
-                    draft = self._drafts[key] = Draft(self, self._store, terms, place_of)
-                writer = draft.join(terms, arrival.rank, timeout_s or math.inf)
+                    draft = self._drafts[key] = self._new_draft(terms, place_of)
+                writer = draft.join(terms, arrival, timeout_s or math.inf)
             if missed:
                 self._doubts.append((writer, missed, time.monotonic() + _RESTART_S))
         writer.draft.add_attrs(arrival.rank, given.options.attrs)
@@ -80,7 +72,7 @@ class Drafts:
 
     def note_failure(self, terms: Terms, ranks: set[int], error: TensordError) -> None:
         if terms.tag and len(ranks) < terms.writers:
-            revision = self._store.catalog.set_revision(terms.prefix)
+            revision = self._revision_of(terms.prefix)
             self._failures.append(_Failure(terms, str(error), revision, ranks))
             del self._failures[:-_MAX_FAILURES]
 
@@ -96,6 +88,19 @@ class Drafts:
         self._sweeper.stop()
         for draft in self._open():
             draft.fail(Stopping(f"{draft.terms} has ended: the server is stopping"))
+
+    def _new_draft(self, terms: Terms, place_of: Callable[[str], str]) -> Draft:
+        return Draft(self, self._store, terms, place_of)
+
+    def _revision_of(self, prefix: str) -> int:
+        catalog = self._store.catalog
+        return catalog.shared.get(prefix) or catalog.set_revision(prefix)
+
+    def _remembered(self) -> set[tuple[str, str]]:
+        """Returns the prefixes and tags of the failures that a late rank may still come to."""
+        with self.lock:
+            self._failures = [x for x in self._failures if time.monotonic() < x.at + _REMEMBERED_S]
+            return {(failure.terms.prefix, failure.terms.tag) for failure in self._failures}
 
     def _open(self) -> list[Draft]:
         with self.lock:
@@ -122,7 +127,7 @@ class Drafts:
         for failure in [x for x in self._failures if (x.terms.prefix, x.terms.tag) == key]:
             is_known = rank in failure.ranks or rank in failure.told
             is_restart = (writer.client_since if is_known else writer.process_since) > failure.at
-            has_moved_on = failure.revision != self._store.catalog.set_revision(terms.prefix)
+            has_moved_on = failure.revision != self._revision_of(terms.prefix)
             if is_restart or has_moved_on or time.monotonic() > failure.at + _REMEMBERED_S:
                 self._failures.remove(failure)
             elif not is_known and rank < failure.terms.writers:
