@@ -81,7 +81,10 @@ def run() -> Iterator[Row]:
             {k: partial(x.publish, "set0", _TINY, replicas=1) for k, x in stores.items()}, repeats=5
         )
         yield Row(
-            f"a small publish, with {SETS} sets on {SERVERS:,} servers", *samples.values(), 0.5
+            f"a small publish, with {SETS} sets on {SERVERS:,} servers",
+            samples[""],
+            samples["on 3 servers"],
+            0.5,
         )
 
         for _ in _OTHERS:

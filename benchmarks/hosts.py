@@ -25,7 +25,7 @@ Weights = Mapping[str, Any]
 
 
 def _rank(pipe: Connection, host: Host, rank: int, versions: Sequence[Weights]) -> None:
-    """Publishes its rows of a version when it is told to: with the others, or as a set of its own."""
+    """Publishes its rows of a version when told to: with the others, or as a set of its own."""
     store = tensord.connect(host.socket)
     for how, number, tag in iter(pipe.recv, None):
         boxes = {}
@@ -77,6 +77,16 @@ def _traffic(hosts: Sequence[Host], work: Callable[[], object]) -> Any:
     return np.array([host.traffic() for host in hosts]) - before
 
 
+def _server_cpu(hosts: Sequence[Host], work: Callable[[], object]) -> list[float]:
+    """Returns, for each of some rounds, the most CPU time that one server has spent on the work."""
+    found = []
+    for _ in range(9):
+        before = [host.server.cpu_seconds() for host in hosts]
+        work()
+        found.append(max(x.server.cpu_seconds() - at for x, at in zip(hosts, before, strict=True)))
+    return found
+
+
 def _model_rows(network: Network, versions: Sequence[Weights]) -> Iterator[Row]:
     mine = {key: np.s_[..., : value.shape[-1] // 4] for key, value in versions[0].items()}
     quarter = Sample(
@@ -98,6 +108,12 @@ def _model_rows(network: Network, versions: Sequence[Weights]) -> Iterator[Row]:
         ours, *peers = samples.values()
         yield Row("the stall of a publish from 4 hosts", ours, peers[0], 1 / 1.5)
         yield Row("the same", ours, peers[1], 1 / 1.5)
+        busiest = [
+            _server_cpu(trainers, publish),
+            _server_cpu(trainers, partial(publish, "alone", 1)),
+        ]
+        ours, alone = Sample("", busiest[0]), Sample(peers[0].label, busiest[1])
+        yield Row("the CPU time of its busiest server", ours, alone, 1 / 1.5)
         most = Sample("", [_traffic(trainers, publish).sum(axis=1).max() / MIB], "MiB")
         yield Row(
             "the most that a link carries meanwhile",
@@ -160,7 +176,9 @@ def _writer_rows(network: Network) -> Iterator[Row]:
         samples = take_turns({"": partial(publish, 1024), "102": partial(publish, 102)}, rounds=4)
         if reader.fetch("of1024/w9").sum() != 1024 * KIB:
             raise RuntimeError("a box is missing")
-        yield Row("1,024 writers on 8 servers, with 10 boxes each", *samples.values(), 1 / 12)
+        yield Row(
+            "1,024 writers on 8 servers, with 10 boxes each", samples[""], samples["102"], 1 / 12
+        )
 
 
 def run() -> Iterator[str]:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.servers import etcd, process
+from benchmarks.servers import Running, etcd, process
 
 _BRIDGE = "10.99.0.1"
 
@@ -27,7 +27,7 @@ def isolated(module: str, *arguments: str) -> str:
 class Host(NamedTuple):
     socket: str  # As a client's address.
     link: str
-    pid: int
+    server: Running
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that it has sent and received, headers included."""
@@ -65,7 +65,7 @@ class Network(ExitStack):
             serve += ["--listen", f"{address}:7465", "--socket", socket, "--etcd", self._etcd]
             serve += ["--place", f"cpu={capacity}", "--log-level", "error"]
             with process([*inside.split(), *serve], r" on (\S+)") as server:
-                yield Host(f"unix:{socket}", link, server.pid)
+                yield Host(f"unix:{socket}", link, server)
 
     def hosts(self, stack: ExitStack, count: int, rate: str, capacity: str = "1GiB") -> list[Host]:
         return [stack.enter_context(self.host(rate, capacity)) for _ in range(count)]

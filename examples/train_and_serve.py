@@ -1,9 +1,10 @@
-"""A sharded trainer publishes each step to one server, while two workers on another generate text.
+"""A trainer on two hosts publishes each step, while two workers on a third generate text.
 
     python examples/train_and_serve.py [MODEL] [--steps N]
 
-One worker is killed halfway, and comes back. MODEL is a causal language model: a Hugging Face name
-or a folder. It needs Linux, the program `etcd`, and `pip install '.[cluster,transformers]'`.
+Each rank writes its shard to its own host's server. The three servers all run on this machine. One
+worker is killed halfway, and comes back. MODEL is a causal language model: a Hugging Face name or a
+folder. It needs Linux, the program `etcd`, and `pip install '.[cluster,transformers]'`.
 """
 
 import argparse
@@ -119,9 +120,13 @@ def main() -> None:
         url = stack.enter_context(
             etcd(folder := stack.enter_context(tempfile.TemporaryDirectory()))
         )
-        servers = [stack.enter_context(Server({"cpu": "4GiB"}, etcd=[url])) for _ in range(2)]
-        near, far = (stack.enter_context(tensord.connect(server.address)) for server in servers)
-        ranks = [start(train, near, name, f"{folder}/meeting", rank) for rank in range(RANKS)]
+        servers = [
+            stack.enter_context(Server({"cpu": "4GiB"}, etcd=[url])) for _ in range(RANKS + 1)
+        ]
+        *homes, far = (stack.enter_context(tensord.connect(server.address)) for server in servers)
+        ranks = [
+            start(train, homes[rank], name, f"{folder}/meeting", rank) for rank in range(RANKS)
+        ]
         workers = {number: start(serve, far, name) for number in range(WORKERS)}
         print("step   loss   on the wire   of weights   trainer's stall   workers' pause   text")
         for step in range(steps):
@@ -148,7 +153,7 @@ def main() -> None:
         for process, _ in (*ranks, *workers.values()):
             process.kill()
             process.join()
-        near.delete_all("policy")
+        far.delete_all("policy")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from clusters import assert_set, stepped, weights
 from harness import assert_same
-from tensord_server.tensors.deltas import pair_of, patch_all
+from tensord_server.tensors.deltas import patch_all
 from versions.boxes import check_boxes
 
 
@@ -44,6 +44,6 @@ def test_deltas_are_made_and_applied_on_the_gpu(store, server):
     catalog = server._store.catalog
     (base,) = catalog.older("set")
     store.create("patched", 3 << 20, "uint8", "gpu:0")
-    pair = pair_of(base.members.get("set/w0").tensor, catalog.get("patched").holder.block)
-    assert patch_all({"w0": (pair, b"".join(base.deltas_to.get("w0")))}) == set()
+    pair = base.members.get("set/w0").tensor, catalog.get("patched").tensor
+    assert patch_all({"w0": (*pair, b"".join(base.deltas_to.get("w0")))}) == set()
     assert_same(store.fetch("patched"), new["w0"])

@@ -191,7 +191,7 @@ def test_a_write_that_waited_claims_the_holder_that_its_name_has_by_then(server,
             store.feed("x", [5])
             meanwhile(Scope, "copy_if_pinned", read_during_the_write)
 
-        meanwhile(Store, "claim_names", rebind_under_a_waiting_writer)
+        meanwhile(Store, "claim", rebind_under_a_waiting_writer)
         assert (x * 1).fetch().tolist() == [1]
         calls[0].result()
         assert calls[1].result().tolist() == [9]

@@ -93,7 +93,10 @@ class ClusterDrafts(Drafts):
                 f"cannot join {terms} at {chair}, which had its first writer: {error}"
             ) from None
         try:
-            _, place_of = plan(self._store, terms.prefix, given.options)
+            known = self._by_id.get(id)
+            place_of = (
+                known.place_of_name if known else plan(self._store, terms.prefix, given.options)[1]
+            )
         except TensordError as error:
             ending = explained(terms, error, f"rank {arrival.rank} could not join it: ")
             tell_end(cluster.peers, chair, id, outcome_message(0, ending))

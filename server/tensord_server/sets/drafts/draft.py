@@ -70,9 +70,7 @@ class Draft:
         self._storage = Storage(self.layout)
         self._table = table
         self._store = store
-        self._place_of: Callable[[str], str] = lambda slot: place_of(
-            f"{terms.prefix}/{key_of(slot)}"
-        )
+        self.place_of_name = place_of
         self._changed = threading.Condition()
         self._name_bytes = self._charged_bytes = 0
         self._charges: list[_Charge] = []
@@ -202,6 +200,9 @@ class Draft:
             self.fail(explained(self.terms, error), rank)
             self.outcome()
             raise
+
+    def _place_of(self, slot: str) -> str:
+        return self.place_of_name(f"{self.terms.prefix}/{key_of(slot)}")
 
     def _end(self, revision: int, error: TensordError | None) -> None:
         """Frees all that the draft holds, and wakes its writers."""

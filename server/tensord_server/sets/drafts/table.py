@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from tensord.errors import Conflict, Stopping, TensordError
 from tensord.limits import MAX_WRITERS
 from tensord_server.periodic import Periodic
+from tensord_server.sets.building import check_attrs
 from tensord_server.sets.drafts.draft import Draft, Writer, explained
 from tensord_server.sets.drafts.meeting import Arrival, Terms
 from tensord_server.sets.publishing import plan
@@ -50,13 +51,17 @@ class Drafts:
     def begin(self, given: Terms, arrival: Arrival, timeout_s: float | None) -> Writer:
         """Joins a draft. What would fail its commit fails now, if it can be known."""
         terms, writer = replace(given, options=replace(given.options, attrs={})), None
+        key = (terms.prefix, terms.tag) if terms.tag else object()
         try:
             terms.check(arrival.rank, timeout_s)
-            _, place_of = plan(self._store, terms.prefix, given.options)
+            if (known := self._drafts.get(key)) and known.is_open and known.terms == terms:
+                check_attrs(given.options.attrs)
+                place_of = known.place_of_name  # Its first writer has checked the rest.
+            else:
+                _, place_of = plan(self._store, terms.prefix, given.options)
         except TensordError as error:
             self._refuse(terms, arrival, error)
             raise
-        key = (terms.prefix, terms.tag) if terms.tag else object()
         with self.lock:
             missed = self._missed_by(terms, arrival)
             if missed and arrival.client_since <= missed.at:
