@@ -53,6 +53,15 @@ soak: install
 	$(BIN)/pytest --numprocesses 2 tests/cluster/test_machine.py --machine-seeds 100 $(ARGS)
 	$(BIN)/pytest --numprocesses 2 tests/cluster/test_shard_faults.py --all-faults $(ARGS)
 
+# Fuzzes the compiled codec under the address and undefined-behaviour sanitizers.
+FUZZ_SECONDS ?= 60
+.PHONY: fuzz
+fuzz:
+	mkdir -p build
+	$(CC) -std=gnu11 -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined \
+		-fno-sanitize-recover=all -o build/fuzz_codec tests/fuzz_codec.c
+	build/fuzz_codec $(FUZZ_SECONDS) $(ARGS)
+
 # Each of these packages has an environment of its own. $(1) is its name, and $(2) what pip gets.
 heavy = $(MAKE) test VENV=.venv-$(1) EXTRAS=dev JOBS=0 PINS="$(2)" ARGS="tests/heavy/test_$(1).py $(ARGS)"
 test-jax:
@@ -100,7 +109,7 @@ check-stubs: .venv-protoc/installed
 	$(call generate,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/tensord/v1 client/tensord/v1
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml client/tensord/_common/kernels.c
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
 	touch $@

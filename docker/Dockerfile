@@ -2,17 +2,21 @@
 #   docker build -f docker/Dockerfile -t tensord .
 #   docker build -f docker/Dockerfile -t tensord:gpu --target gpu .
 
-# Any glibc image with useradd, and Python 3.10 or later with its venv module.
+# Any glibc image with useradd, and Python 3.10 or later with its venv module. It needs apt-get or
+# a C compiler too.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
+# The delta codec is compiled here. The image gets the library and no compiler.
+RUN command -v cc || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
 # For a build with no network, such as "--no-index --find-links /wheels".
 ARG PIP_OPTIONS=
-COPY LICENSE README.md pyproject.toml /src/
+COPY LICENSE README.md hatch_build.py pyproject.toml /src/
 COPY client /src/client
 COPY server /src/server
 RUN python3 -m venv /opt/tensord \
- && /opt/tensord/bin/pip install --no-cache-dir ${PIP_OPTIONS} '/src[cluster]'
+ && /opt/tensord/bin/pip install --no-cache-dir ${PIP_OPTIONS} '/src[cluster]' \
+ && /opt/tensord/bin/python -c 'from tensord._common import kernels; assert kernels.best'
 
 FROM build AS build-gpu
 ARG PIP_OPTIONS=

@@ -14,7 +14,7 @@ store() { buildah --root "$work/storage" --runroot "$work/run" --storage-driver 
 
 if [ ! -d "$work/base" ]; then
     rm -rf "$work/base.partial"
-    debootstrap --variant=minbase --include=python3,python3-venv bookworm "$work/base.partial" \
+    debootstrap --variant=minbase --include=python3,python3-venv,gcc,libc6-dev bookworm "$work/base.partial" \
         ${DEBIAN_MIRROR:-}
     mv "$work/base.partial" "$work/base"
 fi

@@ -1,5 +1,6 @@
 """Puts a store and its shells together, and takes them apart in the right order."""
 
+import functools
 import logging
 import os
 import threading
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
+from tensord._common import kernels
 from tensord._common.addresses import split_address
 from tensord._common.sizes import format_size
 from tensord._transport.link import hosted
@@ -113,6 +115,7 @@ class Server:
             self._store = store = Store(places, self.max_tensors, folder, backings)
             cleanup.callback(store.close)
             _warn_of_odd_places(self.capacities)
+            _tell_of_a_slow_codec()
             snapshots = None
             if folder is not None:
                 snapshots = Snapshotter(store, folder, self.snapshot_every)
@@ -305,6 +308,15 @@ def _warn_of_odd_places(capacities: Mapping[str, int]) -> None:
             "filling it would get a process killed",
             format_size(host),
             format_size(limit),
+        )
+
+
+@functools.cache
+def _tell_of_a_slow_codec() -> None:
+    if not kernels.best:
+        log.warning(
+            "tensord was installed with no C compiler, so deltas take about five times as long; "
+            "install one, and then tensord again"
         )
 
 

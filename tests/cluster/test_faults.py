@@ -70,7 +70,12 @@ def test_a_source_that_dies_in_a_pull_is_replaced_by_another_holder(cluster, hal
     publisher, source = cluster.embed(), cluster.spawn()
     publisher.store.publish("m", given := weights(1, 4, 24 * MIB), replicas=2)
     reader = cluster.embed()
-    halfway.append(lambda: source.signal(how))
+
+    def strike():
+        has_sent_half = source.metric("served_bytes_total") > (48 + 32) * MIB  # With one batch.
+        source.signal(how) if has_sent_half else halfway.append(strike)
+
+    halfway.append(strike)
     assert_set(reader.store.fetch_all("m"), given)
     assert not halfway
     assert 96 * MIB < publisher.metric("served_bytes_total") <= (96 + 72) * MIB

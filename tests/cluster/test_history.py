@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensord
-from clusters import assert_set, holders, weights
+from clusters import assert_set, holders, matrices, publish_from, weights
 from harness import assert_same, until
 
 
@@ -96,3 +96,47 @@ def test_a_version_that_is_open_elsewhere_stays_on_its_holder(cluster, trio, end
     left = {"replaced": 4 << 20, "aged": 8 << 20, "deleted": 0}[end]
     until(lambda: (publisher.allocated(), reader.allocated()) == (left, 0))
     assert not cluster.keys("opened") | cluster.keys("unwatched/opens")
+
+
+def test_an_open_version_stays_on_a_server_that_had_only_read_it(trio):
+    publisher, follower, reader = trio
+    publisher.store.publish("set", weights(0), replicas=1)
+    follower.store.fetch_all("set", copy=True)
+    publisher.server.stop()
+    with reader.store.open("set") as version:
+        follower.store.publish("set", weights(1), replicas=1)
+        assert_set(dict(version.items()), weights(0))
+
+
+def test_an_open_version_outlives_its_time_to_live(trio):
+    trio[0].store.publish("set", weights(0), replicas=1, ttl=2)
+    with trio[1].store.open("set") as version:
+        until(lambda: not trio[0].allocated())
+        assert_set(dict(version.items()), weights(0))
+
+
+def test_the_only_shard_of_an_older_version_cannot_be_dropped(trio):
+    old = publish_from(trio[:2], matrices(0), "set", keep=2)
+    trio[0].store.publish("set", matrices(1), replicas=1)
+    with pytest.raises(tensord.Conflict, match="older versions"):
+        trio[1].store.drop_replica("set")
+    assert_set(trio[2].store.fetch_all("set", revision=old), matrices(0))
+
+
+def test_an_older_tree_is_read_on_any_server(trio):
+    old, _ = (
+        trio[0].store.publish_tree("set", {"n": [np.arange(n)]}, replicas=1, keep=2) for n in (3, 4)
+    )
+    assert trio[1].store.fetch_tree("set", revision=old)["n"][0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_follower_that_retains_a_version_pulls_nothing_for_a_rollback_to_it(trio, hosts):
+    follower, revisions = trio[2], []
+    for seed in range(2):
+        revisions.append(publish_from(trio[:hosts], matrices(seed), "set", keep=2))
+        follower.store.fetch_all("set", copy=True)
+    before = follower.metric("pulled_bytes_total")
+    trio[0].store.rollback("set", revisions[0])
+    assert_set(follower.store.fetch_all("set"), matrices(0))
+    assert follower.metric("pulled_bytes_total") == before

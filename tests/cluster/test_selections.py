@@ -205,3 +205,15 @@ def test_a_replica_that_alone_has_a_retained_version_is_no_cache(cluster):
     with pytest.raises(tensord.OutOfMemory):
         publisher.store.feed("own", random_bytes(8 * MIB))
     assert_set(reader.store.fetch_all("m", revision=first), weights(0, 6))
+
+
+def test_no_replica_goes_for_the_sake_of_a_server_that_has_just_died(cluster):
+    publisher, reader = cluster.spawn(lease=60), cluster.embed("16MiB")
+    publisher.store.publish("m", given := weights(0, 8), replicas=1)
+    reader.store.fetch_all("m", copy=True)
+    publisher.kill()
+    with pytest.raises(tensord.OutOfMemory):
+        reader.store.feed("own", random_bytes(12 * MIB))
+    with pytest.raises(tensord.Conflict):
+        reader.store.drop_replica("m")
+    assert_set(reader.store.fetch_all("m"), given)

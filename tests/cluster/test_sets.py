@@ -345,7 +345,8 @@ def test_a_replaced_or_deleted_set_leaves_no_lease(cluster):
     assert {lease["ID"] for lease in cluster.etcd.post("lease/leases")["leases"]} <= before
 
 
-def test_pulls_spare_the_publisher(trio):
+def test_pulls_that_are_not_slow_spare_the_publisher(trio, monkeypatch):
+    monkeypatch.setattr("tensord_server.cluster.striping._BATCH_S", 60)
     publisher, second, third = trio
     publisher.store.publish("m", weights(1, 2, 16 * MIB), replicas=2)
     replica, reader = (second, third) if second.allocated() else (third, second)

@@ -198,6 +198,7 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
         "since": revision,
         "shards": 0,
         "shards_of": "",
+        "restores": 0,
         "older": [],
         "kept_from": revision,
     }

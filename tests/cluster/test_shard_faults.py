@@ -27,6 +27,7 @@ from clusters import (
     succeeds,
 )
 from harness import MIB, ROOT, python, until
+from tensord_server.cluster.drafts.chair import Chair
 from tensord_server.cluster.etcd import TIMEOUT_S
 
 HEARD_S = LEASE_S + 2 * TIMEOUT_S  # A busy machine needs the slack. The writers' timeout is 600.
@@ -301,3 +302,83 @@ def test_a_start_in_the_wrong_cluster_keeps_the_shards(cluster, tmp_path):
     stray = cluster.embed(data_dir=tmp_path, **wrong)
     assert stray.store.delete_all("shards+") == 3
     assert stray.allocated() == 0
+
+
+def begin_two(chair, guest, **options):
+    """Begins two ranks' drafts and puts their boxes. Finishing the second one commits."""
+    terms = {"tag": "two", "writers": 2, "replicas": 1, **options}
+    drafts = [
+        x.store.draft("m", rank=r, wait=bool(r), **terms) for r, x in enumerate([chair, guest])
+    ]
+    for rank, draft in enumerate(drafts):
+        draft.put_all(boxes_of(matrices(1), rank, 2))
+    return drafts
+
+
+def test_a_guest_never_denies_a_commit_that_was_replaced_before_it_could_ask(scene):
+    guest, other = scene.cluster.embed(), scene.cluster.embed()
+    first, last = begin_two(scene.doomed, guest)
+    first.finish()
+    scene.arm("after commit", "itself", FREEZE)
+    with ThreadPoolExecutor() as threads:
+        finishing = threads.submit(last.finish)
+        other.store.wait("m", timeout=30)
+        other.store.publish("m", {"w": [1]}, replicas=1)
+        try:
+            with pytest.raises(tensord.Unavailable, match="whether it was published is unknown"):
+                finishing.result()
+        finally:
+            scene.recover()
+
+
+def test_a_version_whose_guest_died_after_sealing_is_not_committed(cluster, monkeypatch):
+    chair, guest = cluster.embed(), cluster.spawn()
+    revision, seal = chair.store.publish("m", matrices(0), replicas=1), Chair.seal
+
+    def slowly(*arguments):
+        until(lambda: any(".1/" in key for key in cluster.keys("unwatched/marks")))
+        guest.kill()
+        until(lambda: len(cluster.keys("servers")) == 1)
+        seal(*arguments)
+
+    monkeypatch.setattr(Chair, "seal", slowly)
+    first, last = begin_two(chair, guest)
+    last.wait, first.wait = False, True
+    last.finish()
+    with pytest.raises(tensord.Unavailable, match="nothing was published"):
+        first.finish()
+    assert chair.store.fetch_all("m").revision == revision
+
+
+def test_a_chair_hears_of_a_guest_whose_report_has_failed(trio, monkeypatch):
+    def refuse(*_):
+        raise tensord.Unavailable("not now")
+
+    monkeypatch.setitem(trio[0].server._service._handlers, "ReportDraft", refuse)
+    first, last = begin_two(*trio[:2], timeout=None)
+    first.wait = True
+    for draft in (last, first):
+        with pytest.raises(tensord.Conflict, match="is gone"):
+            draft.finish()
+
+
+def test_a_guest_that_is_cut_off_from_its_chair_and_from_etcd_gives_up(scene):
+    _, last = begin_two(scene.doomed, scene.cluster.embed(lease=2), timeout=None)
+    scene.cluster.etcd.stop()
+    scene.doomed.signal(FREEZE)
+    with ThreadPoolExecutor() as threads:
+        try:
+            assert "out of reach" in str(threads.submit(last.finish).exception(HEARD_S))
+        finally:
+            scene.doomed.kill()
+
+
+def test_a_rollback_to_a_version_that_has_lost_a_shard_takes_a_whole_copy(trio):
+    first, doomed, reader = trio
+    good = publish_from([first, doomed], matrices(0), keep=2)
+    reader.store.fetch_all("m", copy=True)
+    first.store.publish("m", matrices(1), replicas=1)
+    reader.store.fetch_all("m", copy=True)
+    doomed.server.stop()
+    first.store.rollback("m", good)
+    assert_set(first.store.fetch_all("m"), matrices(0))

@@ -298,3 +298,11 @@ def test_a_damaged_shard_spreads_nothing_and_is_repaired(trio):
 def test_etcd_has_no_manifest(cluster, trio):
     publish_from(trio, {f"w{n}": np.zeros(3) for n in range(500)})
     assert len(json.dumps(cluster.etcd.read(f"/{cluster.name}/"))) < 2000
+
+
+def test_a_first_version_on_one_server_needs_no_more_room_than_it_takes(cluster):
+    store, given = cluster.embed("64MiB").store, matrices(0, 1, (5 << 10, 4096))
+    for rank in range(2):
+        with store.draft("m", tag="t", writers=2, rank=rank, replicas=1, wait=False) as draft:
+            draft.put_all(boxes_of(given, rank, 2, axis=1))
+    assert_set(store.fetch_all("m"), given)

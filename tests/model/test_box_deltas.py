@@ -41,7 +41,9 @@ def test_a_cut_delta_patches_its_box(dtype, monkeypatch):
         before, after = (x[tuple(box.slices())].ravel().view("u1") for x in (old, new))
         result = np.empty_like(before)
         for frame, (at, n) in zip(frames, codec.windows(len(before)), strict=True):
-            codec.decode(memoryview(frame), before[at : at + n], result[at : at + n], width)
+            codec.decode(
+                np.frombuffer(frame, "u1"), before[at : at + n], result[at : at + n], width
+            )
         assert result.tobytes() == after.tobytes()
 
 

@@ -60,7 +60,8 @@ def requests(name, prefix, leases):
             ["Hold", "Describe", "Digests", "Pull", "PullDeltas", "SealShard"], version
         ),
         **{
-            method: [{}] for method in ("Verify", "Refer", "JoinDraft", "ReportDraft", "AwaitDraft")
+            method: [{}]
+            for method in ("Verify", "Confirm", "Refer", "JoinDraft", "ReportDraft", "AwaitDraft")
         },
         "Save": [{"name": OWN, "expression": reading(name)}],
         "Write": [{"name": OWN, "operation": "assign", "operands": operand}],

@@ -5,19 +5,20 @@ stands alone. The comment on `Item.delta_digest` in tensor_service.proto specifi
 """
 
 import struct
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from tensord._common import kernels, numpy_codec
 from tensord._common.dtypes import Array, DType
 
 WINDOW_BYTES = 2 << 20
 
 _COUNT = struct.Struct("<I")
 _RAW = 0xFFFFFFFF  # As a count: the frame has the window's new bytes as they are.
-_GAP_PLANES = 3  # A window has under 2 ** 24 elements.
+_UNCHANGED = _COUNT.pack(0)
+
+engine: Any = kernels if kernels.best else numpy_codec
 
 
 class BadDelta(ValueError):
@@ -36,108 +37,76 @@ def windows(nbytes: int) -> list[tuple[int, int]]:
 
 def encode(old: Array, new: Array, width: int) -> bytes:
     """The frame of one window, which is given twice as flat uint8."""
-    before, after = old.view(f"<i{width}"), new.view(f"<i{width}")
-    differs = before != after
-    if not (count := int(np.count_nonzero(differs))):
-        return _COUNT.pack(0)
-    if count * 2 <= len(differs):
-        positions = np.flatnonzero(differs)
-        steps = after.take(positions)
-        steps -= before.take(positions)
-        zigzag = (steps << 1) ^ (steps >> (8 * width - 1))  # Small steps have high bytes of 0.
-        if len(frame := frame_of(positions, zigzag)) < len(new):
-            return frame
-    return b"".join([_COUNT.pack(_RAW), new.data])
+    _check_window(old, new, width)
+    if (frame := engine.encode(old, new, width)) is None:
+        return b"".join([_COUNT.pack(_RAW), new.data])
+    return frame or _UNCHANGED
 
 
 def frame_of(positions: Array, steps: Array) -> bytes:
     """The frame of a window's changes, which are as `changes` returns them."""
-    if not len(positions):
-        return _COUNT.pack(0)
-    gaps = positions.astype("<u4")
-    gaps[1:] -= gaps[:-1] + 1
-    planes = _pack([*_planes(gaps)[:_GAP_PLANES], *_planes(steps)])
-    return b"".join([struct.pack(f"<{1 + len(planes)}I", len(gaps), *map(len, planes)), *planes])
+    return engine.pack(positions, steps) if len(positions) else _UNCHANGED
 
 
-def _planes(numbers: Array) -> Array:
-    return np.ascontiguousarray(numbers.view(np.uint8).reshape(len(numbers), -1).T)
-
-
-def _pack(planes: Iterable[Array]) -> list[bytes]:
-    zstd, packed = pa.Codec("zstd", 1), []
-    for plane in planes:
-        data = zstd.compress(plane, asbytes=True) if np.count_nonzero(plane) else b""
-        packed.append(data if len(data) < len(plane) else plane.tobytes())
-    return packed
-
-
-def frames(delta: Any, nbytes: int, width: int) -> list[memoryview]:
-    """Cuts the delta of a tensor of `nbytes` into one frame for each window."""
-    rest, found = memoryview(delta), []
-    for _, length in windows(nbytes):
-        count, sizes, start = _head(rest, length, width)
-        if (end := start + (length if count == _RAW else sum(sizes))) > len(rest):
-            raise BadDelta("it ends within a frame")
-        found.append(rest[:end])
-        rest = rest[end:]
-    if rest:
-        raise BadDelta(f"it has {len(rest)} bytes after its last frame")
+def chain(deltas: Any, nbytes: int) -> list[list[Array]]:
+    """Cuts one or more deltas of a tensor, end to end, into a frame for each window of each."""
+    rest, lengths, found = np.frombuffer(deltas, np.uint8), windows(nbytes), list[list[Array]]()
+    if not lengths and len(rest):
+        raise BadDelta("an empty tensor has no frames")
+    while len(rest) or not found:
+        found.append(frames := [])
+        for _, length in lengths:
+            if (end := _length_of(rest, length)) > len(rest):
+                raise BadDelta("it ends within a frame")
+            frames.append(rest[:end])
+            rest = rest[end:]
     return found
 
 
-def _head(frame: memoryview, length: int, width: int) -> tuple[int, list[int], int]:
-    """The count, the planes' lengths, and where those begin."""
+def frames(delta: Any, nbytes: int) -> list[Array]:
+    """Cuts the delta of a tensor of `nbytes` into one frame for each window."""
+    first, *more = chain(delta, nbytes)
+    if more:
+        raise BadDelta("it has bytes after its last frame")
+    return first
+
+
+def decode(frame: Array, old: Array, new: Array, width: int) -> None:
+    """Fills `new` from one of `frames` and `old`, which may be the same array."""
+    _check_window(old, new, width)
+    if not new.flags.writeable:
+        raise ValueError("the window is read-only")
+    if (count := _COUNT.unpack_from(frame.data)[0]) in (0, _RAW):
+        np.copyto(new, raw_bytes(frame) if count else old)
+    elif not engine.decode(frame, old, new, width):
+        raise BadDelta("a frame is malformed")
+
+
+def changes(frame: Array, length: int, width: int) -> tuple[Array, Array] | None:
+    """The changed integers' positions and their steps in zigzag form, or None for a raw frame."""
+    if (count := _COUNT.unpack_from(frame.data)[0]) in (0, _RAW):
+        return None if count else (np.empty(0, np.int64), np.empty(0, f"<u{width}"))
+    if (found := engine.unpack(frame, length // width, width)) is None:
+        raise BadDelta("a frame is malformed")
+    return found[0], found[1]
+
+
+def raw_bytes(frame: Array) -> Array:
+    """The window's new bytes, from a frame that has no list of changes."""
+    return frame[_COUNT.size :]
+
+
+def _length_of(frame: Array, window_bytes: int) -> int:
     try:
-        if (count := _COUNT.unpack_from(frame)[0]) in (0, _RAW):
-            return count, [], _COUNT.size
-        sizes = list(struct.unpack_from(f"<{_GAP_PLANES + width}I", frame, _COUNT.size))
+        if (count := _COUNT.unpack_from(frame.data)[0]) in (0, _RAW):
+            return _COUNT.size + (window_bytes if count else 0)
+        return int(numpy_codec.HEAD.size + sum(numpy_codec.HEAD.unpack_from(frame.data)[1:3]))
     except struct.error:
         raise BadDelta("it ends within a frame's head") from None
-    if not max(sizes) <= count <= length // width:
-        raise BadDelta(f"a frame changes {count} of {length // width} elements, in planes {sizes}")
-    return count, sizes, _COUNT.size * (1 + len(sizes))
 
 
-def decode(frame: memoryview, old: Array, new: Array, width: int) -> None:
-    """Fills `new` from one of `frames`. Its scratch is in proportion to the window at most."""
-    if (found := changes(frame, len(new), width)) is None:
-        np.copyto(new, raw_bytes(frame))
-        return
-    np.copyto(new, old)
-    (positions, steps), elements = found, new.view(f"<u{width}")
-    elements[positions] = elements.take(positions) + differences(steps)
-
-
-def raw_bytes(frame: memoryview) -> Array:
-    """The window's new bytes, from a frame that has no list of changes."""
-    return np.frombuffer(frame[_COUNT.size :], np.uint8)
-
-
-def differences(steps: Array) -> Array:
-    """What to add to the changed integers."""
-    found: Array = (steps >> 1) ^ -(steps & 1)
-    return found
-
-
-def changes(frame: memoryview, length: int, width: int) -> tuple[Array, Array] | None:
-    """The changed integers' positions and their steps in zigzag form, or None for a raw frame."""
-    count, sizes, start = _head(frame, length, width)
-    if count == _RAW:
-        return None
-    gaps, zigzag = np.zeros((count, 4), np.uint8), np.zeros((count, width), np.uint8)
-    zstd = pa.Codec("zstd")
-    for plane, size in zip([*gaps.T[:_GAP_PLANES], *zigzag.T], sizes, strict=bool(count)):
-        if size:
-            data: Any = frame[start : (start := start + size)]
-            try:
-                data = data if size == count else zstd.decompress(data, count, asbytes=True)
-            except (OSError, pa.ArrowException) as error:
-                raise BadDelta(f"a plane is damaged: {error}") from None
-            plane[:] = np.frombuffer(data, np.uint8)
-    positions = gaps.view("<u4")[:, 0].astype(np.int64)
-    positions[1:] += 1
-    np.cumsum(positions, out=positions)
-    if count and positions[-1] >= length // width:
-        raise BadDelta(f"a frame changes element {positions[-1]} of {length // width}")
-    return positions, zigzag.view(f"<u{width}")[:, 0]
+def _check_window(old: Array, new: Array, width: int) -> None:
+    """The compiled loops get bare addresses, and rely on this."""
+    is_flat = old.strides == new.strides == (1,) or not len(new)
+    if not is_flat or old.nbytes != len(new) or width not in (1, 2, 4, 8) or len(new) % width:
+        raise ValueError(f"{old.shape} and {new.shape} are no windows of width {width}")

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from tensord._common import kernels
 from tensord._common.dtypes import Array
 from tensord._common.mapping import MADV_POPULATE_WRITE, libc
 from tensord._common.threads import ElasticThreads
@@ -16,6 +17,7 @@ from tensord._common.threads import ElasticThreads
 _MAX_THREADS = 4
 _MAX_CODING_THREADS = 8  # Past so many, they mostly wait for the GIL.
 _THREAD_BYTES = 4 << 20  # A thread must have this much to do to be worth waking.
+_STREAM_BYTES = 16 << 20  # So much would not stay in the cache anyway.
 
 _threads = ElasticThreads("tensord-copy")
 os.register_at_fork(after_in_child=_threads.forget)
@@ -35,8 +37,10 @@ def threads_for_coding(nbytes: int) -> int:
 
 def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
     """Copies each pair's second array to its first, which has the same shape."""
-    count = threads_for(sum(target.nbytes for target, _ in pairs))
-    jobs = []
+    nbytes = sum([target.nbytes for target, _ in pairs])
+    count, jobs = threads_for(nbytes), list[Callable[[], object]]()
+    if kernels.best and nbytes >= _STREAM_BYTES:
+        pairs, jobs = _streamed(pairs)
     for target, source in pairs:
         parts = min(threads_for(target.nbytes), len(target)) if target.ndim and count > 1 else 1
         if parts < 2:
@@ -45,6 +49,32 @@ def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
             halves = zip(np.array_split(target, parts), np.array_split(source, parts), strict=True)
             jobs += (partial(np.copyto, *half) for half in halves)
     run_all(jobs, count)
+
+
+def _streamed(
+    pairs: Sequence[tuple[Array, Array]],
+) -> tuple[list[tuple[Array, Array]], list[Callable[[], object]]]:
+    """Returns the pairs that need NumPy, and jobs of equal size that copy the others' bytes.
+
+    Those pass the cache by, which the C library does only for far larger arrays than most tensors.
+    """
+    others, batches, room = [], list[list[tuple[int, int, int]]](), 0
+    for target, source in pairs:
+        is_packed = target.flags.carray and source.flags.c_contiguous
+        if not is_packed or (target.dtype, target.shape) != (source.dtype, source.shape):
+            others.append((target, source))
+            continue
+        to, start, left = kernels.address_of(target), kernels.address_of(source), target.nbytes
+        if abs(to - start) < left:  # They overlap.
+            others.append((target, source))
+            continue
+        while left:
+            if not room:
+                batches.append([])
+            length = min(left, room := room or _THREAD_BYTES)
+            batches[-1].append((to, start, length))
+            to, start, left, room = to + length, start + length, left - length, room - length
+    return others, [partial(kernels.copy, batch) for batch in batches]
 
 
 @contextmanager

@@ -136,6 +136,7 @@ RPCS = {
         _rpc("DropReplica", Role.write),
         _rpc("Verify", Role.write, retried=True),
         _rpc("Hold", Role.write, retried=True),
+        _rpc("Confirm", Role.write, retried=True),
         _rpc("Refer", Role.write, retried=True),
         _rpc("Describe", Role.write, retried=True),
         _rpc("Digests", Role.write, retried=True),

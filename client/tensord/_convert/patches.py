@@ -1,7 +1,6 @@
 """Makes whole arrays of the deltas in a download, from the values that the caller still has."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,28 +19,37 @@ from tensord.v1.tensor_service_pb2 import Item
 
 def patch_all(delivery: Delivery, earlier: Mapping[str, Any]) -> bool:
     """Applies a download's deltas. Returns False if a result fails its digest."""
-    patched = {at: item for at, item in enumerate(delivery.items) if item.delta_digest}
-    jobs, results = [], {}
+    patches: dict[int, tuple[Item, Array, Array]] = {}
     try:
-        for at, item in patched.items():
-            dtype = dtypes.from_code(item.dtype)
-            nbytes, width = math.prod(item.shape) * dtype.itemsize, deltas.width_of(dtype)
-            if (old := _bytes_of(earlier.get(item.key), item)) is None:
-                return False
-            new = results[at] = np.empty(nbytes, np.uint8)
-            frames = deltas.frames(delivery.arrays[at], nbytes, width)
-            for frame, (start, length) in zip(frames, deltas.windows(nbytes), strict=True):
-                window = slice(start, start + length)
-                jobs.append(partial(deltas.decode, frame, old[window], new[window], width))
-        run_all(jobs, threads_for_coding(sum(map(len, results.values()))))
+        for at, item in enumerate(delivery.items):
+            if item.delta_digest:
+                if (old := _bytes_of(earlier.get(item.key), item)) is None:
+                    return False
+                patches[at] = item, old, np.empty_like(old)
+        threads = threads_for_coding(sum(len(old) for _, old, _ in patches.values()))
+        run_all(
+            [job for at, one in patches.items() for job in _jobs(delivery.arrays[at], *one)],
+            threads,
+        )
+        run_all([partial(_check, item, new) for item, _, new in patches.values()], threads)
     except (deltas.BadDelta, InvalidArgument):
         return False
-    for at, item in patched.items():
-        found = digest(dtypes.from_code(item.dtype), tuple(item.shape), [results[at]])
-        if found != item.delta_digest:
-            return False
-        delivery.arrays[at] = array_on(item, results[at], 0, 0)
+    for at, (item, _, new) in patches.items():
+        delivery.arrays[at] = array_on(item, new, 0, 0)
     return True
+
+
+def _jobs(delta: Any, item: Item, old: Array, new: Array) -> Iterator[Callable[[], None]]:
+    width = deltas.width_of(dtypes.from_code(item.dtype))
+    for frame, (at, length) in zip(
+        deltas.frames(delta, len(new)), deltas.windows(len(new)), strict=True
+    ):
+        yield partial(deltas.decode, frame, old[at : at + length], new[at : at + length], width)
+
+
+def _check(item: Item, new: Array) -> None:
+    if digest(dtypes.from_code(item.dtype), tuple(item.shape), [new]) != item.delta_digest:
+        raise deltas.BadDelta("its result fails its digest")
 
 
 def _bytes_of(value: Any, item: Item) -> Array | None:

@@ -16,7 +16,7 @@ from tensord.v1 import tensor_service_pb2 as tensord_dot_v1_dot_tensor__service_
 from tensord.v1 import version_service_pb2 as tensord_dot_v1_dot_version__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1ftensord/v1/tensor_service.proto\x1a tensord/v1/version_service.proto\"\x10\n\x0e\x43lusterRequest\"n\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\x12$\n\x07traffic\x18\x03 \x01(\x0b\x32\x13.tensord.v1.Traffic\"i\n\x07Traffic\x12\x12\n\nsent_bytes\x18\x01 \x01(\x04\x12\x16\n\x0esent_for_bytes\x18\x02 \x01(\x04\x12\x16\n\x0ereceived_bytes\x18\x03 \x01(\x04\x12\x1a\n\x12received_for_bytes\x18\x04 \x01(\x04\"\xa5\x01\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x12\n\nheld_bytes\x18\t \x03(\x04\"F\n\x0eVersionRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x13\n\x0bknown_since\x18\x03 \x01(\x04\"X\n\x0bHoldRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\x05shard\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_shard\"\x0e\n\x0cHoldResponse\"!\n\x0eVerifyResponse\x12\x0f\n\x07\x64\x61maged\x18\x01 \x01(\x08\"$\n\x12\x44ropReplicaRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\"\x15\n\x13\x44ropReplicaResponse\",\n\x0cReferRequest\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12\x0e\n\x06puller\x18\x02 \x01(\t\"-\n\x08Referral\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\t\"R\n\x0f\x44\x65scribeRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\nattrs_only\x18\x02 \x01(\x08\"\'\n\x10\x44\x65scribeResponse\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\x0c\"\x98\x01\n\x0b\x44\x65scription\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x16\n\x0emanifest_bytes\x18\x02 \x01(\x04\x12\x31\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32\".tensord.v1.Description.AttrsEntry\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x12\n\nis_sharded\x18\x02 \x01(\x08\x12\x1f\n\x05tiles\x18\x03 \x03(\x0b\x32\x10.tensord.v1.Tile\"D\n\x04Tile\x12\x0f\n\x07members\x18\x01 \x03(\r\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x03(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\"y\n\x0bPullRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\r\n\x05tiles\x18\x02 \x03(\r\x12\x0e\n\x06\x62ounds\x18\x03 \x03(\x03\x12\x0c\n\x04\x63opy\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x05 \x01(\r\"\"\n\x0f\x44igestsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\"Q\n\x10JoinDraftRequest\x12-\n\x06writer\x18\x01 \x01(\x0b\x32\x1d.tensord.v1.BeginDraftRequest\x12\x0e\n\x06server\x18\x02 \x01(\t\"\"\n\x11JoinDraftResponse\x12\r\n\x05\x64raft\x18\x01 \x01(\t\"\xdc\x01\n\x0b\x44raftReport\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12$\n\x05parts\x18\x03 \x03(\x0b\x32\x15.tensord.v1.DraftPart\x12\x31\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32\".tensord.v1.DraftReport.AttrsEntry\x12)\n\x07outcome\x18\x05 \x01(\x0b\x32\x18.tensord.v1.DraftOutcome\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"2\n\x11\x41waitDraftRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\"A\n\x0c\x44raftOutcome\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"\x92\x01\n\x10SealShardRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\x0c\x12\x12\n\x05shard\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07servers\x18\x05 \x03(\tB\x08\n\x06_shard2\xf2\x06\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12N\n\x0b\x44ropReplica\x12\x1e.tensord.v1.DropReplicaRequest\x1a\x1f.tensord.v1.DropReplicaResponse\x12@\n\x06Verify\x12\x1a.tensord.v1.VersionRequest\x1a\x1a.tensord.v1.VerifyResponse\x12\x39\n\x04Hold\x12\x17.tensord.v1.HoldRequest\x1a\x18.tensord.v1.HoldResponse\x12\x37\n\x05Refer\x12\x18.tensord.v1.ReferRequest\x1a\x14.tensord.v1.Referral\x12\x45\n\x08\x44\x65scribe\x12\x1b.tensord.v1.DescribeRequest\x1a\x1c.tensord.v1.DescribeResponse\x12?\n\x07\x44igests\x12\x17.tensord.v1.PullRequest\x1a\x1b.tensord.v1.DigestsResponse\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12=\n\nPullDeltas\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12H\n\tJoinDraft\x12\x1c.tensord.v1.JoinDraftRequest\x1a\x1d.tensord.v1.JoinDraftResponse\x12@\n\x0bReportDraft\x12\x17.tensord.v1.DraftReport\x1a\x18.tensord.v1.DraftOutcome\x12\x45\n\nAwaitDraft\x12\x1d.tensord.v1.AwaitDraftRequest\x1a\x18.tensord.v1.DraftOutcome\x12\x43\n\tSealShard\x12\x1c.tensord.v1.SealShardRequest\x1a\x18.tensord.v1.HoldResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1ftensord/v1/tensor_service.proto\x1a tensord/v1/version_service.proto\"\x10\n\x0e\x43lusterRequest\"n\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\x12$\n\x07traffic\x18\x03 \x01(\x0b\x32\x13.tensord.v1.Traffic\"i\n\x07Traffic\x12\x12\n\nsent_bytes\x18\x01 \x01(\x04\x12\x16\n\x0esent_for_bytes\x18\x02 \x01(\x04\x12\x16\n\x0ereceived_bytes\x18\x03 \x01(\x04\x12\x1a\n\x12received_for_bytes\x18\x04 \x01(\x04\"\xa5\x01\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x12\n\nheld_bytes\x18\t \x03(\x04\"F\n\x0eVersionRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x13\n\x0bknown_since\x18\x03 \x01(\x04\"X\n\x0bHoldRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\x05shard\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_shard\"\x0e\n\x0cHoldResponse\"!\n\x0eVerifyResponse\x12\x0f\n\x07\x64\x61maged\x18\x01 \x01(\x08\"$\n\x12\x44ropReplicaRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\"\x15\n\x13\x44ropReplicaResponse\"\x15\n\x06\x43opies\x12\x0b\n\x03ids\x18\x01 \x03(\t\",\n\x0cReferRequest\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12\x0e\n\x06puller\x18\x02 \x01(\t\"-\n\x08Referral\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\t\"R\n\x0f\x44\x65scribeRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\nattrs_only\x18\x02 \x01(\x08\"\'\n\x10\x44\x65scribeResponse\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\x0c\"\x98\x01\n\x0b\x44\x65scription\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x16\n\x0emanifest_bytes\x18\x02 \x01(\x04\x12\x31\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32\".tensord.v1.Description.AttrsEntry\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x12\n\nis_sharded\x18\x02 \x01(\x08\x12\x1f\n\x05tiles\x18\x03 \x03(\x0b\x32\x10.tensord.v1.Tile\"D\n\x04Tile\x12\x0f\n\x07members\x18\x01 \x03(\r\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x03(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\"\x87\x01\n\x0bPullRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\r\n\x05tiles\x18\x02 \x03(\r\x12\x0e\n\x06\x62ounds\x18\x03 \x03(\x03\x12\x0c\n\x04\x63opy\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x05 \x01(\r\x12\x0c\n\x04\x62\x61se\x18\x06 \x01(\t\"\"\n\x0f\x44igestsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\"Q\n\x10JoinDraftRequest\x12-\n\x06writer\x18\x01 \x01(\x0b\x32\x1d.tensord.v1.BeginDraftRequest\x12\x0e\n\x06server\x18\x02 \x01(\t\"\"\n\x11JoinDraftResponse\x12\r\n\x05\x64raft\x18\x01 \x01(\t\"\xdc\x01\n\x0b\x44raftReport\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12$\n\x05parts\x18\x03 \x03(\x0b\x32\x15.tensord.v1.DraftPart\x12\x31\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32\".tensord.v1.DraftReport.AttrsEntry\x12)\n\x07outcome\x18\x05 \x01(\x0b\x32\x18.tensord.v1.DraftOutcome\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"2\n\x11\x41waitDraftRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\"A\n\x0c\x44raftOutcome\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"\x92\x01\n\x10SealShardRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\x0c\x12\x12\n\x05shard\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07servers\x18\x05 \x03(\tB\x08\n\x06_shard2\xa5\x07\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12N\n\x0b\x44ropReplica\x12\x1e.tensord.v1.DropReplicaRequest\x1a\x1f.tensord.v1.DropReplicaResponse\x12@\n\x06Verify\x12\x1a.tensord.v1.VersionRequest\x1a\x1a.tensord.v1.VerifyResponse\x12\x39\n\x04Hold\x12\x17.tensord.v1.HoldRequest\x1a\x18.tensord.v1.HoldResponse\x12\x31\n\x07\x43onfirm\x12\x12.tensord.v1.Copies\x1a\x12.tensord.v1.Copies\x12\x37\n\x05Refer\x12\x18.tensord.v1.ReferRequest\x1a\x14.tensord.v1.Referral\x12\x45\n\x08\x44\x65scribe\x12\x1b.tensord.v1.DescribeRequest\x1a\x1c.tensord.v1.DescribeResponse\x12?\n\x07\x44igests\x12\x17.tensord.v1.PullRequest\x1a\x1b.tensord.v1.DigestsResponse\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12=\n\nPullDeltas\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12H\n\tJoinDraft\x12\x1c.tensord.v1.JoinDraftRequest\x1a\x1d.tensord.v1.JoinDraftResponse\x12@\n\x0bReportDraft\x12\x17.tensord.v1.DraftReport\x1a\x18.tensord.v1.DraftOutcome\x12\x45\n\nAwaitDraft\x12\x1d.tensord.v1.AwaitDraftRequest\x1a\x18.tensord.v1.DraftOutcome\x12\x43\n\tSealShard\x12\x1c.tensord.v1.SealShardRequest\x1a\x18.tensord.v1.HoldResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,40 +47,42 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DROPREPLICAREQUEST']._serialized_end=769
   _globals['_DROPREPLICARESPONSE']._serialized_start=771
   _globals['_DROPREPLICARESPONSE']._serialized_end=792
-  _globals['_REFERREQUEST']._serialized_start=794
-  _globals['_REFERREQUEST']._serialized_end=838
-  _globals['_REFERRAL']._serialized_start=840
-  _globals['_REFERRAL']._serialized_end=885
-  _globals['_DESCRIBEREQUEST']._serialized_start=887
-  _globals['_DESCRIBEREQUEST']._serialized_end=969
-  _globals['_DESCRIBERESPONSE']._serialized_start=971
-  _globals['_DESCRIBERESPONSE']._serialized_end=1010
-  _globals['_DESCRIPTION']._serialized_start=1013
-  _globals['_DESCRIPTION']._serialized_end=1165
-  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_start=1121
-  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_end=1165
-  _globals['_MANIFEST']._serialized_start=1167
-  _globals['_MANIFEST']._serialized_end=1271
-  _globals['_TILE']._serialized_start=1273
-  _globals['_TILE']._serialized_end=1341
-  _globals['_PULLREQUEST']._serialized_start=1343
-  _globals['_PULLREQUEST']._serialized_end=1464
-  _globals['_DIGESTSRESPONSE']._serialized_start=1466
-  _globals['_DIGESTSRESPONSE']._serialized_end=1500
-  _globals['_JOINDRAFTREQUEST']._serialized_start=1502
-  _globals['_JOINDRAFTREQUEST']._serialized_end=1583
-  _globals['_JOINDRAFTRESPONSE']._serialized_start=1585
-  _globals['_JOINDRAFTRESPONSE']._serialized_end=1619
-  _globals['_DRAFTREPORT']._serialized_start=1622
-  _globals['_DRAFTREPORT']._serialized_end=1842
-  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_start=1121
-  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_end=1165
-  _globals['_AWAITDRAFTREQUEST']._serialized_start=1844
-  _globals['_AWAITDRAFTREQUEST']._serialized_end=1894
-  _globals['_DRAFTOUTCOME']._serialized_start=1896
-  _globals['_DRAFTOUTCOME']._serialized_end=1961
-  _globals['_SEALSHARDREQUEST']._serialized_start=1964
-  _globals['_SEALSHARDREQUEST']._serialized_end=2110
-  _globals['_CLUSTERSERVICE']._serialized_start=2113
-  _globals['_CLUSTERSERVICE']._serialized_end=2995
+  _globals['_COPIES']._serialized_start=794
+  _globals['_COPIES']._serialized_end=815
+  _globals['_REFERREQUEST']._serialized_start=817
+  _globals['_REFERREQUEST']._serialized_end=861
+  _globals['_REFERRAL']._serialized_start=863
+  _globals['_REFERRAL']._serialized_end=908
+  _globals['_DESCRIBEREQUEST']._serialized_start=910
+  _globals['_DESCRIBEREQUEST']._serialized_end=992
+  _globals['_DESCRIBERESPONSE']._serialized_start=994
+  _globals['_DESCRIBERESPONSE']._serialized_end=1033
+  _globals['_DESCRIPTION']._serialized_start=1036
+  _globals['_DESCRIPTION']._serialized_end=1188
+  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_start=1144
+  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_end=1188
+  _globals['_MANIFEST']._serialized_start=1190
+  _globals['_MANIFEST']._serialized_end=1294
+  _globals['_TILE']._serialized_start=1296
+  _globals['_TILE']._serialized_end=1364
+  _globals['_PULLREQUEST']._serialized_start=1367
+  _globals['_PULLREQUEST']._serialized_end=1502
+  _globals['_DIGESTSRESPONSE']._serialized_start=1504
+  _globals['_DIGESTSRESPONSE']._serialized_end=1538
+  _globals['_JOINDRAFTREQUEST']._serialized_start=1540
+  _globals['_JOINDRAFTREQUEST']._serialized_end=1621
+  _globals['_JOINDRAFTRESPONSE']._serialized_start=1623
+  _globals['_JOINDRAFTRESPONSE']._serialized_end=1657
+  _globals['_DRAFTREPORT']._serialized_start=1660
+  _globals['_DRAFTREPORT']._serialized_end=1880
+  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_start=1144
+  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_end=1188
+  _globals['_AWAITDRAFTREQUEST']._serialized_start=1882
+  _globals['_AWAITDRAFTREQUEST']._serialized_end=1932
+  _globals['_DRAFTOUTCOME']._serialized_start=1934
+  _globals['_DRAFTOUTCOME']._serialized_end=1999
+  _globals['_SEALSHARDREQUEST']._serialized_start=2002
+  _globals['_SEALSHARDREQUEST']._serialized_end=2148
+  _globals['_CLUSTERSERVICE']._serialized_start=2151
+  _globals['_CLUSTERSERVICE']._serialized_end=3084
 # @@protoc_insertion_point(module_scope)

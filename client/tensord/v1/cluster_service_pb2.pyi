@@ -93,6 +93,12 @@ class DropReplicaResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Copies(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class ReferRequest(_message.Message):
     __slots__ = ("copy", "puller")
     COPY_FIELD_NUMBER: _ClassVar[int]
@@ -163,18 +169,20 @@ class Tile(_message.Message):
     def __init__(self, members: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("version", "tiles", "bounds", "copy", "position")
+    __slots__ = ("version", "tiles", "bounds", "copy", "position", "base")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
     BOUNDS_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     version: VersionRequest
     tiles: _containers.RepeatedScalarFieldContainer[int]
     bounds: _containers.RepeatedScalarFieldContainer[int]
     copy: str
     position: int
-    def __init__(self, version: _Optional[_Union[VersionRequest, _Mapping]] = ..., tiles: _Optional[_Iterable[int]] = ..., bounds: _Optional[_Iterable[int]] = ..., copy: _Optional[str] = ..., position: _Optional[int] = ...) -> None: ...
+    base: str
+    def __init__(self, version: _Optional[_Union[VersionRequest, _Mapping]] = ..., tiles: _Optional[_Iterable[int]] = ..., bounds: _Optional[_Iterable[int]] = ..., copy: _Optional[str] = ..., position: _Optional[int] = ..., base: _Optional[str] = ...) -> None: ...
 
 class DigestsResponse(_message.Message):
     __slots__ = ("digests",)

@@ -40,6 +40,11 @@ class ClusterServiceStub(object):
                 request_serializer=tensord_dot_v1_dot_cluster__service__pb2.HoldRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.FromString,
                 )
+        self.Confirm = channel.unary_unary(
+                '/tensord.v1.ClusterService/Confirm',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.Copies.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.Copies.FromString,
+                )
         self.Refer = channel.unary_unary(
                 '/tensord.v1.ClusterService/Refer',
                 request_serializer=tensord_dot_v1_dot_cluster__service__pb2.ReferRequest.SerializeToString,
@@ -124,6 +129,13 @@ class ClusterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Confirm(self, request, context):
+        """Returns those of some copies that this server has. The caller is about to give up its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Refer(self, request, context):
         """Gives the caller its place among the servers that pull one copy. The publisher is asked.
         """
@@ -153,9 +165,9 @@ class ClusterServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PullDeltas(self, request, context):
-        """Returns deltas from the version's base, which etcd names, for a leading part of the pieces. An
-        item's key is its piece's position. A piece that is passed over has no delta, and with no item
-        none of them has. NOT_FOUND if this server has no deltas of the version.
+        """Returns deltas from `base` for a leading part of the pieces. An item's key is its piece's
+        position, and its bytes are one or more deltas to apply in turn. A piece that is passed over has
+        none, and with no item none of them has. NOT_FOUND if this server has no way from that base.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -214,6 +226,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.Hold,
                     request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.HoldRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.SerializeToString,
+            ),
+            'Confirm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Confirm,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.Copies.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.Copies.SerializeToString,
             ),
             'Refer': grpc.unary_unary_rpc_method_handler(
                     servicer.Refer,
@@ -340,6 +357,23 @@ class ClusterService(object):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Hold',
             tensord_dot_v1_dot_cluster__service__pb2.HoldRequest.SerializeToString,
             tensord_dot_v1_dot_cluster__service__pb2.HoldResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Confirm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Confirm',
+            tensord_dot_v1_dot_cluster__service__pb2.Copies.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.Copies.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

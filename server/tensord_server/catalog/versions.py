@@ -44,7 +44,6 @@ class Version:
     is_sealed: bool = field(default=False, init=False)  # No name may write to its holders at all.
     mapped: set[Holder] = field(default_factory=set, init=False)  # They had live mappings.
     box_digests: dict[str, bytes] = field(default_factory=dict, init=False)  # Known, for peers.
-    deltas_from: Deltas | None = field(default=None, init=False)  # From its base, for peers.
     deltas_to: Deltas | None = field(default=None, init=False)  # To a later one, for clients.
     since: float = field(default_factory=time.monotonic, init=False)
 
@@ -157,7 +156,7 @@ class Versions:
             if not self._by_prefix[version.prefix]:
                 del self._by_prefix[version.prefix]
             leaves, version.members = list(version.members.leaves), Names()
-            version.deltas_from = version.deltas_to = None
+            version.deltas_to = None
             version.digests.clear()
         while leaves:  # One at a time, since Python frees all that a leaf has with it.
             self._ledger.release_read_only(list(filter(None, leaves.pop().holders)))
@@ -173,8 +172,6 @@ class Versions:
 
     def unhold(self, version: Version) -> None:
         """Ends a replica's use. Aliases of its holders may then be written to, after a copy."""
-        if version.deltas_from is not None:
-            version.deltas_from.drop()
         version.is_sealed = False
         self.release(version)
 

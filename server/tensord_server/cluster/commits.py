@@ -54,19 +54,22 @@ class Commits:
             check_revision(prefix, actual, if_revision)
 
     @contextmanager
-    def proposing(self, record: Record) -> Iterator[None]:
-        """Keeps a version's key in `drafts/` for the block, unless a commit takes it away."""
-        self._marks.proposals.add(record.version)
+    def proposing(self, record: Record, nbytes: int | None = None) -> Iterator[None]:
+        """Keeps a version's key in `drafts/` for the block, unless a commit takes it away.
+
+        `nbytes` is the size of the replica that this server has of it, if any.
+        """
+        marks = self._marks
         try:
-            proposal = Put(proposal_key(record.version), to_json(record), self._membership.lease)
-            with self._mirror.reaching():
-                revision = self._etcd.transact((), [proposal])
-            self._mirror.catch_up(revision or 0)
+            marks.propose(record, nbytes)
             yield
-        finally:
-            self._marks.proposals.remove(record.version)
+        except BaseException:
+            marks.proposals.pop(record.version, None)
             with suppress(Unavailable):
-                self._marks.report()
+                marks.report()
+            raise
+        del marks.proposals[record.version]
+        marks.report_soon()
 
     def commit(self, proposal: Record, options: PublishOptions) -> int:
         """Names a proposal the newest version, if it still stands."""
@@ -74,6 +77,9 @@ class Commits:
         def check(view: View) -> list[str]:
             if proposal.version not in view.proposals:
                 raise Unavailable(f"{proposal.publisher} lost its lease, so nothing was published")
+            is_elsewhere = proposal.shards or proposal.replicas > 1
+            if is_elsewhere and self._marks.holders([proposal])[0].state != "ok":
+                raise Unavailable("a server that held it has left, so nothing was published")
             return [proposal_key(proposal.version)]
 
         return self._name_newest(proposal, options, check)
@@ -97,15 +103,26 @@ class Commits:
             keep=newest.keep,
             base="",
             shards_of=old.content,
+            restores=old.revision,
         )
         return self._name_newest(record, options, check)
 
-    def withdraw(self, proposal: Record) -> int:
-        """Ends another server's proposal. Returns its revision if it was committed, or else 0."""
+    def withdraw(self, proposal: Record, seen: View) -> int:
+        """Ends another server's proposal. Returns its revision if it was committed, or else 0.
+
+        `seen` is a view from before any commit. If the set has moved on, it raises Unavailable.
+        """
+        key = proposal_key(proposal.version)
         with self._deciding():
-            self._etcd.transact((), (), [proposal_key(proposal.version)])
-            found = self._mirror.refresh().find(proposal.prefix, proposal.version)
-        return found.revision if found else 0
+            if key in seen.changed and self._etcd.transact(seen.as_it_is(key), (), [key]):
+                return 0
+            view = self._mirror.refresh()
+        if found := view.find(proposal.prefix, proposal.version):
+            return found.revision
+        witness = set_key(proposal.prefix) if proposal.prefix in seen.sets else CLOCK
+        if view.as_it_is(witness) != seen.as_it_is(witness):
+            raise Unavailable("the set has changed since")
+        return 0
 
     def delete(self, prefix: str, if_revision: int | None) -> int | None:
         """Deletes a set on every server. Returns the number of its members, or None with no set."""

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from tensord_server.catalog import Version
+from tensord_server.cluster.delta_log import DeltaLog
 from tensord_server.cluster.manifests import Description, Manifest
-from tensord_server.cluster.orders import Order, Piece, Spot
+from tensord_server.cluster.orders import Order, Piece, Series, Spot
 from tensord_server.cluster.replicas import Replicas
 from tensord_server.cluster.selections import Held, Selections
 from tensord_server.cluster.shards import Shard, Shards
@@ -25,10 +27,11 @@ class Copy:
     """One copy of a version, which its receiver uses for a block."""
 
     version: Version
+    series: Series
+    content: str  # As in its record.
     locate: Callable[[Manifest, Piece], Spot | None]
     discard: Callable[[Collection[Holder]], object]  # It is given the damaged holders.
     description: Description | None = None  # A replica stores none.
-    shard: int | None = None
 
 
 class Copies:
@@ -36,10 +39,12 @@ class Copies:
         self.shards = Shards(store)
         self.replicas = Replicas(store, staged)
         self.selections = Selections(store)
+        self.deltas = DeltaLog()
         self._store = store
 
     def __bool__(self) -> bool:
-        return bool(len(self.selections) or self.replicas.ids() or self.shards.all())
+        """Says whether any may be spare. It takes no lock."""
+        return bool(len(self.selections) or len(self.replicas))
 
     def prefixes(self) -> set[str]:
         """Returns the sets that are here whole, or of which a shard is."""
@@ -60,7 +65,14 @@ class Copies:
     def settle(self, view: View) -> None:
         self.replicas.settle(view)
         self.shards.settle(view)
+        self.trim(view)
+
+    def trim(self, view: View) -> None:
+        """Drops the selections and the deltas that are of no more use."""
         self.selections.settle(view)
+        held = {Series(prefix) for prefix in self.replicas.prefixes()}
+        held.update(Series(shard.record.prefix, shard.number) for shard in self.shards.all())
+        self.deltas.settle(view, held.union(x.order.series for x in self.selections.all()))
 
     @contextmanager
     def of(self, prefix: str, version: str, content: str, *selections: str) -> Iterator[list[Copy]]:
@@ -87,6 +99,8 @@ class Copies:
                 )
                 found += map(self._of_selection, filter(None, held))
             elif order.shard is None:
+                if old := stack.enter_context(self._older(record.prefix, record.restores)):
+                    found.append(self._of_whole(old, ""))
                 for id in self.replicas.ids_at(record.prefix):
                     if whole := stack.enter_context(self.replicas.using_any(record.prefix, id)):
                         found.append(self._of_whole(whole, id))
@@ -96,19 +110,25 @@ class Copies:
             yield found
 
     @contextmanager
-    def base_of(self, order: Order, view: View) -> Iterator[Copy | None]:
-        """Gives the same copy of the version that an order's deltas start from, if it is here."""
-        prefix, base = order.record.prefix, order.record.base
+    def base_of(self, order: Order) -> Iterator[Copy | None]:
+        """Gives the newest copy in an order's series that is here. Deltas start from that."""
+        record = order.record
         if order.shard is not None:
-            last = view.find(prefix, base)
-            with self.shards.using(last.content if last else "") as shards:
-                yield next((self._of_shard(x) for x in shards if x.number == order.shard), None)
+            shards = [
+                x.record
+                for x in self.shards.all()
+                if (x.record.prefix, x.number) == order.series[:2]
+            ]
+            last = max(shards, key=attrgetter("revision"), default=None)
+            with self.shards.using(last.content if last and last.revision else "") as found:
+                yield next((self._of_shard(x) for x in found if x.number == order.shard), None)
         elif order.selection is not None:
-            with self.selections.using(f"{base}+{order.selection.id}") as held:
+            with self.selections.using(next(iter(self.selections.like(order)), "")) as held:
                 yield self._of_selection(held) if held else None
         else:
-            with self.replicas.using_any(prefix, base) as whole:
-                yield self._of_whole(whole, base) if whole else None
+            id = bound.id if (bound := self.replicas.bound_at(record.prefix)) else ""
+            with self.replicas.using_any(record.prefix, id) as whole:
+                yield self._of_whole(whole, id) if whole else None
 
     def verify(self, copy: Copy) -> bool:
         """Reads a copy, and drops it if it fails its digests. Returns whether it was sound."""
@@ -120,24 +140,34 @@ class Copies:
         self.replicas.report_damage(copy.version.prefix, repr(next(iter(damaged))))
         copy.discard(set(damaged.values()))
 
+    @contextmanager
+    def _older(self, prefix: str, revision: int) -> Iterator[Version | None]:
+        catalog = self._store.catalog
+        with catalog.transaction():
+            found = [
+                catalog.versions.acquire(x) for x in catalog.older(prefix) if x.revision == revision
+            ]
+        with catalog.versions.releasing(found[0]) if found else nullcontext() as version:
+            yield version
+
     def _of_shard(self, shard: Shard) -> Copy:
         def locate(manifest: Manifest, piece: Piece) -> Spot | None:
             tile = manifest.tiles[piece.tile]
             is_here = manifest.is_sharded and tile.shard == shard.number
             return Spot(tile.name, piece.box.inside(tile.box)) if is_here else None
 
-        return Copy(
-            shard.version,
-            locate,
+        series, discard = (
+            Series(shard.record.prefix, shard.number),
             lambda _: self.shards.drop(shard),
-            shard.description,
-            shard.number,
         )
+        return Copy(shard.version, series, shard.record.content, locate, discard, shard.description)
 
     def _of_selection(self, held: Held) -> Copy:
         return Copy(
             held.version,
-            lambda _, piece: held.spots.get(piece),
+            held.order.series,
+            held.order.record.content,
+            lambda _, piece: held.locate(piece),
             lambda _: self.selections.drop(held),
             held.description,
         )
@@ -145,6 +175,8 @@ class Copies:
     def _of_whole(self, version: Version, id: str) -> Copy:
         return Copy(
             version,
+            Series(version.prefix),
+            self.replicas.content_of(id),
             lambda manifest, piece: Spot(manifest.tiles[piece.tile].key, piece.box),
             partial(self.replicas.discard_damaged, id, version),
         )

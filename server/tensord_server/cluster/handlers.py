@@ -82,20 +82,26 @@ class Handlers:
         if damaged:
             self._marks.report()
         for copy in damaged:
-            if copy.shard is not None or copy.description is None:  # A selection waits for a read.
-                self._pulls.start(Order(record, copy.shard), "repair")
+            if not copy.series.selection:  # That waits for a read.
+                self._pulls.start(Order(record, copy.series.shard), "repair")
         return pb.VerifyResponse(damaged=bool(damaged))
 
     def hold(self, _: Store, request: pb.HoldRequest, caller: Caller) -> pb.HoldResponse:
         record, shard = self._named(request.version), optional(request, "shard")
         if shard is not None and shard >= record.shards:
             raise NotFound(f"the version has no shard {shard}")
-        self._pulls.finish(
-            Order(record, shard), "repair" if record.revision else "replica", caller.is_there
-        )
+        cause = "repair" if record.revision else "replica"
+        if not self._pulls.finish(Order(record, shard), cause, caller.is_there):
+            raise NotFound("the version has been replaced or abandoned")
         self._copies.replicas.count_on(record.version)
         self._marks.report()
         return pb.HoldResponse()
+
+    def confirm(self, _: Store, request: pb.Copies, __: Caller) -> pb.Copies:
+        held = self._copies.offered().keys() & request.ids
+        for id in held:
+            self._copies.replicas.count_on(id)
+        return pb.Copies(ids=held)
 
     def refer(self, _: Store, request: pb.ReferRequest, __: Caller) -> pb.Referral:
         return self._referrals.refer(request.copy[:128], request.puller[:300])

@@ -87,17 +87,16 @@ class History:
         """Returns None if this server has the version whole, and is to publish it again itself."""
         prefix, view = newest.prefix, self._mirror.view
         is_sharded = any(x.shards and x.revision == revision for x in newest.versions.values())
-        if (
-            not is_sharded
-            and self._catalog.version_at(prefix)
-            and revision in self._catalog.revisions(prefix)
-        ):
+        is_here = self._catalog.version_at(prefix) and revision in self._catalog.revisions(prefix)
+        if is_here and not is_sharded:
             return None
         (holders,) = self._marks.holders([old := at_revision(view, newest, revision)])
-        if is_sharded and holders.state != "lost":
+        if is_sharded and holders.replicas:
             return self._commits.commit_again(
                 old, replace(options_of(newest), if_revision=if_revision)
             )
+        if is_here:  # A shard is lost, and only whole copies are left.
+            return None
         request = RollbackRequest(prefix=prefix, revision=revision, if_revision=if_revision)
         others = sorted(
             holders.whole.keys() - {self._peers.address}, key=lambda x: x != newest.publisher

@@ -6,14 +6,23 @@ Were they watched, a version that n servers follow would cost etcd n * n events.
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from tensord.errors import Unavailable
 from tensord_server.cluster.etcd import MAX_TRANSACTION_ITEMS, UNWATCHED, Etcd, Put, Stored
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
-from tensord_server.cluster.view import Record, View, opened_key, proposal_key, server_key, set_key
+from tensord_server.cluster.view import (
+    Record,
+    View,
+    opened_key,
+    proposal_key,
+    server_key,
+    set_key,
+    to_json,
+)
 
 _MARKS, _OPENS = f"{UNWATCHED}marks/", f"{UNWATCHED}opens/"
 STRAYS = f"{UNWATCHED}strays/"
@@ -76,14 +85,18 @@ class Marks:
         mirror: Mirror,
         membership: Membership,
         held: Callable[[], Mapping[str, int]],
+        report_soon: Callable[[], None],
     ) -> None:
         """`held` gives the size of each copy that this server offers, by its id."""
-        self.proposals: set[str] = set()  # The versions that calls on this server are publishing.
+        # The versions that calls on this server are publishing, each with its mark if it has one.
+        self.proposals: dict[str, dict[str, str]] = {}
         self.notes: dict[str, str] = {}  # Further keys that it is to have, under STRAYS.
         self._etcd = etcd
         self._mirror = mirror
         self._membership = membership
         self._held = held
+        self.report_soon = report_soon
+        self._closed_sets: set[str] = set()
         self._lock = threading.Lock()
         self._written: dict[str, str] = {}
         self._written_under: object = None  # The lease and the mirror's count, if that is known.
@@ -98,7 +111,8 @@ class Marks:
             view, lease = self._mirror.view, self._recall()
             while self._closed:
                 self._opens -= Counter([self._closed.pop()])
-            wanted = {f"{_MARKS}{id}/{address}": str(n) for id, n in self._held().items()}
+            wanted = {k: v for marks in self.proposals.copy().values() for k, v in marks.items()}
+            wanted |= {f"{_MARKS}{id}/{address}": str(n) for id, n in self._held().items()}
             wanted |= dict.fromkeys(self._opens, "") | self.notes
             puts = [
                 Put(k, value, lease) for k, value in wanted.items() if self._written.get(k) != value
@@ -118,6 +132,20 @@ class Marks:
                 with self._mirror.reaching():
                     revision = self._etcd.transact(view.as_it_is(key), (), [key])
                 self._mirror.catch_up(revision or 0)
+
+    def propose(self, record: Record, nbytes: int | None) -> None:
+        """Writes a proposal. Given the size of its copy here, it marks that in the same request."""
+        with self._lock:
+            lease = self._recall()
+            puts = [Put(proposal_key(record.version), to_json(record), lease)]
+            if nbytes is not None:
+                key = f"{_MARKS}{record.version}/{self._membership.address}"
+                puts.append(Put(key, str(nbytes), lease))
+            self.proposals[record.version] = {put.key: put.value for put in puts[1:]}
+            with self._mirror.reaching():
+                revision = self._etcd.transact((), puts)
+            self._written |= self.proposals[record.version]
+        self._mirror.catch_up(revision or 0)
 
     def read(self, keys: Sequence[str], limit: int = 0) -> list[list[Stored]]:
         with self._mirror.reaching():
@@ -164,6 +192,25 @@ class Marks:
     def close(self, record: Record) -> None:
         """Undoes an `open`, with the next report."""
         self._closed.append(opens_of(record.prefix, record.version) + self._membership.address)
+        self._closed_sets.add(record.prefix)
+        self.report_soon()
+
+    def take_closed(self) -> list[str]:
+        """Returns the sets of which a version has been closed since the last call."""
+        return [self._closed_sets.pop() for _ in range(len(self._closed_sets))]
+
+    @contextmanager
+    def keeping(self, record: Record) -> Iterator[None]:
+        """Opens a published version for the block, if it can."""
+        view, is_open = self._mirror.view, False
+        if record.revision and view.find(record.prefix, record.version):
+            with suppress(Unavailable):
+                is_open = self.open(record, view)
+        try:
+            yield
+        finally:
+            if is_open:
+                self.close(record)
 
     def give_up(
         self,

@@ -72,14 +72,14 @@ class Node:
         self._descriptions = descriptions = Descriptions(copies)
         self.mirror = mirror = Mirror(etcd, self._on_change)
         self._membership = membership = Membership(etcd, mirror, peers, lease_s, woken.set)
-        self._marks = marks = Marks(etcd, mirror, membership, copies.offered)
+        self._marks = marks = Marks(etcd, mirror, membership, copies.offered, woken.set)
         self.pulls = pulls = Pulls(store, copies, descriptions, mirror, marks, peers, woken.set)
         self.serving = serving = Serving(store, mirror, copies, descriptions, pulls)
         commits, recruiter = (
             Commits(store.catalog, etcd, mirror, membership, marks),
             Recruiter(mirror, peers),
         )
-        publisher = Publisher(
+        self._publisher = publisher = Publisher(
             store, mirror, membership, marks, copies, descriptions, recruiter, commits
         )
         self._caretaker = caretaker = Caretaker(
@@ -89,7 +89,7 @@ class Node:
             mirror, membership, marks, copies, pulls, commits, caretaker, lease_s, woken
         )
         spares, parts = (
-            Spares(store, mirror, membership, marks, copies),
+            Spares(store, mirror, peers, marks, copies),
             PartReader(copies, descriptions, pulls),
         )
         history = History(store.catalog, mirror, marks, peers, descriptions, pulls, commits)
@@ -104,7 +104,6 @@ class Node:
             commits,
             history,
             spares,
-            self._reconciler.note_close,
         )
         cluster = Cluster(mirror, peers, descriptions, publisher, commits, lease_s)
         self.drafts = drafts = ClusterDrafts(
@@ -138,6 +137,7 @@ class Node:
             for step in (
                 self.mirror,
                 self._membership,
+                self._publisher,
                 self._caretaker,
                 self._reconciler,
                 self.pulls,

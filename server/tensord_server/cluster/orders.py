@@ -73,6 +73,14 @@ class Plan:
         self.members.numbers.append(value)
 
 
+class Series(NamedTuple):
+    """What a copy has in common with the same copy of its set's other versions."""
+
+    prefix: str
+    shard: int | None = None
+    selection: str = ""
+
+
 @dataclass(frozen=True)
 class Order:
     """A copy of a version that is to be pulled. With no shard and no selection, it is all of it."""
@@ -89,9 +97,8 @@ class Order:
         return self.record.version + (f"+{self.selection.id}" if self.selection else "")
 
     @property
-    def series(self) -> tuple[str, int | None, str]:
-        """What it has in common with the same copy of the set's other versions."""
-        return self.record.prefix, self.shard, self.selection.id if self.selection else ""
+    def series(self) -> Series:
+        return Series(self.record.prefix, self.shard, self.selection.id if self.selection else "")
 
     def plan(self, description: Description) -> Plan:
         manifest = description.manifest

@@ -4,10 +4,12 @@ A publish proposes the version in etcd, stores it or its shards where they were 
 other servers pull those. Then one transaction names it the newest.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
+from tensord._common.threads import ElasticThreads
 from tensord.errors import InvalidArgument, NotFound, Unavailable
 from tensord.limits import MAX_REPLICAS
 from tensord_server.catalog import Version
@@ -27,7 +29,7 @@ from tensord_server.cluster.view import Record
 from tensord_server.defaults import SHARDS
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
-from tensord_server.sets.deltas import making
+from tensord_server.sets.deltas import prepare
 from tensord_server.sets.digests import seal
 from tensord_server.store.resolver import PublishOptions
 from tensord_server.store.store import Store
@@ -45,6 +47,17 @@ class Publisher:
     _descriptions: Descriptions
     _recruiter: Recruiter
     _commits: Commits
+
+    def __post_init__(self) -> None:
+        self._encoders = ElasticThreads("tensord-deltas")
+        self._starting = threading.Lock()
+        self._is_stopped = False
+
+    def stop(self) -> None:
+        """Waits for the deltas that are being made, which read the store's memory."""
+        with self._starting:
+            self._is_stopped = True
+        self._encoders.shutdown()
 
     def place_for(self, prefix: str, request: PublishOptions) -> str:
         """Refuses a publish that is bound to fail, and says where its tensors go here."""
@@ -80,11 +93,10 @@ class Publisher:
         record = replace(
             record, tensors=len(version.members), nbytes=replica.nbytes, digest=replica.digest
         )
-        with self._encoding(version, Order(record)) as has_deltas:
-            record = replace(record, base=record.base if has_deltas else "")
-            with self._commits.proposing(record):
-                self._descriptions.add(record, data)
-                self._copies.replicas.stage(replica)
+        with self._commits.proposing(record, replica.nbytes):
+            self._descriptions.add(record, data)
+            self._copies.replicas.stage(replica)
+            with self._encoding(version, Order(record)):
                 self._spread(Order(record), ())
                 return self._commits.commit(record, options)
 
@@ -128,8 +140,9 @@ class Publisher:
         with store.catalog.versions.releasing(version):
             seal(store, version)
             self._reuse_holders(version, order)
+            self._copies.shards.add(Shard(version, order.record, number, description))
             with self._encoding(version, order):
-                self._copies.shards.add(Shard(version, order.record, number, description))
+                self._marks.report()
                 self._spread(order, [*writers[number + 1 :], *writers[:number]])
 
     def _new_record(self, prefix: str, options: PublishOptions) -> Record:
@@ -147,6 +160,7 @@ class Publisher:
             nbytes=0,
             keep=options.keep or (terms.keep if terms else 1),
             base=last.version if last else "",
+            restores=options.restores,
         )
 
     def _reuse_holders(self, version: Version, order: Order) -> None:
@@ -164,18 +178,36 @@ class Publisher:
                 catalog.versions.substitute(swaps, [version])
 
     @contextmanager
-    def _encoding(self, version: Version, order: Order) -> Iterator[bool]:
-        """Makes a copy's deltas during the block, and gives whether there are any."""
-        version.deltas_from = deltas = Deltas(self._store.pool)
-        with ExitStack() as encoder:
-            with self._copies.base_of(order, view := self._mirror.view) as base:
-                if base is not None and len(view.servers) > 1:
-                    encoder.enter_context(making(self._store, deltas, base.version, version))
-            yield bool(deltas)
+    def _encoding(self, version: Version, order: Order) -> Iterator[None]:
+        """Has a copy's deltas made on other threads, for which the publish does not wait.
+
+        Unless its replicas need them, that begins after the block, so as not to slow it.
+        """
+        deltas, make = Deltas(self._store.pool), None
+        with self._copies.base_of(order) as base:
+            if base is not None and len(self._mirror.view.servers) > 1:
+                make = prepare(self._store, deltas, base.version, version)
+                self._copies.deltas.add(order, base.content, deltas)
+        if make and order.record.replicas > 1:
+            self._start(make)
+        try:
+            yield
+        except BaseException:
+            deltas.drop()
+            raise
+        finally:
+            if make and order.record.replicas == 1:
+                self._start(make)
+
+    def _start(self, make: Callable[[], None]) -> None:
+        with self._starting, suppress(RuntimeError):  # With no thread to be had, this one does it.
+            if not self._is_stopped:
+                self._encoders.submit(make)
+                return
+        make()
 
     def _spread(self, order: Order, preferred: Sequence[str]) -> None:
         """Gets a copy its other replicas. The holders of its last version are asked first."""
-        self._marks.report()
         record = order.record
         if record.replicas > 1:
             if last := self._mirror.view.sets.get(record.prefix):

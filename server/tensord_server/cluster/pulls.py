@@ -28,6 +28,7 @@ from tensord_server.store.store import Store
 CAUSES = ("read", "replica", "follow", "repair")
 _CALLER_CHECK_S = 0.25
 _REVISIONS_NAMED = 16
+_MAX_BEHIND = 4096
 _MAX_FOLLOWING = 8  # The selections that are pulled unasked at once.
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Pulls:
         self._busy: set[object] = (
             set()
         )  # A series has one pull at a time, so each builds on the last.
+        self._behind: set[object] = set()  # The series whose last pull lost its version.
         self._threads = ElasticThreads("tensord-pull")
         self._patchers = ElasticThreads("tensord-patch")
         self._stopped = False
@@ -134,7 +136,10 @@ class Pulls:
                 raise Unwanted
             if not self._copies.has(order):
                 self._pull(job)
+                self._behind.discard(order.series)
         except Unwanted:
+            if record.prefix in self._mirror.view.sets and len(self._behind) < _MAX_BEHIND:
+                self._behind.add(order.series)
             raise
         except Exception as error:
             is_ours = not isinstance(error, TensordError)
@@ -168,6 +173,7 @@ class Pulls:
             self._patchers,
             job.order,
             job.cause,
+            job.order.series in self._behind,
             join_tree,
             self._count_mismatch,
             partial(self._count, job, time.monotonic()),

@@ -39,7 +39,6 @@ class Reconciler:
     _woken: threading.Event
 
     def __post_init__(self) -> None:
-        self._closed: set[str] = set()  # The sets of which a reader here has closed a version.
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="tensord-reconciler", daemon=True)
 
@@ -47,10 +46,6 @@ class Reconciler:
         with suppress(Unavailable):
             self._marks.report()
         self._thread.start()
-
-    def note_close(self, prefix: str) -> None:
-        self._closed.add(prefix)
-        self._woken.set()
 
     def stop(self) -> None:
         self._stopped = True
@@ -62,13 +57,13 @@ class Reconciler:
         while not self._stopped:
             self._woken.clear()
             try:
-                self._copies.selections.settle(self._mirror.view)
+                self._copies.trim(self._mirror.view)
                 self._mirror.check()
                 if self._mirror.view.overdue():
                     self._mirror.sync()
                 self._reinstate_what_etcd_has_lost(self._mirror.view)
                 self._pull_what_is_due()
-                closed = [self._closed.pop() for _ in range(len(self._closed))]
+                closed = self._marks.take_closed()
                 self._marks.report()
                 for prefix in closed:
                     self._caretaker.release_opened(prefix)

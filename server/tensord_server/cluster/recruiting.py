@@ -47,7 +47,7 @@ class Recruiter:
                 refusals[address] = error
 
         while (missing := record.replicas - len(having)) > 0:
-            if record.version not in view.proposals and not record.revision:
+            if not view.wants(record.prefix, record.version):
                 raise Unavailable(f"{record.publisher} lost its lease, so nothing was published")
             others = list(view.servers.keys() - having - refusals.keys())
             if len(others) < missing and not is_fresh:

@@ -39,6 +39,7 @@ class Replica:
     is_own: bool = False  # It was published here, and so replaces this server's local names.
     successor: Record | None = None  # The last that etcd has named in its place.
     is_orphan: bool = False  # etcd knows nothing of it.
+    content: str = ""  # As in its record, if that is known.
     is_leaving: bool = False  # It will be dropped once the calls on it have ended.
     id: str = field(init=False)
     prefix: str = field(init=False)
@@ -99,6 +100,28 @@ class Replicas:
                     seal(store, version)
                     self._add(Replica(version, is_own))
 
+    def __len__(self) -> int:
+        return len(self._versions) + len(self._opened)
+
+    def prefixes(self) -> set[str]:
+        with self._lock:
+            return {one.prefix for one in self._versions.values()}
+
+    def content_of(self, id: str) -> str:
+        return (replica.content if (replica := self._versions.get(id)) else "") or id
+
+    def opened_caches(self) -> dict[str, Version]:
+        """Returns by id the old versions that others have open, and that no set counts on here."""
+        with self._lock:
+            return {id: version for id, version in self._opened.items() if id in self._cached}
+
+    def close(self, id: str) -> bool:
+        """Lets go of one of those, and says whether it had it."""
+        with self._lock:
+            if (version := self._opened.pop(id, None)) is not None:
+                self._catalog.versions.release(version)
+            return version is not None
+
     def ids(self) -> set[str]:
         with self._lock:
             return set(self._versions)
@@ -152,9 +175,7 @@ class Replicas:
     def discard_damaged(self, id: str, version: Version, damaged: Collection[Holder]) -> None:
         if (replica := self._versions.get(id)) is not None:
             self.discard(replica, damaged)
-        with self._lock:
-            if self._opened.get(id) is version:
-                self._catalog.versions.release(self._opened.pop(id))
+        self.close(id)
         with self._catalog.transaction() as transaction:
             transaction.forget(version)
 
@@ -273,11 +294,11 @@ class Replicas:
         return [one for one in newest.versions.values() if one.revision in here] if newest else []
 
     def _keep_opened(self) -> None:
-        """Uses the versions that readers elsewhere have open, unless this copy is only a cache."""
+        """Uses the versions that readers elsewhere have open."""
         opened = {x.version: x for some in self._view.opened.values() for x in some if not x.shards}
         for id in self._opened.keys() - opened.keys():
             self._catalog.versions.release(self._opened.pop(id))
-        for id in opened.keys() - self._opened.keys() - self._cached:
+        for id in opened.keys() - self._opened.keys():
             with self._catalog.transaction():
                 if (version := self._find(opened[id].prefix, id)) is not None:
                     self._opened[id] = self._catalog.versions.acquire(version)

@@ -55,7 +55,6 @@ class ClusterResolver(Resolver):
     _commits: Commits
     _history: History
     _spares: Spares
-    _on_close: Callable[[str], None]  # Given the prefix of a version that has been closed.
 
     def __post_init__(self) -> None:
         self._catalog, self._replicas = self._store.catalog, self._copies.replicas
@@ -89,11 +88,14 @@ class ClusterResolver(Resolver):
                 scope.enter(self._reading([prefix], scope.is_wanted))
         return pulled
 
-    def open_absent(self, prefix: str, revision: int | None) -> Absent | None:
+    def open_absent(self, prefix: str, revision: int | None, *, whole: bool) -> Absent | None:
         while record := self._absent(prefix, revision):
             view = self._mirror.view
+            may_expire = record.expires and not record.shards  # Its holders would not keep it.
+            if (whole or may_expire) and view.is_newest(record.prefix, record.version):
+                return None
             if view.find(record.prefix, record.version) and self._marks.open(record, view):
-                close = partial(self._close, record)
+                close = partial(self._marks.close, record)
                 with suppress(Unwanted), ExitStack() as undo:
                     undo.callback(close)
                     version = OpenVersion(self._parts, record, prefix, close)
@@ -174,10 +176,6 @@ class ClusterResolver(Resolver):
                 count = self._commits.delete(prefix, if_revision)
                 return self._replicas.delete_orphan(prefix, if_revision) if count is None else count
         return None
-
-    def _close(self, record: Record) -> None:
-        self._marks.close(record)
-        self._on_close(record.prefix)
 
     def _newest(self, prefix: str) -> Record | None:
         """Returns the record of the set with this very prefix, unless it cannot be read here."""

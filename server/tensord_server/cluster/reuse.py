@@ -9,6 +9,7 @@ from tensord_server.memory.holders import Holder
 from tensord_server.sets.digests import Damaged, damage_in
 from tensord_server.store.store import Store
 
+Kept = Mapping[str, tuple[Holder, bytes]]  # By key, a holder and its digest.
 # Given a copy, returns for keys of the new one a key of that copy and the digest that it must have.
 Matcher = Callable[[Copy], Mapping[str, tuple[str, bytes]]]
 
@@ -20,7 +21,7 @@ def unchanged(
     candidates: AbstractContextManager[list[Copy]],
     place: str,
     match: Matcher,
-) -> Iterator[dict[str, tuple[Holder, bytes]]]:
+) -> Iterator[Kept]:
     """Gives, by key, the holders that are seen to have the right bytes, with their digests.
 
     They last for the block, and the copies that they come from need not. A holder serves one key

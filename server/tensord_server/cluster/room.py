@@ -25,6 +25,7 @@ def shed(
     reused: Collection[Holder],
     nbytes: int,
     may_drop_shown: Callable[[], bool],
+    before_shown_goes: Callable[[], None],
 ) -> bool:
     """Drops as few versions as make room for the bytes, or none if all of them would not.
 
@@ -44,6 +45,7 @@ def shed(
                     with catalog.transaction() as transaction:
                         transaction.forget(version)
                 if count > len(older):
+                    before_shown_goes()
                     replicas.drop_replaced(prefix)
                 return catalog.older(prefix) != older or not catalog.version_at(prefix)
         if not own or time.monotonic() >= deadline:  # Until then, readers may let go.

@@ -15,6 +15,7 @@ from tensord_server.cluster.manifests import Description
 from tensord_server.cluster.orders import Order, Piece, Spot
 from tensord_server.cluster.view import View
 from tensord_server.store.store import Store
+from tensord_server.tensors.boxes import Box
 
 IDLE_S = 600.0  # One that nobody has read or pinned for so long is dropped.
 _GRACE_S = 2.0  # For the reader that has asked for it to take it.
@@ -31,6 +32,16 @@ class Held:
     is_followed: bool = False
     is_awaited: bool = False  # A reader has yet to take it.
     used_at: float = field(default_factory=time.monotonic)
+
+    def locate(self, piece: Piece) -> Spot | None:
+        """Finds one of its own pieces, or a part of one."""
+        if found := self.spots.get(piece):
+            return found
+        for own, (key, box) in self.spots.items():
+            if own.tile == piece.tile and own.box.intersection(piece.box) == piece.box:
+                start = map(int.__add__, box.start, piece.box.inside(own.box).start)
+                return Spot(key, Box(tuple(start), piece.box.shape))
+        return None
 
     @property
     def is_pinned(self) -> bool:

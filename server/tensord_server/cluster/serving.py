@@ -1,6 +1,5 @@
 """Sends pieces of this server's copies to the servers that pull them."""
 
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from tensord.errors import NotFound, Unavailable
 from tensord.v1.cluster_service_pb2 import PullRequest, VersionRequest
 from tensord_server.cluster.copies import Copies, Copy
+from tensord_server.cluster.delta_log import along
 from tensord_server.cluster.descriptions import Descriptions
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.orders import Spot, pieces_in
@@ -16,7 +16,6 @@ from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.view import Record
 from tensord_server.rpc.calls import Caller
 from tensord_server.sets.claims import claimed
-from tensord_server.sets.deltas import delta_of_box
 from tensord_server.sets.digests import Damaged, digests_of_boxes, view_of
 from tensord_server.store.readings import Reading, Readings
 from tensord_server.store.store import Store
@@ -91,19 +90,23 @@ class Serving:
     def deltas(self, request: PullRequest, caller: Caller) -> Readings:
         readings, sent, sent_for = Readings(self._store, caller.owner), 0, 0
         with self._locating(request, caller) as located:
-            if not any(copy.version.deltas_from for copy, _ in located):
-                raise NotFound("this server has no deltas of that version")
+            log = self._copies.deltas
+            ways = {x: log.way(x.series, request.base, x.content) for x in _by_copy(located)}
+            if not any(ways.values()):
+                raise NotFound("this server has no deltas from that version")
+            members = {
+                x: x.version.tensors({located[at][1].key for at in some})
+                for x, some in _by_copy(located).items()
+            }
             for position, (copy, (key, box)) in enumerate(located):
-                if (deltas := copy.version.deltas_from) is None:
-                    continue
-                if sent >= _BATCH_BYTES or (sent_for >= _BATCH_BYTES and deltas.is_pending(key)):
+                way, member = ways[copy], members[copy][key]
+                is_pending = way and way[-1].is_pending(key)
+                if sent >= _BATCH_BYTES or (sent_for >= _BATCH_BYTES and is_pending):
                     break
-                member = copy.version.tensors([key])[key]
-                if frames := delta_of_box(deltas, key, member, box):
+                if frames := along(way, key, member, box):
                     readings.items.append(reading := Reading(view_of(member, box), str(position)))
                     reading.send_as(frames, b"")
-                    sent += reading.nbytes
-                    sent_for += math.prod(box.shape) * member.dtype.itemsize
+                    sent, sent_for = sent + reading.nbytes, sent_for + reading.tensor.nbytes
         return self._counted(readings)
 
     @contextmanager

@@ -3,12 +3,13 @@
 import random
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Protocol, TypeVar
 
 from tensord._common.parallel import run_all
+from tensord._transport.cancel import Cancellation
 from tensord._transport.link import Link
 from tensord.errors import NotFound, TensordError, Unavailable
 from tensord.v1.cluster_service_pb2 import PullRequest, Referral, ReferRequest, VersionRequest
@@ -30,7 +31,7 @@ W = TypeVar("W", bound=InShard)
 
 _LISTED = 16  # The holders that are read at first.
 _REFERRAL_S = 1.0
-_MAX_AT_ONCE = 16
+_MAX_AT_ONCE, _MAX_FOR_A_SHARD = 16, 4
 
 
 class Unwanted(Exception):
@@ -68,11 +69,43 @@ class Sources:
             self._referral = link.call("Refer", request, timeout_s=_REFERRAL_S)
         return self._referral.position
 
-    def request(self, pieces: Sequence[Piece]) -> PullRequest:
+    def request(self, pieces: Sequence[Piece], base: str = "") -> PullRequest:
         position = self._referral.position
         return add_pieces(
-            PullRequest(version=self.version, copy=self._order.id, position=position), pieces
+            PullRequest(version=self.version, copy=self._order.id, position=position, base=base),
+            pieces,
         )
+
+    def tiers(self, shards: Collection[int]) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
+        """Returns the sources to pull from at once, and those to spare, each with its shards."""
+        record, own, parents = self._order.record, self._peers.address, self._referral.parents
+        holders = self._read(0 if record.shards else _LISTED)
+        regular = {parent: set(shards) for parent in parents[:1] if parent not in self.failures}
+        reserve: dict[str, set[int]] = {}
+        has_parent = bool(regular)
+        for shard in shards:
+            having = holders.shards[shard] if record.shards else holders.whole
+            listed = [
+                x for x in self._ordered(holders, shard) if x in having and x not in self.failures
+            ]
+            listed = [own] if own in listed else [x for x in listed if x not in parents[:1]]
+            spared = (
+                listed[-1:]
+                if not record.shards and listed[1:] and listed[-1] == record.publisher
+                else []
+            )
+            for source in {*listed[: 1 if has_parent else _MAX_FOR_A_SHARD], *spared}:
+                tier = reserve if has_parent or source in spared else regular
+                tier.setdefault(source, set()).add(shard)
+        self._mirror.knowing([*regular, *reserve])
+        return regular, reserve
+
+    def calling(self, address: str, call: Cancellation) -> AbstractContextManager[Link]:
+        return self._peers.calling(address, call)
+
+    def keeping(self) -> AbstractContextManager[None]:
+        """Has the holders keep the version for the block, even if it is replaced."""
+        return self._marks.keeping(self._order.record)
 
     def ask(self, call: Callable[[Link], T]) -> T:
         """Makes a call that any copy of the version can answer."""

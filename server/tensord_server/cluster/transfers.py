@@ -9,18 +9,21 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from tensord._common.dtypes import Array
+from tensord._transport.cancel import Cancellation
 from tensord._transport.link import Link
 from tensord.errors import TensordError, Unavailable
 from tensord.v1.tensor_service_pb2 import Item
 from tensord_server.cluster.manifests import Manifest
 from tensord_server.cluster.orders import Piece, Plan
 from tensord_server.cluster.sources import Sources
+from tensord_server.cluster.striping import Slice, Striping
 from tensord_server.memory.transfer import Section, copy_section
 from tensord_server.sets.digests import box_name, digests_in_turn, view_of
 from tensord_server.tensors.boxes import Box
@@ -28,6 +31,7 @@ from tensord_server.tensors.deltas import MAX_SIZE, MIN_BYTES, Deltas, can_patch
 from tensord_server.tensors.tensor import Tensor
 
 DIGEST_BYTES = 16
+_LARGE_BYTES = 4 << 20
 _DELTA_PIECES = 4096  # In one request.
 _MIN_PIECE_BYTES = 1024  # A smaller one is hardly larger than its delta.
 
@@ -55,6 +59,14 @@ class Wanted:
     digest: bytes = b""
     is_here: bool = False
     target: Tensor = field(init=False)
+
+
+class Base(NamedTuple):
+    """What is here of an earlier version."""
+
+    content: str
+    members: Mapping[str, Tensor]  # Each has the dtype and the shape of the new one.
+    box_digests: Mapping[str, bytes]
 
 
 class Transfer:
@@ -102,20 +114,21 @@ class Transfer:
 
     def aim(self, tensors: Mapping[str, Tensor]) -> None:
         """Sets the members to fill. They lie on new holders, which the caller has alone."""
+        self._lacking = []
         for key, tensor in tensors.items():
             for one in self.wanted[key]:
                 one.target = view_of(tensor, one.box)
                 self._lacking.append(one)
 
-    def patch(
-        self, bases: Mapping[str, Tensor], digests: Mapping[str, bytes], threads: Executor
-    ) -> None:
-        """Gets what it can from the base's claimed members, given the digests of their boxes."""
+    def patch(self, base: Base, threads: Executor) -> None:
+        """Gets what it can from the base, whose members the caller has claimed."""
+        bases, digests = base.members, base.box_digests
         olds = {x: view_of(bases[x.key], x.box) for x in self._lacking if x.key in bases}
         same = [x for x in olds if x.name != x.key and digests.get(x.name) == x.digest]
         for one in same:
             copy_section(_section(one.target), _section(olds[one]))
         self._accept(same)
+        self._deltas.unchanged.update(one.name for one in same if one.is_here)
         left = dict.fromkeys(
             x
             for x in olds
@@ -129,7 +142,7 @@ class Transfer:
             patching: Future[None] | None = None
             try:
                 while asked := [one for one in some if one in left][:_DELTA_PIECES]:
-                    batch = self._download_deltas(link, asked)
+                    batch = self._download_deltas(link, asked, base.content)
                     last = max((at for at, x in enumerate(asked) if x in batch), default=len(asked))
                     for one in asked[: last + 1]:
                         del left[one]
@@ -145,11 +158,38 @@ class Transfer:
         except _NoRoom:
             log.debug("pulling %r with no deltas, for lack of room", self._prefix)
 
-    def finish(self) -> None:
-        """Gets the rest whole."""
-        self._sources.gather([one for one in self._lacking if not one.is_here], self._pull_whole)
+    def finish(self, threads: Executor) -> None:
+        """Gets the rest whole. Much of that may take long, so its holders are to keep it."""
+        lacking = [one for one in self._lacking if not one.is_here]
+        is_large = sum(one.target.nbytes for one in lacking) >= _LARGE_BYTES
+        with self._sources.keeping() if is_large else nullcontext():
+            if is_large:
+                regular, reserve = self._sources.tiers({one.shard for one in lacking})
+                if reserve or sum(map(len, regular.values())) > len({one.shard for one in lacking}):
+                    Striping(lacking, self._download_slices, self._note_filled).run(
+                        regular, reserve, threads
+                    )
+            self._sources.gather([one for one in lacking if not one.is_here], self._pull_whole)
 
-    def _download_deltas(self, link: Link, asked: Sequence[Wanted]) -> dict[Wanted, Array]:
+    def _download_slices(self, source: str, slices: Sequence[Slice], call: Cancellation) -> None:
+        def land(items: Sequence[Item]) -> Iterator[Array]:
+            _check_lengths(items, [one.target for one in slices])
+            return (array for one in slices for array in _inlets(one.target))
+
+        with self._sources.calling(source, call) as link:
+            link.download_into("Pull", self._sources.request([one.piece for one in slices]), land)
+        self._count(sum(one.target.nbytes for one in slices))
+
+    def _note_filled(self, one: Wanted, senders: set[str]) -> None:
+        if self._accept([one]):
+            self.mismatch(" or ".join(sorted(senders)), repr(one.key))
+            for sender in senders:
+                with suppress(TensordError), self._sources.calling(sender, Cancellation()) as link:
+                    link.call("Verify", self._sources.version)
+
+    def _download_deltas(
+        self, link: Link, asked: Sequence[Wanted], base: str
+    ) -> dict[Wanted, Array]:
         batch: dict[Wanted, Array] = {}
         by_key = {str(position): one for position, one in enumerate(asked)}
 
@@ -169,7 +209,9 @@ class Transfer:
             return list(batch.values())
 
         try:
-            link.download_into("PullDeltas", self._sources.request([x.piece for x in asked]), land)
+            link.download_into(
+                "PullDeltas", self._sources.request([x.piece for x in asked], base), land
+            )
         except BaseException:
             self._forget(batch)
             raise
@@ -219,8 +261,7 @@ class Transfer:
         def land(items: Sequence[Item]) -> Iterator[Array]:
             if arrived:
                 raise _StartsOver
-            if [item.streamed_bytes for item in items] != [one.target.nbytes for one in asked]:
-                raise Unavailable("it sent other tensors than its manifest has")
+            _check_lengths(items, [one.target for one in asked])
             return fill()
 
         link.download_into("Pull", self._sources.request([one.piece for one in asked]), land)
@@ -239,6 +280,11 @@ class Transfer:
         log.warning("%s sent a damaged %r: %s fails its digest", source, self._prefix, what)
         self._on_mismatch()
         return Unavailable(f"it sent damaged bytes: {what:.200} fails its digest")
+
+
+def _check_lengths(items: Sequence[Item], targets: Sequence[Tensor]) -> None:
+    if [item.streamed_bytes for item in items] != [target.nbytes for target in targets]:
+        raise Unavailable("it sent other tensors than its manifest has")
 
 
 def _section(tensor: Tensor) -> Section:

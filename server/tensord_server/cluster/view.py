@@ -71,6 +71,7 @@ class Record:
     since: int = 0  # The set's first revision. What is older has been deleted.
     shards: int = 0  # With 0, each replica is all of it.
     shards_of: str = ""  # After a rollback, the version for which the shards were made.
+    restores: int = 0  # After a rollback, the revision that it has gone back to.
     older: tuple[Older, ...] = ()  # Newest first.
     kept_from: int = 0  # The set retains no version below this revision.
 
@@ -83,7 +84,7 @@ class Record:
     def versions(self) -> dict[str, "Record"]:
         """Itself and the older ones by id, newest first, none with a history of its own."""
         itself = replace(self, older=())
-        plain = replace(itself, base="", lease=0, expires=0.0)
+        plain = replace(itself, base="", lease=0, expires=0.0, restores=0)
         older = {one.version: replace(plain, **one._asdict()) for one in self.older}
         return {self.version: itself} | older
 

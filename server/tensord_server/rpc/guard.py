@@ -118,7 +118,7 @@ ROWS: dict[str, _Row] = {
     ),
     "MutableData": lambda check, r: check.never("shared memory exposes a whole place"),
     **_rows(
-        "Verify Hold Refer Describe Digests Pull PullDeltas "
+        "Verify Hold Confirm Refer Describe Digests Pull PullDeltas "
         "JoinDraft ReportDraft AwaitDraft SealShard",
         lambda check, r: check.never("it is for a cluster's own servers"),
     ),

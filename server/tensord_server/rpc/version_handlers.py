@@ -86,7 +86,7 @@ def open_version(
 ) -> pb.OpenVersionResponse:
     with _granting(store, request.lease, caller) as (lease, reply):
         prefix, revision = check_prefix(request.prefix), optional(request, "revision")
-        if not request.whole and (absent := store.resolver.open_absent(prefix, revision)):
+        if absent := store.resolver.open_absent(prefix, revision, whole=request.whole):
             store.leases.attach(lease, absent, lambda _: absent.close())
             return _opened(reply, absent.description)
         versions = store.catalog.versions

@@ -2,9 +2,8 @@
 
 import logging
 import math
-import threading
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
@@ -24,30 +23,31 @@ _SLICE_KEYS = 512  # Claimed at once for a reader.
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def making(
+def prepare(
     store: Store,
     deltas: Deltas,
     base: Version,
     target: Version,
     keys: Collection[str] | None = None,
-) -> Iterator[None]:
-    """Makes the deltas that are worth it during the block, and waits for them at its end.
+) -> Callable[[], None]:
+    """Returns what makes the deltas that are worth it, which must be called, on any thread.
 
-    The caller uses both versions until the block begins. Each delta can be taken once it is made.
+    The caller uses both versions, and need not once this returns. Each delta can be taken as soon
+    as it is made.
     """
     with ExitStack() as claims:
         olds, news = claims.enter_context(claimed(store, base, target, keys=keys))
         firsts = {new.holder: (key, new) for key, new in reversed(news.items())}
-        make = deltas.plan(
-            {
-                key: pair_of(old, new.holder.block)
-                for key, new in reversed(firsts.values())
-                if (old := olds.get(key)) and old.holder is not new.holder and can_be_base(old, new)
-                if new.is_row_major and not (new.geometry.offset or new.holder.mappings)
-            }
-        )
-        held = claims.pop_all()
+        pairs = {}
+        for key, new in reversed(firsts.values()):
+            if (old := olds.get(key)) is None:
+                continue
+            if old.holder is new.holder:
+                deltas.unchanged.add(key)
+            elif can_be_base(old, new) and new.is_row_major:  # noqa: SIM102
+                if not (new.geometry.offset or new.holder.mappings):
+                    pairs[key] = pair_of(old, new.holder.block)
+        make, held = deltas.plan(pairs), claims.pop_all()
 
     def run() -> None:
         with held:
@@ -56,16 +56,7 @@ def making(
             except Exception:
                 log.exception("making deltas failed, so whole tensors are sent")
 
-    thread = threading.Thread(target=run, name="tensord-deltas")
-    try:
-        thread.start()
-    except RuntimeError:
-        run()
-    try:
-        yield
-    finally:
-        if thread.ident:
-            thread.join()
+    return run
 
 
 def send_deltas(
@@ -87,8 +78,8 @@ def send_deltas(
         with deltas.making:
             keys = [key for key in wanted if key not in deltas.digests]
             for start in range(0, len(keys), _SLICE_KEYS):
-                with making(store, deltas, base, target, some := keys[start:][:_SLICE_KEYS]):
-                    deltas.digests.update(dict.fromkeys(some, b""))
+                prepare(store, deltas, base, target, some := keys[start:][:_SLICE_KEYS])()
+                deltas.digests.update(dict.fromkeys(some, b""))
         for key, member in target.tensors(wanted).items():
             _send_as_delta(deltas, wanted[key], member)
 

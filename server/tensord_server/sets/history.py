@@ -39,7 +39,7 @@ def rollback(
             for holder in _named_elsewhere(store, old):
                 copies.detach(store, old, holder)
             if (options := store.resolver.options_of(old.prefix)) is not None:
-                options = replace(options, if_revision=if_revision)
+                options = replace(options, if_revision=if_revision, restores=revision)
             while (new := _publish_again(store, old, options, if_revision)) is None:
                 continue
         copies.detach_history(store, old.prefix)

@@ -35,6 +35,7 @@ class PublishOptions:
     if_revision: int | None
     replicas: int | None
     keep: int | None = None
+    restores: int = 0  # The revision that a rollback goes back to.
 
 
 class Spare(NamedTuple):
@@ -86,7 +87,7 @@ class Resolver:
         """Does as `holding`, for the scope. Of a set that is not here, it pulls those parts."""
         return _NONE_PULLED
 
-    def open_absent(self, prefix: str, revision: int | None) -> Absent | None:
+    def open_absent(self, prefix: str, revision: int | None, *, whole: bool) -> Absent | None:
         """Has the holders of a version keep it, or returns None if it is to be read whole here."""
         return None
 

@@ -1,18 +1,29 @@
 """Deltas of a box of a tensor. They need neither version's bytes beyond the box."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensord._common import deltas as codec
 from tensord._common.dtypes import Array, DType, Shape
+from tensord._common.numpy_codec import differences
 from tensord_server.tensors.boxes import Box
 from tensord_server.tensors.tensor import Tensor
 
 
-def cut(delta: Any, dtype: DType, shape: Shape, box: Box) -> list[bytes] | None:
-    """Makes the frames of a box's delta from its tensor's. None if a raw frame is in the way."""
+def cut(deltas: Any, dtype: DType, shape: Shape, box: Box) -> list[bytes] | None:
+    """Makes the frames of a box's deltas from its tensor's. None if a raw frame is in the way."""
+    found: list[bytes] = []
+    for frames in codec.chain(deltas, math.prod(shape) * dtype.itemsize):
+        if (made := _cut_one(frames, dtype, shape, box)) is None:
+            return None
+        found += made
+    return found
+
+
+def _cut_one(frames: Sequence[Array], dtype: DType, shape: Shape, box: Box) -> list[bytes] | None:
     width = codec.width_of(dtype)
     if (parts := dtype.itemsize // width) > 1:  # The codec sees a complex number as two integers.
         shape, box = (*shape, parts), Box((*box.start, 0), (*box.shape, parts))
@@ -28,8 +39,7 @@ def cut(delta: Any, dtype: DType, shape: Shape, box: Box) -> list[bytes] | None:
         made.append(codec.frame_of(positions[:end] - len(made) * per_window, steps[:end]))
         positions, steps = positions[end:], steps[end:]
 
-    nbytes = math.prod(shape) * width
-    frames, windows = codec.frames(delta, nbytes, width), codec.windows(nbytes)
+    windows = codec.windows(math.prod(shape) * width)
     for number in range(first // per_window, last // per_window + 1):
         if (found := codec.changes(frames[number], windows[number][1], width)) is None:
             return None
@@ -51,7 +61,7 @@ def _within(positions: Array, shape: Shape, box: Box) -> tuple[Array, Array]:
     return kept, inner[kept]
 
 
-def patch_strided(old: Tensor, new: Tensor, delta: Any) -> None:
+def patch_strided(old: Tensor, new: Tensor, deltas: Any) -> None:
     """Fills a box that is not row-major from its old values. Both are claimed, and on the host."""
     width = codec.width_of(new.dtype)
     source, target = (
@@ -59,11 +69,11 @@ def patch_strided(old: Tensor, new: Tensor, delta: Any) -> None:
         for x in (old, new)
     )
     np.copyto(target, source)
-    frames = codec.frames(delta, new.nbytes, width)
-    for frame, (start, length) in zip(frames, codec.windows(new.nbytes), strict=True):
-        if (found := codec.changes(frame, length, width)) is None:
-            values = codec.raw_bytes(frame).view(target.dtype)
-            target.flat[start // width : (start + length) // width] = values
-        else:
-            where = np.unravel_index(found[0] + start // width, target.shape)
-            target[where] += codec.differences(found[1])
+    for frames in codec.chain(deltas, new.nbytes):
+        for frame, (start, length) in zip(frames, codec.windows(new.nbytes), strict=True):
+            if (found := codec.changes(frame, length, width)) is None:
+                values = codec.raw_bytes(frame).view(target.dtype)
+                target.flat[start // width : (start + length) // width] = values
+            else:
+                where = np.unravel_index(found[0] + start // width, target.shape)
+                target[where] += differences(found[1])

@@ -28,7 +28,7 @@ _MAX_CHANGED = 1 / 3  # Of the elements in the sample.
 _SAMPLE_RUNS, _RUN_BYTES = 8, 1024
 _OVERHEAD_BYTES = 200  # Of a frame on the heap.
 
-Frames = Sequence[Any]  # Buffers, which end to end are one delta.
+Frames = Sequence[Any]  # Buffers, which end to end are one delta, or several to apply in turn.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +48,16 @@ class Pair:
         )
 
     def is_worth_a_delta(self) -> bool:
-        stride = self.nbytes // _SAMPLE_RUNS // _RUN_BYTES * _RUN_BYTES
-        runs = (self.window(run * stride, _RUN_BYTES) for run in range(_SAMPLE_RUNS))
-        old, new = (np.concatenate(side).view(f"u{self.width}") for side in zip(*runs, strict=True))
-        return bool(np.count_nonzero(old != new) <= _MAX_CHANGED * len(old))
+        old, new = (self._sample(block).view(f"u{self.width}") for block in (self.old, self.new))
+        return bool(np.count_nonzero(old != new) <= _MAX_CHANGED * old.size)
+
+    def _sample(self, block: Block) -> Array:
+        backing, stride = block.backing, self.nbytes // _SAMPLE_RUNS // _RUN_BYTES * _RUN_BYTES
+        if backing.device is None:
+            runs = backing.view(block.offset, _SAMPLE_RUNS * stride).reshape(_SAMPLE_RUNS, stride)
+            return runs[:, :_RUN_BYTES]
+        starts = range(block.offset, block.offset + _SAMPLE_RUNS * stride, stride)
+        return np.concatenate([backing.window(start, _RUN_BYTES) for start in starts])
 
 
 def can_be_base(old: Tensor, new: Tensor) -> bool:
@@ -84,6 +90,7 @@ class Deltas:
         self.revision = revision
         self.digests: dict[str, bytes] = {}
         self.making = threading.Lock()
+        self.unchanged: set[str] = set()  # For a peer: those that need no delta.
         self._cache = pool.heap.caches.new()
         self._changed = threading.Condition()
         self._pending: dict[str, _Progress] = {}
@@ -113,19 +120,23 @@ class Deltas:
         self._cache.drop()
 
     def plan(self, pairs: Mapping[str, Pair]) -> Callable[[], None]:
-        """Samples the pairs. The function that it returns makes the deltas, and must be called."""
-        chosen = {key: pair for key, pair in pairs.items() if pair.is_worth_a_delta()}
-        jobs: list[Callable[[], None]] = []
-        for key, pair in chosen.items():
-            windows = codec.windows(pair.nbytes)
-            self._pending[key] = _Progress([b""] * len(windows), len(windows))
-            jobs += (partial(self._encode, key, pair, *one) for one in enumerate(windows))
+        """Has `get` wait for the pairs' deltas. The function that it returns must be called."""
+        for key, pair in pairs.items():
+            count = -(-pair.nbytes // codec.WINDOW_BYTES)
+            self._pending[key] = _Progress([b""] * count, count)
 
         def make() -> None:
             try:
+                chosen = {key: pair for key, pair in pairs.items() if pair.is_worth_a_delta()}
+                self._settle(pairs.keys() - chosen.keys())
+                jobs = [
+                    partial(self._encode, key, pair, *window)
+                    for key, pair in chosen.items()
+                    for window in enumerate(codec.windows(pair.nbytes))
+                ]
                 run_all(jobs, threads_for_coding(sum(pair.nbytes for pair in chosen.values())))
             finally:
-                self._settle(chosen)
+                self._settle(pairs)
 
         return make
 
@@ -163,7 +174,7 @@ def can_patch(new: Tensor) -> bool:
 
 
 def patch_all(patches: Mapping[K, tuple[Tensor, Tensor, Array]]) -> set[K]:
-    """Fills each new box from the same of an old tensor and a delta. Returns the malformed ones."""
+    """Fills each new box from the same of an old tensor and deltas. Returns the malformed ones."""
     bad: set[K] = set()
 
     def guarded(key: K, job: Callable[[], None]) -> None:
@@ -187,10 +198,16 @@ def _patch_jobs(old: Tensor, new: Tensor, delta: Array) -> list[Callable[[], Non
         return [partial(patch_strided, old, new, delta)]
     width, source, target = codec.width_of(new.dtype), old.holder.block, new.holder.block
 
-    def patch(frame: memoryview, start: int, length: int) -> None:
+    def patch(frames: Sequence[Array], start: int, length: int) -> None:
         start += new.geometry.offset
+        before = source.backing.window(source.offset + start, length)
         with target.backing.new_window(target.offset + start, length) as window:
-            codec.decode(frame, source.backing.window(source.offset + start, length), window, width)
+            for frame in frames:
+                codec.decode(frame, before, window, width)
+                before = window
 
-    frames = zip(codec.frames(delta, new.nbytes, width), codec.windows(new.nbytes), strict=True)
-    return [partial(patch, frame, *window) for frame, window in frames]
+    by_window = zip(*codec.chain(delta, new.nbytes), strict=True)
+    return [
+        partial(patch, x, *window)
+        for x, window in zip(by_window, codec.windows(new.nbytes), strict=True)
+    ]

@@ -1,7 +1,5 @@
 """A draft on its chair, where the writers on other servers are members of the meeting too."""
 
-import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -37,7 +35,7 @@ class Chair(ClusterDraft):
         self._guests: dict[str, Member | None] = {}  # By address.
         self._reported: dict[int, Sequence[Part]] = {}  # By rank.
         self._itself = cluster.mirror.view.servers.get(cluster.peers.address)
-        self._cut_off_at = math.inf  # When etcd went out of reach.
+        self._gone = ""  # A guest that has died during the commit.
 
     def join(self, terms: Terms, arrival: Arrival, timeout_s: float) -> Writer | None:
         if (writer := super().join(terms, arrival, timeout_s)) and arrival.server:
@@ -72,14 +70,13 @@ class Chair(ClusterDraft):
     def check_deadline(self) -> None:
         """Ends it also if a guest has left, or if ranks that have yet to come could not find it."""
         super().check_deadline()
-        mirror, now = self._cluster.mirror, time.monotonic()
+        mirror, cut_off_s = self._cluster.mirror, self._seconds_cut_off()
         servers = mirror.view.servers
         for guest, member in list(self._guests.items()):
             if servers.get(guest) != member:
                 self._lose(guest, "has left the cluster")
-        self._cut_off_at = min(self._cut_off_at, now) if mirror.failure else math.inf
         if len(self.meeting.joined) < self.terms.writers:
-            if now > self._cut_off_at + self._cluster.lease_s / 2:
+            if cut_off_s > self._cluster.lease_s / 2:
                 self.fail(
                     Unavailable(
                         f"{self.terms} has ended, and nothing was published: {mirror.failure}"
@@ -92,6 +89,7 @@ class Chair(ClusterDraft):
         with self._changed:
             ranks = [rank for rank, server in self.meeting.servers.items() if server == guest]
         if ranks:
+            self._gone = guest
             self.abandon(min(ranks), f"its server {guest} {cause}")
 
     def _commit(self) -> int:
@@ -133,6 +131,8 @@ class Chair(ClusterDraft):
         jobs = [partial(self.seal, proposal, data, numbers.get(cluster.peers.address), having)]
         jobs += (partial(ask, guest) for guest in set(self.meeting.servers.values()))
         run_all(jobs, min(len(jobs), _MAX_AT_ONCE))
+        if self._gone:
+            raise Unavailable(f"nothing was published, since {self._gone} is gone")
 
     def _end(self, revision: int, error: TensordError | None) -> None:
         super()._end(revision, error)

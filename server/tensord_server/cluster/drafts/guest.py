@@ -35,7 +35,8 @@ class Guest(ClusterDraft):
     ) -> None:
         super().__init__(table, store, terms, place_of, cluster, id)
         self.chair = chair
-        self._parked = Cancellation()
+        self._calls: set[Cancellation] = set()  # Those under way on the chair.
+        self._is_given_up = False
         self._is_chair_told = False
 
     def start(self) -> None:
@@ -58,22 +59,33 @@ class Guest(ClusterDraft):
         """The chair remembers the failure, for the ranks that come late."""
         super().fail(error, rank, is_news=False)
 
-    def _await_end(self) -> None:
-        request = AwaitDraftRequest(draft=self.id, server=self._cluster.peers.address)
-        self._call("AwaitDraft", request, self._parked)
+    def check_contact(self) -> None:
+        """Gives the chair up once etcd has been away for a lease, and so cannot say if it lives."""
+        if self._seconds_cut_off() > self._cluster.lease_s:
+            self._hang_up()
 
-    def _call(
-        self,
-        method: str,
-        request: DraftReport | AwaitDraftRequest,
-        call: Cancellation | None = None,
-    ) -> None:
+    def _hang_up(self) -> None:
+        self._is_given_up = True
+        for call in self._calls.copy():
+            call.cancel()
+
+    def _await_end(self) -> None:
+        self._call(
+            "AwaitDraft", AwaitDraftRequest(draft=self.id, server=self._cluster.peers.address)
+        )
+
+    def _call(self, method: str, request: DraftReport | AwaitDraftRequest) -> None:
+        self._calls.add(call := Cancellation())
+        if self._is_given_up:
+            call.cancel()
         try:
             with self._cluster.peers.calling(self.chair, call) as link:
                 outcome: DraftOutcome = link.call(method, request)
         except TensordError as error:
-            self._lose_chair(error)
+            self._lose_chair(self._cluster.mirror.failure or str(error))
             return
+        finally:
+            self._calls.remove(call)
         if (failure := error_in(outcome)) or outcome.revision:
             self._is_chair_told = True
             if failure is not None:
@@ -82,17 +94,18 @@ class Guest(ClusterDraft):
                 if self._proposal is not None:
                     self._end(outcome.revision, failure)
 
-    def _lose_chair(self, cause: TensordError) -> None:
+    def _lose_chair(self, cause: str) -> None:
         """Ends the draft. If the chair may have committed it, etcd decides."""
         problem = f"{self.terms} has ended: the server of its first writer, {self.chair}, "
         problem += f"is gone ({cause})"
         self._is_chair_told = True
+        self._hang_up()  # If the chair lives after all, that tells it.
         super().fail(Conflict(problem))  # This server remembers it in the chair's place.
         if (proposal := self._proposal) is None or self.over.is_set():
             return
         revision, error = 0, None
         try:
-            if not (revision := self._cluster.commits.withdraw(proposal)):
+            if not (revision := self._cluster.commits.withdraw(proposal, self._seen)):
                 error = Unavailable(f"{problem}, so nothing was published")
         except TensordError as failure:
             error = Unavailable(f"{problem}, and whether it was published is unknown: {failure}")
@@ -105,4 +118,4 @@ class Guest(ClusterDraft):
             tell_end(self._cluster.peers, self.chair, self.id, outcome_message(revision, error))
         super()._end(revision, error)
         if not was_told:
-            self._parked.cancel()
+            self._hang_up()

@@ -1,6 +1,8 @@
 """What a draft does alike on its chair and on a guest: it keeps boxes, and seals a shard."""
 
+import math
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -58,6 +60,8 @@ class ClusterDraft(Draft):
         self._cluster = cluster
         self._sealing = threading.Lock()
         self._proposal: Record | None = None  # Once its shard is being sealed.
+        self._seen = cluster.mirror.view  # As it was then.
+        self._cut_off_at = math.inf
         self._storage.keeps_apart = self._keeps_apart
 
     def seal(
@@ -69,7 +73,11 @@ class ClusterDraft(Draft):
                 self.outcome()
                 if self._is_ending or self._proposal is not None:
                     raise Conflict(f"{self.terms} has ended on {self._cluster.peers.address}")
-                self.is_open, self._proposal = False, proposal
+                self.is_open, self._proposal, self._seen = (
+                    False,
+                    proposal,
+                    self._cluster.mirror.view,
+                )
             description = self._cluster.descriptions.add(proposal, data)
             if shard is None:
                 return
@@ -84,6 +92,12 @@ class ClusterDraft(Draft):
             self._cluster.publisher.seal_shard(
                 Order(proposal, shard), description, holders, servers
             )
+
+    def _seconds_cut_off(self) -> float:
+        """Returns for how long etcd has been out of reach at every call of this."""
+        now = time.monotonic()
+        self._cut_off_at = min(self._cut_off_at, now) if self._cluster.mirror.failure else math.inf
+        return now - self._cut_off_at
 
     def _keeps_apart(self, part: Part) -> bool:
         """Says whether other servers may have some of a tensor. A wrong guess costs one copy."""

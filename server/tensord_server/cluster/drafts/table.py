@@ -131,6 +131,11 @@ class ClusterDrafts(Drafts):
             guests = {
                 (x.terms.prefix, x.terms.tag) for x in self._by_id.values() if isinstance(x, Guest)
             }
+            waiting = [
+                x for x in self._by_id.values() if isinstance(x, Guest) and not x.over.is_set()
+            ]
+        for guest in waiting:
+            guest.check_contact()
         with suppress(Unavailable):
             for name in self._remembered() & guests:  # Their chairs have died.
                 with self._chairs.of(name):

@@ -5,6 +5,7 @@ every writer gets from its next call. A put claims the holders that it writes, s
 draft if need be.
 """
 
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,15 @@ from tensord_server.catalog.names import heap_bytes
 from tensord_server.memory.accounts import reworded
 from tensord_server.memory.holders import Claim, Holder, Owner, Pin
 from tensord_server.memory.pool import UNCOUNTED_META_BYTES, Scope
-from tensord_server.memory.transfer import Discard, Section, Target, copy_section, zero
+from tensord_server.memory.transfer import (
+    Discard,
+    Section,
+    Target,
+    copy_section,
+    inlets,
+    outlets,
+    zero,
+)
 from tensord_server.sets.drafts.layout import Layout, Part
 from tensord_server.sets.drafts.meeting import Arrival, Meeting, Terms
 from tensord_server.sets.drafts.storage import Storage, key_of
@@ -315,13 +324,37 @@ class Draft:
             emptied = [storage.holders.pop(slot) for slot in {old for _, old in moves}]
             self._store.pool.ledger.release(emptied)
 
+    def _has_room_beside(self, key: str, nbytes: int) -> bool:
+        place = self._store.pool.place(self._place_of(key))
+        margin = int(place.allocator.capacity_bytes - place.guaranteed_bytes)
+        scope = Scope(self._store.pool, name=f"{self.terms.prefix}/{key}")
+        return not (scope.shortfall(place, nbytes) or place.shortfall(nbytes + margin))
+
+    def _gather_through_a_file(self, key: str, parts: Sequence[Part]) -> None:
+        """Puts a tensor's boxes in one holder, where that does not fit beside them."""
+        storage, slots = self._storage, list(map(self._storage.slot, parts))
+        storage.is_apart[key] = False
+        with tempfile.TemporaryFile() as file:
+            with Scope(self._store.pool) as scope:
+                scope.share(boxes := [storage.holders[slot] for slot in slots])
+                file.writelines(x.data for box in boxes for x in outlets(box.block, box.nbytes))
+            self._store.pool.ledger.release([storage.holders.pop(slot) for slot in slots])
+            file.seek(0)
+            with Scope(self._store.pool) as scope:
+                self._provide(scope, storage.reserve(parts), [key] * bool(parts))
+                for buffer in inlets(map(storage.target, parts)):
+                    file.readinto(buffer.data)
+
     def _commit(self) -> int:
         layout, storage, terms = self.layout, self._storage, self.terms
         layout.check_tiling()
         storage.keeps_apart = None
         for key in [key for key, is_apart in storage.is_apart.items() if is_apart]:
             stored = [part for part in layout.tensors[key].parts.values() if not part.same_as]
-            self._rearrange(key, stored, apart=False)
+            if stored and self._has_room_beside(key, layout.tensors[key].whole.nbytes):
+                self._rearrange(key, stored, apart=False)
+            else:
+                self._gather_through_a_file(key, stored)
         ties = layout.ties()
         untied = [key for key in layout.tensors if key not in ties]
         with Scope(self._store.pool) as scope:
