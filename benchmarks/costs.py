@@ -36,8 +36,8 @@ def _codec_rows(old: Weights, new: Weights) -> Iterator[Row]:
         if len(frame) > 4
     ]
     works: dict[str, Callable[[Any], object]] = {
-        "encode": lambda engine: [engine.encode(a, b, 2) for a, b, _ in windows],
-        "decode": lambda engine: [engine.decode(*one, 2) for one in changed],
+        "encode": lambda engine: [engine.encode_all([(a, b, 2)]) for a, b, _ in windows],
+        "decode": lambda engine: [engine.decode_all([(*one, 2)]) for one in changed],
     }
     for name, work in works.items():
         samples = take_turns(

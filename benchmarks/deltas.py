@@ -1,4 +1,4 @@
-"""Real training steps between servers: their bytes, and their time beside whole tensors.
+"""Real training steps between servers: their bytes, and their time beside other ways.
 
 The shaped link is the loopback of a network namespace, which needs `unshare` and `tc`.
 """
@@ -11,18 +11,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import cycle
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
 import tensord
+from benchmarks import step_peers
 from benchmarks.measure import MIB, Row, Sample, take_turns
+from benchmarks.network import isolated
 from benchmarks.servers import etcd, loopback_bytes, tensord_server
 from benchmarks.steps import RATE, Step, Weights
 
-_SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 100ms"
+_ARRIVAL = "from `publish` until another server's reader has a step of 1%"
+_TARGETS = {1: 15, 10: 2}  # By Gbit/s, how many times as soon as a bare transfer a step should be.
 
 
 def _cluster(stack: ExitStack, count: int) -> list[tensord.Store]:
@@ -85,29 +88,34 @@ def _beside_whole(versions: Sequence[Weights], rounds: int) -> tuple[Sample, Sam
     return samples[""], samples["whole"]
 
 
-def _shaped(versions: Sequence[Weights]) -> tuple[Sample, Sample]:
+def _link_rows(versions: Sequence[Weights]) -> Iterator[Row]:
+    """Shapes the loopback, so it must run in a network namespace of its own."""
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    with ExitStack() as stack:
+        steps: dict[str, Callable[[], Any]] = {
+            "": _stepper(_cluster(stack, 2), versions),
+            "bare TCP": stack.enter_context(step_peers.bare(versions)),
+            "gloo": stack.enter_context(step_peers.gloo(versions)),
+            "a patch file": stack.enter_context(step_peers.patch_files(versions)),
+        }
+        for gbits, target in _TARGETS.items():
+            shape = f"tc qdisc replace dev lo root tbf rate {gbits}gbit burst 1mb latency 100ms"
+            subprocess.run(shape.split(), check=True)
+            samples = take_turns(steps, rounds=7, check=lambda got: not got or _is_right(got))
+            ours, bare, *others = samples.values()
+            yield Row(f"{_ARRIVAL}, at {gbits} Gbit/s", ours, bare, target)
+            yield from (Row("the same", ours, other, 1) for other in others)
+
+
+def _shaped(versions: Sequence[Weights]) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         paths = [f"{folder}/{number}.safetensors" for number in range(len(versions))]
         for version, path in zip(versions, paths, strict=True):
             save_file(version, path)
-        inner = [sys.executable, "-m", __name__, *paths]
-        command = [
-            "unshare",
-            "--map-root-user",
-            "--net",
-            "sh",
-            "-c",
-            f'{_SHAPING} && exec "$@"',
-            "-",
-        ]
-        output = subprocess.check_output(
-            [*command, *inner], cwd=Path(__file__).parents[1], text=True
-        )
-    ours, theirs = (list(map(float, line.split())) for line in output.splitlines()[-2:])
-    return Sample("", ours), Sample("whole", theirs)
+        return isolated(__name__, *paths).splitlines()
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Row | str]:
     step = Step()
     old, new = step.old, step.after()
     whole = Sample("the model", [sum(value.nbytes for value in old.values()) / MIB], "MiB")
@@ -130,9 +138,8 @@ def run() -> Iterator[Row]:
         wire, whole = map(_wire, steps, steps.values())
         yield Row("bytes when every element changes", wire, whole, 1 / 1.05)
         yield Row("time when every element changes", samples[""], samples["whole"], 1 / 1.1)
-    work = "from `publish` until another server's reader has that step"
-    yield Row(f"{work}, at 1 Gbit/s", *_shaped([old, new]), 6)
-    yield Row(f"{work}, on bare loopback", *_beside_whole([old, new], 15), 0.8)
+    yield from _shaped([old, step.changing(0.01)])
+    yield Row(f"{_ARRIVAL}, on bare loopback", *_beside_whole([old, step.changing(0.01)], 15), 0.8)
     with ExitStack() as stack:
         publisher, reader, *_ = stores = _cluster(stack, 8)
         stepper, sent, received = _stepper(stores, [old, new]), [], []
@@ -149,5 +156,4 @@ def run() -> Iterator[Row]:
 
 if __name__ == "__main__":
     given = [{k: v.clone() for k, v in load_file(path).items()} for path in sys.argv[1:]]
-    for sample in _beside_whole(given, 5):
-        print(*sample.values)
+    print(*_link_rows(given), sep="\n")

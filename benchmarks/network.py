@@ -29,6 +29,12 @@ class Host(NamedTuple):
     link: str
     server: Running
 
+    def shape(self, rate: str) -> None:
+        """Sets the rate of its link, in both directions."""
+        shape = f"root tbf rate {rate} burst 512kb latency 200ms"
+        _run(f"tc qdisc replace dev {self.link} {shape}")
+        _run(f"nsenter --net --target {self.server.pid} tc qdisc replace dev eth0 {shape}")
+
     def traffic(self) -> tuple[int, int]:
         """The bytes that it has sent and received, headers included."""
         found = re.search(rf"^\s*{self.link}:(.*)", Path("/proc/net/dev").read_text(), re.M)
@@ -59,13 +65,12 @@ class Network(ExitStack):
             _run(f"ip link add name {link} type veth peer name eth0 netns {space.pid}")
             _run(f"ip link set {link} master bridge0 up", f"{inside} ip link set lo up")
             _run(f"{inside} ip address add {address}/16 dev eth0", f"{inside} ip link set eth0 up")
-            shape = f"root tbf rate {rate} burst 512kb latency 200ms"
-            _run(f"tc qdisc add dev {link} {shape}", f"{inside} tc qdisc add dev eth0 {shape}")
             serve = [str(Path(sys.executable).with_name("tensord")), "serve", "--insecure"]
             serve += ["--listen", f"{address}:7465", "--socket", socket, "--etcd", self._etcd]
             serve += ["--place", f"cpu={capacity}", "--log-level", "error"]
             with process([*inside.split(), *serve], r" on (\S+)") as server:
-                yield Host(f"unix:{socket}", link, server)
+                (host := Host(f"unix:{socket}", link, server)).shape(rate)
+                yield host
 
     def hosts(self, stack: ExitStack, count: int, rate: str, capacity: str = "1GiB") -> list[Host]:
         return [stack.enter_context(self.host(rate, capacity)) for _ in range(count)]

@@ -96,7 +96,7 @@ def test_both_codecs_give_equal_bits(width, data):
     ):
         old[at : at + 1], new[at : at + 1] = before, after
     old, new = (unaligned(x, data.draw(st.integers(0, 65))) for x in (old, new))
-    frame = deltas.engine.encode(old, new, width)
+    (frame,) = deltas.engine.encode_all([(old, new, width)])
     assert frame == numpy_codec.encode(old, new, width)
     if frame:
         found = deltas.changes(frame := np.frombuffer(frame, np.uint8), len(old), width)

@@ -81,14 +81,15 @@ def test_a_late_joiner_pulls_whole_once(cluster, pair):
 
 @pytest.mark.parametrize("at", [0, 9, 5000], ids=["count", "length", "stream"])
 def test_a_damaged_delta_costs_its_tensor_and_is_not_passed_on(pair, monkeypatch, caplog, at):
-    encode, faults = codec.encode, [1]
+    encode_all, faults = codec.encode_all, [1]
 
-    def damaged(*arguments):
-        frame = bytearray(encode(*arguments))
+    def damaged(frame):
         frame[at] ^= faults.pop() if faults else 0
         return bytes(frame)
 
-    monkeypatch.setattr(codec, "encode", damaged)
+    monkeypatch.setattr(
+        codec, "encode_all", lambda given: [damaged(bytearray(x)) for x in encode_all(given)]
+    )
     first, second = pair
     nbytes, _ = received(second, publishing(first, stepped(weights(0))))
     assert MIB < nbytes < 1.1 * MIB

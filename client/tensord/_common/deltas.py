@@ -5,6 +5,7 @@ stands alone. The comment on `Item.delta_digest` in tensor_service.proto specifi
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,17 @@ def windows(nbytes: int) -> list[tuple[int, int]]:
 
 def encode(old: Array, new: Array, width: int) -> bytes:
     """The frame of one window, which is given twice as flat uint8."""
-    _check_window(old, new, width)
-    if (frame := engine.encode(old, new, width)) is None:
-        return b"".join([_COUNT.pack(_RAW), new.data])
-    return frame or _UNCHANGED
+    return encode_all([(old, new, width)])[0]
+
+
+def encode_all(given: Sequence[tuple[Array, Array, int]]) -> list[bytes]:
+    """Does `encode` for many windows at once, since Python runs slowly in between two."""
+    for window in given:
+        _check_window(*window)
+    return [
+        b"".join([_COUNT.pack(_RAW), new.data]) if frame is None else frame or _UNCHANGED
+        for frame, (_, new, _) in zip(engine.encode_all(given), given, strict=True)
+    ]
 
 
 def frame_of(positions: Array, steps: Array) -> bytes:
@@ -73,13 +81,23 @@ def frames(delta: Any, nbytes: int) -> list[Array]:
 
 def decode(frame: Array, old: Array, new: Array, width: int) -> None:
     """Fills `new` from one of `frames` and `old`, which may be the same array."""
-    _check_window(old, new, width)
-    if not new.flags.writeable:
-        raise ValueError("the window is read-only")
-    if (count := _COUNT.unpack_from(frame.data)[0]) in (0, _RAW):
-        np.copyto(new, raw_bytes(frame) if count else old)
-    elif not engine.decode(frame, old, new, width):
+    if decode_all([(frame, old, new, width)]):
         raise BadDelta("a frame is malformed")
+
+
+def decode_all(given: Sequence[tuple[Array, Array, Array, int]]) -> list[int]:
+    """Does `decode` for windows that lie apart. Returns the positions of the malformed frames."""
+    listing = {}
+    for position, (frame, old, new, width) in enumerate(given):
+        _check_window(old, new, width)
+        if not new.flags.writeable:
+            raise ValueError("the window is read-only")
+        if (count := _COUNT.unpack_from(frame.data)[0]) in (0, _RAW):
+            np.copyto(new, raw_bytes(frame) if count else old)
+        else:
+            listing[position] = given[position]
+    results = engine.decode_all(list(listing.values()))
+    return [position for position, is_sound in zip(listing, results, strict=True) if not is_sound]
 
 
 def changes(frame: Array, length: int, width: int) -> tuple[Array, Array] | None:

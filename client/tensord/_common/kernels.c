@@ -488,3 +488,22 @@ EXPORT ptrdiff_t tensord_decode(const uint8_t *frame, size_t length, const uint8
                                 uint8_t *new, size_t nbytes, size_t width) {
     return chosen->decode(frame, length, old, new, nbytes, width);
 }
+
+/* Encodes many windows in one call. Each is five numbers: the first four arguments of
+ * tensord_encode, and a place for its result. The frames go to `frames`, end to end. */
+EXPORT void tensord_encode_all(uintptr_t *w, size_t count, uint32_t *positions, uint64_t *steps,
+                               uint8_t *frames) {
+    for (; count--; w += 5) {
+        ptrdiff_t length = tensord_encode((const uint8_t *)w[0], (const uint8_t *)w[1], w[2], w[3],
+                                          positions, steps, frames);
+        w[4] = (uintptr_t)length, frames += length > 0 ? length : 0;
+    }
+}
+
+/* Decodes many windows in one call. Each is seven numbers: the arguments of tensord_decode, and a
+ * place for its result. */
+EXPORT void tensord_decode_all(uintptr_t *w, size_t count) {
+    for (; count--; w += 7)
+        w[6] = (uintptr_t)tensord_decode((const uint8_t *)w[0], w[1], (const uint8_t *)w[2],
+                                         (uint8_t *)w[3], w[4], w[5]);
+}

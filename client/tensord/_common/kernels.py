@@ -25,14 +25,14 @@ def _load() -> Any:
     library: Any = ctypes.CDLL(str(_PATH))
     at, size = c_void_p, c_size_t
     library.tensord_use.argtypes = [c_char_p]
-    library.tensord_copy.argtypes, library.tensord_copy.restype = [at, size], None
-    for function, arguments in (
-        (library.tensord_pack, [at, at, size, at, size]),
-        (library.tensord_unpack, [at, size, size, size, at, at]),
-        (library.tensord_encode, [at, at, size, size, at, at, at]),
-        (library.tensord_decode, [at, size, at, at, size, size]),
+    for function, arguments, result in (
+        (library.tensord_copy, [at, size], None),
+        (library.tensord_pack, [at, at, size, at, size], c_ssize_t),
+        (library.tensord_unpack, [at, size, size, size, at, at], c_ssize_t),
+        (library.tensord_encode_all, [at, size, at, at, at], None),
+        (library.tensord_decode_all, [at, size], None),
     ):
-        function.argtypes, function.restype = arguments, c_ssize_t
+        function.argtypes, function.restype = arguments, result
     return library
 
 
@@ -48,17 +48,20 @@ best = next(filter(use, INSTRUCTIONS), "")  # Empty if nothing was compiled.
 
 
 class _Scratch(threading.local):
-    """A thread's room for a window's changes and frame. Only what is used of it takes memory."""
+    """A thread's room for a window's changes. Only what is used of it takes memory."""
 
-    elements = -1
+    elements, frames = -1, np.empty(0, np.uint8)
+
+    def for_frames(self, nbytes: int) -> Array:
+        if nbytes + _SPARE_BYTES > len(self.frames):
+            self.frames = np.empty(nbytes + _SPARE_BYTES, np.uint8)
+        return self.frames
 
     def for_window(self, nbytes: int) -> "_Scratch":
         if nbytes > self.elements:
             self.elements = nbytes
             self.positions, self.steps = np.empty(nbytes, np.uint32), np.empty(nbytes, np.uint64)
-            self.frame = np.empty(nbytes + _SPARE_BYTES, np.uint8)
             self.changes = address_of(self.positions), address_of(self.steps)
-            self.frame_at = address_of(self.frame)
         return self
 
 
@@ -99,12 +102,24 @@ def unpack(frame: Array, elements: int, width: int) -> tuple[Array, Array] | Non
     return scratch.positions[:count].astype(np.int64), scratch.steps[:count].astype(f"<u{width}")
 
 
-def encode(old: Array, new: Array, width: int) -> bytes | None:
-    scratch, window = _scratch.for_window(len(new)), (address_of(old), address_of(new), len(new))
-    length = _library.tensord_encode(*window, width, *scratch.changes, scratch.frame_at)
-    return scratch.frame[:length].tobytes() if length >= 0 else None
+def encode_all(windows: Sequence[tuple[Array, Array, int]]) -> list[bytes | None]:
+    given = [(address_of(old), address_of(new), len(new), width, 0) for old, new, width in windows]
+    listed, lengths = np.array(given, np.intp).reshape(-1, 5), [row[2] for row in given]
+    changes = _scratch.for_window(max(lengths, default=0)).changes
+    frames, found = _scratch.for_frames(sum(lengths)), list[bytes | None]()
+    _library.tensord_encode_all(address_of(listed), len(given), *changes, address_of(frames))
+    rest = frames.data
+    for length in listed[:, -1].tolist():
+        found.append(bytes(rest[:length]) if length >= 0 else None)
+        rest = rest[max(length, 0) :]
+    return found
 
 
-def decode(frame: Array, old: Array, new: Array, width: int) -> bool:
-    window = address_of(old), address_of(new), len(new), width
-    return not _library.tensord_decode(address_of(frame), len(frame), *window)
+def decode_all(windows: Sequence[tuple[Array, Array, Array, int]]) -> list[bool]:
+    given = [
+        (address_of(frame), len(frame), address_of(old), address_of(new), len(new), width, 0)
+        for frame, old, new, width in windows
+    ]
+    listed = np.array(given, np.intp).reshape(-1, 7)
+    _library.tensord_decode_all(address_of(listed), len(given))
+    return [not result for result in listed[:, -1].tolist()]

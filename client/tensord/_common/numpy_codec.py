@@ -5,6 +5,7 @@ tensor_service.proto specifies a frame, with its *classes* and *orders*.
 """
 
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -38,6 +39,14 @@ def decode(frame: Array, old: Array, new: Array, width: int) -> bool:
     (positions, steps), elements = found, new.view(f"<u{width}")
     elements[positions] = elements.take(positions) + differences(steps)
     return True
+
+
+def encode_all(windows: Sequence[tuple[Array, Array, int]]) -> list[bytes | None]:
+    return [encode(*window) for window in windows]
+
+
+def decode_all(windows: Sequence[tuple[Array, Array, Array, int]]) -> list[bool]:
+    return [decode(*window) for window in windows]
 
 
 def differences(steps: Array) -> Array:

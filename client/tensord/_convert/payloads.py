@@ -70,7 +70,8 @@ def to_payload(value: Any) -> Payload:
             value = torch_arrays.to_numpy(value)
         elif is_arrow(value):
             return _from_arrow(value)
-        value = _to_array(value)
+        else:
+            value = _to_array(value)
     if value.ndim > MAX_RANK:
         raise InvalidArgument(f"rank {value.ndim} is over the limit of {MAX_RANK}")
     if value.dtype.kind in "OUST":

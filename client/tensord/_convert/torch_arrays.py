@@ -53,10 +53,14 @@ def to_numpy(tensor: Any) -> Array:
         raise InvalidArgument("a tensor on the meta device has no values")
     dtype = dtypes.parse_dtype(tensor.dtype)
     try:
-        tensor = settled(tensor).detach()
+        if tensor.requires_grad:
+            tensor = tensor.detach()
         if tensor.layout != torch.strided:
-            tensor = tensor.to_dense()
-        tensor = tensor.cpu().resolve_conj().resolve_neg()
+            tensor = settled(tensor).to_dense()
+        if not tensor.is_cpu:
+            tensor = settled(tensor).cpu()
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
         if carrier := _CARRIERS.get(dtype.name):
             tensor = tensor.view(getattr(torch, carrier))
         array: Array = tensor.numpy()

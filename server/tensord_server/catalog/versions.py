@@ -22,6 +22,8 @@ from tensord_server.memory.holders import Holder, Ledger
 from tensord_server.tensors.deltas import Deltas
 from tensord_server.tensors.tensor import Blank, Tensor
 
+_LISTED_MEMBERS = 10_000  # A sealed version of up to so many keeps its `tensors`, often asked for.
+
 
 @dataclass(slots=True, eq=False)
 class Version:
@@ -46,6 +48,7 @@ class Version:
     box_digests: dict[str, bytes] = field(default_factory=dict, init=False)  # Known, for peers.
     deltas_to: Deltas | None = field(default=None, init=False)  # To a later one, for clients.
     since: float = field(default_factory=time.monotonic, init=False)
+    listing: tuple[Names | None, Mapping[str, Tensor]] = field(default=(None, {}), init=False)
 
     @property
     def label(self) -> str:
@@ -61,12 +64,18 @@ class Version:
 
     def tensors(self, keys: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Returns the members that have memory by key: all in order, or those among `keys`."""
-        members, start = self.members, len(self.prefix) + 1
-        if keys is None:
-            entries = ((name[start:], entry) for name, entry in members.items())
-        else:
-            entries = ((k, e) for k in keys if (e := members.get(f"{self.prefix}/{k}")))
-        return {key: entry.tensor for key, entry in entries if isinstance(entry.tensor, Tensor)}
+        members, start, (listed, found) = self.members, len(self.prefix) + 1, self.listing
+        if listed is not members:
+            is_kept = self.is_sealed and len(members) <= _LISTED_MEMBERS
+            if keys is None or is_kept:
+                entries = ((name[start:], entry) for name, entry in members.items())
+            else:
+                entries = ((k, e) for k in keys if (e := members.get(f"{self.prefix}/{k}")))
+            found = {key: x.tensor for key, x in entries if isinstance(x.tensor, Tensor)}
+            if not is_kept:
+                return found
+            self.listing = members, found
+        return dict(found) if keys is None else {key: found[key] for key in keys if key in found}
 
     def declared(self, declarations: Mapping[str, Blank]) -> "Version":
         """Returns the same, with each member that has a declared name held to its declaration."""
@@ -156,6 +165,7 @@ class Versions:
             if not self._by_prefix[version.prefix]:
                 del self._by_prefix[version.prefix]
             leaves, version.members = list(version.members.leaves), Names()
+            version.listing = None, {}
             version.deltas_to = None
             version.digests.clear()
         while leaves:  # One at a time, since Python frees all that a leaf has with it.

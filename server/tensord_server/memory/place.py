@@ -108,17 +108,21 @@ class Place:
         """Allocates for each size, and yields the holders in order, some at a time."""
         allocator, start = self.allocator, 0
         aligned = {nbytes: allocator.aligned(nbytes) for nbytes in set(sizes)}
+        ends = [0, *itertools.accumulate(map(aligned.__getitem__, sizes))]
         while start < len(sizes):
-            rooms = [aligned[nbytes] for nbytes in sizes[start : start + _RUN_BLOCKS]]
-            count = max(1, bisect.bisect(list(itertools.accumulate(rooms)), _RUN_BYTES))
+            fitting = bisect.bisect(ends, ends[start] + _RUN_BYTES) - 1 - start
+            count = max(1, min(fitting, _RUN_BLOCKS))
             wanted, run = sizes[start : start + count], None
             if count > 1:
                 with suppress(OutOfMemory):
-                    run = allocator.allocate(sum(rooms[:count]), grow=not self._starved)
+                    run = allocator.allocate(
+                        ends[start + count] - ends[start], grow=not self._starved
+                    )
             if run is None:
                 yield from ([self.allocate(nbytes)] for nbytes in wanted)
             else:
-                yield self._ledger.adopt_all(allocator.split(run, rooms[:count]), wanted)
+                rooms = [aligned[nbytes] for nbytes in wanted]
+                yield self._ledger.adopt_all(allocator.split(run, rooms), wanted)
             start += count
 
     def warm_up(self, nbytes: int) -> None:

@@ -87,8 +87,8 @@ def _pack(dtype: DType, shape: Shape, elements: Sequence[Any]) -> bytes:
         return np.array(listed, list_dtype(dtype)).tobytes()
 
 
-def levels(lod: Iterable[tensor_pb2.LodLevel]) -> list[Sequence[int]]:
-    return [level.offsets for level in lod]
+def levels(lod: Sequence[tensor_pb2.LodLevel]) -> list[Sequence[int]]:
+    return [level.offsets for level in lod[:]]
 
 
 def feed(request: tensor_service_pb2.FeedRequest) -> Feed:

@@ -84,9 +84,7 @@ def add_messages(report: DraftReport, given: Iterable[Part]) -> None:
 
 def parts(prefix: str, rank: int, messages: Sequence[pb.DraftPart]) -> list[Part]:
     found: list[Part] = []
-    forms: dict[
-        bytes, BoxLayout
-    ] = {}  # Those of streamed parts, by the part's bytes without its key.
+    forms: dict[bytes, BoxLayout] = {}  # Of streamed parts, by their bytes without the key.
     for message in messages:
         key = message.key
         try:

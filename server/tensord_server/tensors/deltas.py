@@ -4,10 +4,12 @@ They only save time, so they lie in a cache. Whoever finds none takes the whole 
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -26,6 +28,7 @@ MAX_SIZE = 1 / 2  # Of a delta, beside its tensor.
 
 _MAX_CHANGED = 1 / 3  # Of the elements in the sample.
 _SAMPLE_RUNS, _RUN_BYTES = 8, 1024
+_BATCH_BYTES = 8 << 20  # Of the windows in one call to the codec.
 _OVERHEAD_BYTES = 200  # Of a frame on the heap.
 
 Frames = Sequence[Any]  # Buffers, which end to end are one delta, or several to apply in turn.
@@ -72,6 +75,25 @@ def can_be_base(old: Tensor, new: Tensor) -> bool:
 def pair_of(old: Tensor, new: Block) -> Pair:
     """Pairs a claimed tensor with the block of one that it `can_be_base` of."""
     return Pair(old.holder.block, new, old.nbytes, codec.width_of(old.dtype))
+
+
+@dataclass(slots=True)
+class _Window(Generic[K]):
+    key: K
+    number: int
+    start: int
+    length: int
+
+
+def _batches(windows: Iterable[_Window[K]]) -> Iterator[list[_Window[K]]]:
+    batch, nbytes = list[_Window[K]](), 0
+    for window in windows:
+        batch.append(window)
+        if (nbytes := nbytes + window.length) >= _BATCH_BYTES:
+            yield batch
+            batch, nbytes = [], 0
+    if batch:
+        yield batch
 
 
 @dataclass(slots=True)
@@ -129,21 +151,29 @@ class Deltas:
             try:
                 chosen = {key: pair for key, pair in pairs.items() if pair.is_worth_a_delta()}
                 self._settle(pairs.keys() - chosen.keys())
-                jobs = [
-                    partial(self._encode, key, pair, *window)
+                windows = (
+                    _Window(key, number, *window)
                     for key, pair in chosen.items()
-                    for window in enumerate(codec.windows(pair.nbytes))
-                ]
+                    for number, window in enumerate(codec.windows(pair.nbytes))
+                )
+                jobs = [partial(self._encode, chosen, batch) for batch in _batches(windows)]
                 run_all(jobs, threads_for_coding(sum(pair.nbytes for pair in chosen.values())))
             finally:
                 self._settle(pairs)
 
         return make
 
-    def _encode(self, key: str, pair: Pair, number: int, window: tuple[int, int]) -> None:
-        if (progress := self._pending.get(key)) is None or self._cache.is_dropped:
+    def _encode(self, pairs: Mapping[str, Pair], batch: Sequence[_Window[str]]) -> None:
+        if self._cache.is_dropped:
             return
-        frame = codec.encode(*pair.window(*window), pair.width)
+        batch = [one for one in batch if one.key in self._pending]
+        given = [(*pairs[x.key].window(x.start, x.length), pairs[x.key].width) for x in batch]
+        for one, frame in zip(batch, codec.encode_all(given), strict=True):
+            self._add_frame(one.key, pairs[one.key], one.number, frame)
+
+    def _add_frame(self, key: str, pair: Pair, number: int, frame: bytes) -> None:
+        if (progress := self._pending.get(key)) is None:
+            return
         with progress.lock:
             if key not in self._pending:
                 return
@@ -175,39 +205,44 @@ def can_patch(new: Tensor) -> bool:
 
 def patch_all(patches: Mapping[K, tuple[Tensor, Tensor, Array]]) -> set[K]:
     """Fills each new box from the same of an old tensor and deltas. Returns the malformed ones."""
-    bad: set[K] = set()
+    bad, chains, jobs = set[K](), dict[K, list[list[Array]]](), list[Callable[[], None]]()
 
-    def guarded(key: K, job: Callable[[], None]) -> None:
+    def patch_box(key: K) -> None:
         try:
-            job()
+            patch_strided(*patches[key])
         except codec.BadDelta:
             bad.add(key)
 
-    jobs: list[Callable[[], None]] = []
-    for key, patch in patches.items():
+    def patch_windows(batch: Sequence[_Window[K]]) -> None:
+        with ExitStack() as stack:
+            turns = defaultdict[int, list[tuple[K, tuple[Array, Array, Array, int]]]](list)
+            for one in batch:
+                old, new, _ = patches[one.key]
+                source, target = old.holder.block, new.holder.block
+                start, width = new.geometry.offset + one.start, codec.width_of(new.dtype)
+                before = source.backing.window(source.offset + start, one.length)
+                window = stack.enter_context(
+                    target.backing.new_window(target.offset + start, one.length)
+                )
+                for turn, frames in enumerate(chains[one.key]):
+                    turns[turn].append((one.key, (frames[one.number], before, window, width)))
+                    before = window
+            for some in turns.values():
+                bad.update(some[at][0] for at in codec.decode_all([given for _, given in some]))
+
+    for key, (_, new, delta) in patches.items():
+        if not new.is_row_major:
+            jobs.append(partial(patch_box, key))
+            continue
         try:
-            jobs += [partial(guarded, key, job) for job in _patch_jobs(*patch)]
+            chains[key] = codec.chain(delta, new.nbytes)
         except codec.BadDelta:
             bad.add(key)
+    windows = (
+        _Window(key, number, *window)
+        for key in chains
+        for number, window in enumerate(codec.windows(patches[key][1].nbytes))
+    )
+    jobs += (partial(patch_windows, batch) for batch in _batches(windows))
     run_all(jobs, threads_for_coding(sum(new.nbytes for _, new, _ in patches.values())))
     return bad
-
-
-def _patch_jobs(old: Tensor, new: Tensor, delta: Array) -> list[Callable[[], None]]:
-    if not new.is_row_major:
-        return [partial(patch_strided, old, new, delta)]
-    width, source, target = codec.width_of(new.dtype), old.holder.block, new.holder.block
-
-    def patch(frames: Sequence[Array], start: int, length: int) -> None:
-        start += new.geometry.offset
-        before = source.backing.window(source.offset + start, length)
-        with target.backing.new_window(target.offset + start, length) as window:
-            for frame in frames:
-                codec.decode(frame, before, window, width)
-                before = window
-
-    by_window = zip(*codec.chain(delta, new.nbytes), strict=True)
-    return [
-        partial(patch, x, *window)
-        for x, window in zip(by_window, codec.windows(new.nbytes), strict=True)
-    ]

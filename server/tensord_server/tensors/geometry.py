@@ -35,7 +35,7 @@ def check_rank(rank: int) -> None:
 def check_shape(dims: Sequence[int], itemsize: int, *, free: bool = False) -> Shape:
     """The shape, if an array can have it. With `free`, -1 is allowed too."""
     check_rank(len(dims))
-    shape = tuple(dims)
+    shape = tuple(dims[:])  # Protobuf is slow to iterate.
     nbytes = itemsize
     for dim in shape:
         if dim < -free:
