@@ -4,6 +4,7 @@ Each test runs on the NumPy codec, and on the compiled one with each set of inst
 """
 
 import random
+import shutil
 import struct
 import tracemalloc
 
@@ -28,6 +29,11 @@ def engine(request):
     yield
     deltas.engine = before
     kernels.use(kernels.best)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_an_install_with_a_compiler_has_the_compiled_codec():
+    assert kernels.best
 
 
 def encoded(old, new, width):
