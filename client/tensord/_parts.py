@@ -17,7 +17,8 @@ from tensord.expressions import integers
 from tensord.v1.version_service_pb2 import DraftPart, PutDraftRequest
 
 _BATCH_PARTS = 4096
-_BATCH_COPY_BYTES = 8 << 20  # Of casts, and of values that may have to come off a GPU.
+_BATCH_COPY_BYTES = 8 << 20  # Of casts.
+_BATCH_GPU_BYTES = 256 << 20  # Of values on a GPU, which may have to be copied to the host.
 _BATCH_LOD_OFFSETS = 1 << 16
 
 
@@ -26,6 +27,7 @@ class Batch:
         self.request = PutDraftRequest(lease=lease)
         self.upload = Upload()
         self.copied_bytes = 0
+        self.gpu_bytes = 0
         self.lod_offsets = 0
 
     @property
@@ -33,6 +35,7 @@ class Batch:
         return (
             len(self.request.parts) >= _BATCH_PARTS
             or self.copied_bytes >= _BATCH_COPY_BYTES
+            or self.gpu_bytes >= _BATCH_GPU_BYTES
             or self.lod_offsets >= _BATCH_LOD_OFFSETS
         )
 
@@ -82,8 +85,10 @@ class Batcher:
         payload, is_copy = cast_payload(value, dtype)
         part = self._part(key, box, payload.shape, lod_levels(lod, payload))
         self._batch.upload.put(part.value, payload)
-        if is_copy or type(payload) is not Payload:
+        if is_copy:
             self._batch.copied_bytes += payload.nbytes
+        elif type(payload) is not Payload:
+            self._batch.gpu_bytes += payload.nbytes
         if payload.nbytes and not payload.lod:
             if first is not None:
                 part.like = first[0]

@@ -9,6 +9,8 @@ from tensord._requests import refuse
 
 Module = TypeVar("Module")
 
+TOKENIZER = "tokenizer.safetensors"  # The members under it are a tokenizer's files, and no weights.
+
 
 @contextmanager
 def meta_parameters() -> Iterator[None]:
@@ -85,7 +87,9 @@ def attach(module: Module, tensors: Mapping[str, Any], *, strict: bool = True) -
         saved = model.state_dict(keep_vars=True)
         missing = [name for name in present if name in saved and name not in chosen]
         refuse(missing, "are missing from the set; pass strict=False to keep the module's own")
-        unknown = [key for key in tensors if key not in present]
+        unknown = [
+            key for key in tensors if key not in present and not key.startswith(f"{TOKENIZER}/")
+        ]
         refuse(unknown, "are not in the module; pass strict=False to pass over them")
 
     parameters: dict[int, Any] = {}

@@ -72,6 +72,8 @@ class DriverDouble:
         self.broken, self.calls = [], []
         self.ranges, self.handles, self.mappings, self.registered = {}, {}, {}, {}
         self.queues = [[] for _ in uuids]  # Of (action, the ranges that it touches).
+        self.streams = {}  # Queues like those, which wait for no other.
+        self.can_register = True
         self.contexts = [0] * len(uuids)
         self.lock = threading.RLock()
         self._created = {}
@@ -159,7 +161,7 @@ class DriverDouble:
             self.queues[gpu].append((lambda: None, touched.union(extents)))
 
     def _require_idle(self, address, nbytes):
-        for _, extents in itertools.chain(*self.queues):
+        for _, extents in itertools.chain(*self.queues, *self.streams.values()):
             busy = any(start < address + nbytes and address < start + n for start, n in extents)
             require(not busy, "queued work uses the range")
 
@@ -223,6 +225,19 @@ class DriverDouble:
 
     def cuCtxSynchronize(self):
         self.drain(self.gpu)
+
+    def cuStreamCreate(self, flags):
+        require(self.gpu is not None and flags == 1, "it would wait for the default stream")
+        self.streams[stream := next(self._numbers) + 2] = []
+        return (api.CUstream(stream),)
+
+    def cuStreamSynchronize(self, stream):
+        require(self.gpu is not None and stream in self.streams, "no such stream")
+        while self.streams[stream]:
+            self.streams[stream].pop(0)[0]()
+
+    def cuStreamDestroy(self, stream):
+        require(self.gpu is not None and self.streams.pop(stream, True) == [], "it has work left")
 
     def cuMemGetInfo(self):
         return self.free_bytes(self.gpu), self.gpu_bytes
@@ -308,6 +323,8 @@ class DriverDouble:
     def cuMemHostRegister(self, host, nbytes, flags):
         require(self.gpu is not None and nbytes and flags & 1, "size, or not portable")
         require(not self._is_pinned(host, nbytes), "registered already")
+        if not self.can_register:
+            raise Refused(Result.CUDA_ERROR_NOT_SUPPORTED)
         self.registered[host] = nbytes
 
     def cuMemHostUnregister(self, host):
@@ -336,7 +353,8 @@ class DriverDouble:
         of = self.touch(self.gpu, source, nbytes, write=False)
         require(self._is_pinned(host, nbytes), "a copy to pageable memory cannot overlap anything")
         extents = (source, nbytes), (host + BIAS, nbytes)
-        self._queue(lambda: ctypes.memmove(host, of, nbytes), *extents)
+        queue = self.streams[stream] if stream else self.queues[self.gpu]
+        queue.append((lambda: ctypes.memmove(host, of, nbytes), extents))
 
     def cuMemsetD8(self, target, value, nbytes):
         to = self.touch(self.gpu, target, nbytes, write=True)

@@ -300,3 +300,22 @@ def test_no_call_overtakes_the_work_of_another_stream(store, server, client, dou
     """
     with client(server, script):
         pass
+
+
+def test_a_publish_from_a_gpu_goes_straight_into_the_servers_pages(server, store, client):
+    script = """
+    values = {f"w{n}": random_bytes(size) for n, size in enumerate([70_001, 40 * MIB, 65_536, 9])}
+    tensors = {key: from_numpy(value).to("cuda") for key, value in values.items()}
+    for can_register in (True, False) if driver else (True,):
+        if driver:
+            driver.can_register, torch.bytes_to_host = can_register, 0
+        with store.draft("m", place="cpu") as draft:
+            draft.put_all(tensors | {"turned": from_numpy(VALUE).to("cuda").T})
+        for key, value in (values | {"turned": VALUE.T}).items():
+            assert_same(store.fetch(f"m/{key}"), value)
+        if driver:
+            assert (torch.bytes_to_host == 9 + VALUE.nbytes) == can_register
+            assert (driver.registered, driver.streams) == ({}, {})
+    """
+    with client(server, script):
+        pass

@@ -27,7 +27,7 @@ def make_torch(driver):
         return Tensor(values, f"cuda:{gpu.ordinal}")
 
     class Tensor:
-        layout, is_meta, is_nested = "strided", False, False
+        layout, is_meta, is_nested, requires_grad = "strided", False, False, False
         is_cpu = property(lambda self: not self.is_cuda)
 
         def __init__(self, values, device="cpu", owner=None):
@@ -97,6 +97,12 @@ def make_torch(driver):
             work = (lambda: np.copyto(target, source)), [(low + BIAS, high - low)]
             driver.queues[gpu.ordinal].append(work)
             return copy
+
+        def is_contiguous(self):
+            return self.values.flags.c_contiguous
+
+        def get_device(self):
+            return gpu_of(self.device).ordinal
 
         def contiguous(self):
             return self if self.values.flags.c_contiguous else self.clone()

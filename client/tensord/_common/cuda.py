@@ -2,7 +2,7 @@
 
 Every call makes the GPU's primary context current on its thread and then restores the one before,
 so any thread may call, and a framework's current device stays as it was. Copies are queued on the
-default stream, and have happened only after `synchronize`.
+default stream unless they are given one, and have happened only after `synchronize`.
 """
 
 from collections.abc import Iterator
@@ -160,8 +160,8 @@ class Gpu:
     def upload(self, target: int, host: int, nbytes: int) -> None:
         self._call("cuMemcpyHtoDAsync", target, host, nbytes, _DEFAULT_STREAM)
 
-    def download(self, host: int, source: int, nbytes: int) -> None:
-        self._call("cuMemcpyDtoHAsync", host, source, nbytes, _DEFAULT_STREAM)
+    def download(self, host: int, source: int, nbytes: int, stream: int = _DEFAULT_STREAM) -> None:
+        self._call("cuMemcpyDtoHAsync", host, source, nbytes, stream)
 
     def zero(self, target: int, nbytes: int) -> None:
         self._call("cuMemsetD8", target, 0, nbytes)
@@ -173,6 +173,17 @@ class Gpu:
             yield
         finally:
             self.synchronize()
+
+    @contextmanager
+    def stream(self) -> Iterator[int]:
+        """Gives a stream that waits for no other. However the block ends, its work is over."""
+        flags = int(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        stream = int(self._call("cuStreamCreate", flags))
+        try:
+            yield stream
+        finally:
+            self._call("cuStreamSynchronize", stream)
+            self._call("cuStreamDestroy", stream)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         self._driver.call("cuCtxPushCurrent", self._context)

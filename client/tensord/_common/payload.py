@@ -35,6 +35,10 @@ class Payload:
             yield np.ndarray(part.shape, part.dtype.newbyteorder("="), target), part
             target = target[part.nbytes :]
 
+    def on_gpu(self) -> tuple[int, int] | None:
+        """Returns the GPU and the address at which its bytes lie ready, for as long as it lives."""
+        return None
+
     def copy_to_gpu(self, gpu: Gpu, address: int) -> None:
         """Fills the payload's length of a GPU's memory."""
         for part in self.parts:

@@ -39,6 +39,12 @@ class CudaPayload(Payload):
     def nbytes(self) -> int:
         return int(self._tensor.numel()) * self.dtype.itemsize
 
+    def on_gpu(self) -> tuple[int, int] | None:
+        tensor = self._tensor
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            return None  # A packed copy of each in a call might not fit on the GPU.
+        return tensor.get_device(), tensor.data_ptr()
+
     def copy_to_gpu(self, gpu: Gpu, address: int) -> None:
         packed = self._tensor.to(f"cuda:{gpu.ordinal}").resolve_conj().resolve_neg().contiguous()
         gpu.synchronize()

@@ -18,6 +18,7 @@ from tensord._common.items import own_array
 from tensord._common.parallel import copy_all
 from tensord._common.payload import Payload
 from tensord._common.rpcs import RPCS
+from tensord._gpu.downloads import Copy, download_all
 from tensord._gpu.windows import Exporter, GpuMapping, Window
 from tensord._shared.regions import Region
 from tensord._shared.session import Session, extent, open_connection, server_error
@@ -69,15 +70,19 @@ class LocalTransport:
         def finish(session: Session, connection: Connection, reply: pb.LocalReply) -> Any:
             if reply.HasField("reservation"):
                 # Not interruptible: the server frees the slots as soon as the connection ends.
-                on_gpus = []
+                on_gpus, from_gpus = [], []
                 copies: list[tuple[Array, Array]] = []
                 for slot, payload in zip(reply.reservation.slots, streamed, strict=True):
-                    if slot.HasField("region"):
+                    if slot.HasField("region") and not slot.strides and payload.on_gpu():
+                        from_gpus.append((session.regions[slot.region], slot, payload))
+                    elif slot.HasField("region"):
                         copies += self._copies(session.regions[slot.region], slot, payload)
                     elif slot.HasField("gpu"):
                         on_gpus.append((slot, payload))
                     elif not slot.skip:
                         connection.send_bytes(payload.parts)
+                if from_gpus and not _download(from_gpus):
+                    copies += (copy for one in from_gpus for copy in self._copies(*one))
                 copy_all(copies)
                 if on_gpus:
                     _fill_gpus(session, on_gpus, partial(self._export, timeout_s))
@@ -317,6 +322,26 @@ def _map_all(
             {i.pin: extent(i) for i in placed.values() if i.pin and i.gpu == number}, export
         )
     return mappings
+
+
+def _download(slots: Sequence[tuple[Region, pb.Slot, Payload]]) -> bool:
+    """Has GPUs fill slots. Returns False if CUDA or the system refuses, as for a disk's pages."""
+    by_gpu, targets = dict[int, list[Copy]](), list[Array]()
+    try:
+        for region, slot, payload in slots:
+            if (found := payload.on_gpu()) and (nbytes := payload.nbytes):
+                mapping = region.shared(slot.offset, slot.offset + nbytes, "write")
+                targets.append(mapping.bytes_at(slot.offset, nbytes))  # It keeps the mapping.
+                copy = Copy(targets[-1].ctypes.data, found[1], nbytes)
+                by_gpu.setdefault(found[0], []).append(copy)
+        for ordinal, copies in by_gpu.items():
+            download_all(ordinal, copies)
+    except (TensordError, OSError) as error:
+        if isinstance(error, OSError) and error.errno is None:  # A signal handler raised it.
+            raise
+        log.debug("tensors come off the GPU through a second copy: %s", error)
+        return False
+    return True
 
 
 def _fill_gpus(

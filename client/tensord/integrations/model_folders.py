@@ -2,13 +2,18 @@
 
 The checkpoint's tensors have their own keys, and the small JSON files are attrs. A tensor of
 another file, such as an adapter's, has that file's path in front: "adapter_model.safetensors/KEY".
+A tokenizer's files are too large for attrs, so each is a tensor: "tokenizer.safetensors/PATH".
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+import numpy as np
+
+from tensord._common.dtypes import Array
 from tensord.errors import InvalidArgument
+from tensord.modules import TOKENIZER
 
 T = TypeVar("T")
 
@@ -52,3 +57,16 @@ def path_in(folder: Path, name: str) -> Path:
         raise InvalidArgument(f"the set has the file {name!r:.200}, which is not in its folder")
     (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def tokenizer_tensors(folder: Path, paths: Iterable[Path]) -> dict[str, Array]:
+    """Returns the members for a tokenizer's files in a folder."""
+    return {f"{TOKENIZER}/{x.relative_to(folder)}": np.fromfile(x, np.uint8) for x in sorted(paths)}
+
+
+def write_tokenizer(folder: Path, files: Mapping[str, Array]) -> None:
+    """Writes a tokenizer's files, given by their paths. None may be code, or replace another."""
+    for name, data in files.items():
+        if name.endswith(".py") or (path := path_in(folder, name)).exists():
+            raise InvalidArgument(f"the set has {name!r:.200}, which is no file of a tokenizer")
+        path.write_bytes(data.tobytes())

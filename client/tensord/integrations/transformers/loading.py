@@ -57,33 +57,39 @@ def files_of(weights: TensorSet) -> dict[str, str]:
 
 
 def load(
-    weights: TensorSet, files: Mapping[str, str], cls: Any, options: Mapping[str, Any]
+    prefix: str,
+    weights: Mapping[str, Any],
+    files: Mapping[str, str],
+    cls: Any,
+    options: Mapping[str, Any],
 ) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report of the load. It refuses to initialise any weight."""
     if given := [name for name in _CHOOSE_FILES if options.get(name)]:
         raise InvalidArgument(f"{given[0]}= chooses among files; give that file to `tensord load`")
     if options.get("use_safetensors") is False:
         raise InvalidArgument("use_safetensors= chooses among files; give one to `tensord load`")
+    if ADAPTER_CONFIG in files and ADAPTER_WEIGHTS not in by_file(weights):
+        raise InvalidArgument(f"{prefix!r} is an adapter alone; see load_adapter")
     if CONFIG not in files and options.get("config") is None:
         raise InvalidArgument(
-            f"{weights.prefix!r} has no config; pass config=, or store it with publish_model or "
+            f"{prefix!r} has no config; pass config=, or store it with publish_model or "
             "with `tensord load` of the model's folder"
         )
     if ADAPTER_CONFIG in files:
         if not is_peft_available():
-            raise InvalidArgument(f"{weights.prefix!r} has an adapter, which needs peft")
+            raise InvalidArgument(f"{prefix!r} has an adapter, which needs peft")
         # With an adapter, transformers reports on that alone.
-        load(weights, {k: v for k, v in files.items() if k != ADAPTER_CONFIG}, cls, options)
+        load(prefix, weights, {k: v for k, v in files.items() if k != ADAPTER_CONFIG}, cls, options)
     options = {"trust_remote_code": False, **options, "use_safetensors": False}
     options.update(output_loading_info=True, ignore_mismatched_sizes=True)  # Refused below.
     try:
         with _folder(weights, files) as folder:
-            chosen = _choose_class(weights.prefix, folder, cls, options)
+            chosen = _choose_class(prefix, folder, cls, options)
             model, report = chosen.from_pretrained(folder, **options)
     except InvalidArgument:
         raise
     except (OSError, ValueError) as error:
-        raise InvalidArgument(f"transformers cannot load {weights.prefix!r}: {error}") from error
+        raise InvalidArgument(f"transformers cannot load {prefix!r}: {error}") from error
     model.name_or_path = model.config.name_or_path = ""  # The folder is gone.
     problems = {
         "lacks": report["missing_keys"],
@@ -92,16 +98,16 @@ def load(
     for problem, keys in problems.items():
         if keys:
             raise InvalidArgument(
-                f"{weights.prefix!r} {problem} {len(keys)} of {type(model).__name__}'s weights, "
+                f"{prefix!r} {problem} {len(keys)} of {type(model).__name__}'s weights, "
                 f"such as {min(keys)!r}"
             )
     if cls is None and chosen is AutoModelForCausalLM:
-        _check_default(weights.prefix, model, report["unexpected_keys"])
+        _check_default(prefix, model, report["unexpected_keys"])
     return model, report
 
 
 @contextmanager
-def _folder(weights: TensorSet, files: Mapping[str, str]) -> Iterator[str]:
+def _folder(weights: Mapping[str, Any], files: Mapping[str, str]) -> Iterator[str]:
     tensors = by_file(weights)
     is_indexed = any(name.endswith(".index.json") for name in files)
     contents = {"weights.bin" if is_indexed else "pytorch_model.bin": tensors[""]}
@@ -153,9 +159,3 @@ def _check_default(prefix: str, model: Any, unused: Any) -> None:
             f"the config of {prefix!r} names no class, and a {found} has no place for "
             f"{min(unused)!r}; pass the model's class as cls"
         )
-
-
-def state_of(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
-    """Returns a model's state dict, under the names that it had before any compilation."""
-    state = model.state_dict(keep_vars=keep_vars)
-    return {name.replace("._orig_mod.", "."): tensor for name, tensor in state.items()}

@@ -5,10 +5,10 @@ It skips the load only where the last one has shown each tensor to be the set's 
 """
 
 import copy
-import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,16 @@ import torch
 
 from tensord import InvalidArgument, Store, TensorSet
 from tensord.integrations.model_folders import ADAPTER_CONFIG, CONFIG
-from tensord.integrations.transformers.loading import files_of, load, state_of
+from tensord.integrations.transformers import devices
+from tensord.integrations.transformers.adapters import check_unmerged
+from tensord.integrations.transformers.loading import files_of, load
+from tensord.integrations.transformers.wrappers import (
+    base_name,
+    is_adapters,
+    plain_name,
+    state_of,
+    unwrap,
+)
 
 # The settings of a config that a model reads anew each time, or never.
 _LIVE_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
@@ -47,6 +56,7 @@ class _Origin:
     last: _Load
     is_cast: bool = False  # Its user has chosen another dtype than the load's.
     tensors: dict[str, Any] = field(default_factory=dict)  # As of the last load.
+    shared: set[int] = field(default_factory=set)  # The addresses of the set's tensors on a GPU.
 
 
 _origins = weakref.WeakKeyDictionary[Any, _Origin]()
@@ -54,19 +64,35 @@ _origins = weakref.WeakKeyDictionary[Any, _Origin]()
 
 @torch.inference_mode(False)  # type: ignore[untyped-decorator]  # Or no swap could follow.
 def from_store(
-    store: Store, prefix: str, cls: Any = None, *, revision: int | None = None, **options: Any
+    store: Store,
+    prefix: str,
+    cls: Any = None,
+    *,
+    revision: int | None = None,
+    share: bool = True,
+    **options: Any,
 ) -> Any:
     """Loads a set as `cls.from_pretrained` would load its folder, but on shared memory.
 
     By default `cls` is the class that the config names. `config` is needed if the set has none.
-    The model's `tensord_revision` says which version it has.
+    The model's `tensord_revision` and `tensord_attrs` are those of its version. Without `share`,
+    a set on a GPU is copied, so that swaps leave the model's tensors where they are.
     """
     weights = store.fetch_all(prefix, revision=revision, framework="torch")
     if "config" in options:
         options["config"] = copy.deepcopy(options["config"])
     model, report, done = _load(weights, files_of(weights), cls, options)
-    _origins[model] = _Origin(cls, options, done, tensors=state_of(model, keep_vars=True))
-    model.tensord_revision = weights.revision
+    is_placed = options.get("device_map") is not None or getattr(model, "hf_quantizer", None)
+    if (gpu := _gpu_of(weights)) is not None and not is_placed:
+        model.to(gpu)
+    origin = _origins[model] = _Origin(cls, options, done, tensors=_state(model))
+    origin.shared = _gpu_addresses(weights)
+    if not share:
+        for tensor in origin.tensors.values():
+            if devices.address_of(tensor) in origin.shared:
+                tensor.data = tensor.data.clone()
+        origin.shared = set()
+    model.tensord_revision, model.tensord_attrs = weights.revision, dict(weights.attrs)
     return (model, report) if options.get("output_loading_info") else model
 
 
@@ -74,29 +100,61 @@ def from_store(
 def swap_weights(model: Any, weights: TensorSet) -> None:
     """Moves a model of `from_store` to another version, fetched with `framework="torch"`.
 
-    Call it between two forward passes. If it raises, the model is as it was.
+    Call it between two forward passes. If it raises, the model is as it was. Adapters that were
+    added to the model stay as they are.
     """
+    with suppress(InvalidArgument):
+        model = unwrap(model)
     if (origin := _origins.get(model)) is None:
         raise InvalidArgument("this model did not come from from_store; see tensord.attach")
-    if not isinstance(weights, TensorSet):
-        raise InvalidArgument(f"a {type(weights).__name__} is no result of fetch_all or follow")
-    if weights.form[0] != "torch":
-        raise InvalidArgument('the weights are not torch tensors; fetch with framework="torch"')
+    devices.check_torch(weights)
+    check_unmerged(model)
     if CONFIG not in (files := files_of(weights)):
         files = origin.last.files | files
     if files == origin.last.files and (pairs := _direct_pairs(model, weights, origin)):
-        _exchange(pairs)
+        devices.assign(pairs, origin.shared)
     else:
         _reload(model, weights, files, origin)
-    model.tensord_revision = weights.revision
+    origin.shared = origin.shared and _gpu_addresses(weights)
+    model.tensord_revision, model.tensord_attrs = weights.revision, dict(weights.attrs)
+
+
+def _gpu_of(weights: TensorSet) -> Any:
+    return next((tensor.device for tensor in weights.values() if devices.is_on_gpu(tensor)), None)
+
+
+def _gpu_addresses(weights: TensorSet) -> set[int]:
+    return {devices.address_of(x) for x in weights.values() if devices.is_on_gpu(x)}
 
 
 def _load(
     weights: TensorSet, files: dict[str, str], cls: Any, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any], _Load]:
-    writes = _writes(weights)
-    model, report = load(weights, files, cls, options)
-    is_plain = _writes(weights) == writes and getattr(model, "hf_quantizer", None) is None
+    """Loads a version. Of one on a GPU, the tensors that need no conversion stay there."""
+    if (gpu := _gpu_of(weights)) is None or options.get("device_map") is not None:
+        return _load_tensors(weights, weights, files, cls, options)
+    if "quantization_config" in files.get(CONFIG, "") or "quantization_config" in options:
+        return _load_tensors(weights, weights, files, cls, options | {"device_map": gpu})
+    # transformers would copy every tensor to the host. So it gets stand-ins, and if it has only
+    # put those in their places, the set's own take over.
+    model, report, done = _load_tensors(weights, devices.stand_ins(weights), files, cls, options)
+    if not done.sources:
+        return _load_tensors(weights, weights, files, cls, options)
+    state = _state(model)
+    devices.replace([(state[name], weights[keys[0]]) for name, keys in done.sources.items()])
+    return model, report, done
+
+
+def _load_tensors(
+    weights: TensorSet,
+    tensors: Mapping[str, Any],
+    files: dict[str, str],
+    cls: Any,
+    options: dict[str, Any],
+) -> tuple[Any, dict[str, Any], _Load]:
+    writes = _writes(tensors)
+    model, report = load(weights.prefix, tensors, files, cls, options)
+    is_plain = _writes(tensors) == writes and getattr(model, "hf_quantizer", None) is None
     done = _Load(
         files,
         frozenset(weights),
@@ -105,12 +163,12 @@ def _load(
         model.config.to_dict() | {ADAPTER_CONFIG: files.get(ADAPTER_CONFIG)},
         model.generation_config.to_dict() if model.can_generate() else None,
         {name: tensor.dtype for name, tensor in _tensors(model).items()},
-        _sources(model, weights) if is_plain else {},
+        _sources(model, tensors) if is_plain else {},
     )
     return model, report, done
 
 
-def _writes(weights: TensorSet) -> list[int]:
+def _writes(weights: Mapping[str, Any]) -> list[int]:
     """Torch's count of the writes in place to each tensor."""
     return [tensor._version for tensor in weights.values() if not tensor.is_inference()]  # noqa: SLF001
 
@@ -121,7 +179,12 @@ def _tensors(model: Any) -> dict[str, Any]:
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     )
-    return {name.replace("._orig_mod.", "."): tensor for name, tensor in named}
+    return {base_name(plain_name(name)): tensor for name, tensor in named}
+
+
+def _state(model: Any) -> dict[str, Any]:
+    """Returns a model's saved tensors, under names that no adapter changes."""
+    return {base_name(name): x for name, x in state_of(model, keep_vars=True).items()}
 
 
 def _view(tensor: Any) -> Hashable:
@@ -132,8 +195,8 @@ def _is_plain(tensor: Any) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
 
 
-def _sources(model: Any, weights: TensorSet) -> dict[str, list[str]]:
-    state = state_of(model, keep_vars=True)
+def _sources(model: Any, weights: Mapping[str, Any]) -> dict[str, list[str]]:
+    state = _state(model)
     if not all(map(_is_plain, state.values())):
         return {}
     keys: dict[Hashable, list[str]] = {}
@@ -152,14 +215,14 @@ def _direct_pairs(model: Any, weights: TensorSet, origin: _Origin) -> list[tuple
     """Pairs each of the model's tensors with its new value, or gives [] if a load is needed."""
     if weights.keys() != origin.last.keys:
         return []
-    # A cast or a move replaces buffers. A wrapper, such as an adapter's, only renames tensors.
-    own = state_of(model, keep_vars=True)
+    # A cast or a move replaces buffers. A wrapper only renames tensors.
+    own = _state(model)
     present, pairs = set(map(id, own.values())), []
     for name, keys in origin.last.sources.items():
         old, new = origin.tensors[name], weights[keys[0]]
         if id(old) not in present or own.get(name, old) is not old:
             return []
-        if new.shape != old.shape or new.device != old.device:
+        if new.shape != old.shape:
             return []
         if not new.dtype == old.dtype == origin.last.dtypes.get(name):
             return []
@@ -170,21 +233,27 @@ def _direct_pairs(model: Any, weights: TensorSet, origin: _Origin) -> list[tuple
 
 
 def _reload(model: Any, weights: TensorSet, files: dict[str, str], origin: _Origin) -> None:
-    loaded, _, done = _load(weights, files, origin.cls, origin.options)
+    options = dict(origin.options)
+    if getattr(model, "hf_quantizer", None) is None:  # So that no GPU holds the model twice.
+        options.pop("device_map", None)
+    loaded, _, done = _load(weights, files, origin.cls, options)
     last, own, given = origin.last, _tensors(model), _tensors(loaded)
     _check_alike(weights, origin, done)
-    state = state_of(model, keep_vars=True)
+    state = {name: x for name, x in _state(model).items() if name in given or not is_adapters(name)}
     _check_fits(weights.prefix, state, own, given)
     is_cast = origin.is_cast or any(
         old.dtype != last.dtypes.get(name, old.dtype) for name, old in own.items()
     )
     if not is_cast:  # Buffers that no checkpoint has follow the model's dtype too.
         state |= {n: old for n, old in own.items() if n in given and given[n].dtype != old.dtype}
-    pairs = {
-        id(old): (old, given[name].detach().to(old.device, old.dtype if is_cast else None))
-        for name, old in state.items()
+    pairs = {id(old): (old, given[name].detach()) for name, old in state.items()}.values()
+    retyped = {
+        id(old): new.to(old.device, copy=devices.is_on_gpu(old))
+        for old, new in pairs
+        if not is_cast and new.dtype != old.dtype
     }
-    _exchange(list(pairs.values()))
+    devices.assign([pair for pair in pairs if id(pair[0]) not in retyped], origin.shared)
+    devices.replace([(old, retyped[id(old)]) for old, _ in pairs if id(old) in retyped])
     if not is_cast:
         for name in ("", *model.config.sub_configs):
             if (config := getattr(model.config, name, model.config)) is not None:
@@ -245,16 +314,3 @@ def _check_fits(
             raise InvalidArgument(f"the model's {name!r} was added or reshaped; {_REMAKE}")
         if views.setdefault(id(old), _view(given[name])) != _view(given[name]):
             raise InvalidArgument(f"{prefix!r} no longer ties {name!r}, as the model does")
-
-
-def _exchange(pairs: list[tuple[Any, Any]]) -> None:
-    replaced = [old.data for old, _ in pairs]
-    for old, new in pairs:
-        old.data = new
-    # Unmapping the old version takes longer than all the rest.
-    threading.Thread(target=_let_go, args=[replaced], name="tensord-swap", daemon=True).start()
-
-
-def _let_go(tensors: list[Any]) -> None:
-    while tensors:
-        tensors.pop()

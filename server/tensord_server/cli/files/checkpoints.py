@@ -16,7 +16,9 @@ from tensord.integrations.model_folders import (
     by_file,
     files_in,
     path_in,
+    write_tokenizer,
 )
+from tensord.modules import TOKENIZER
 from tensord_server.cli.files import model_files, pytorch, safetensors
 from tensord_server.cli.files.common import Contents, explaining, read_ahead
 from tensord_server.cli.output import complain
@@ -61,12 +63,14 @@ def read(path: Path) -> Contents:
         if not (config.get("dtype") or config.get("torch_dtype")):
             whole.attrs |= _inferred_dtype(whole, index)
     if folder / shards[0] == sides.get(ADAPTER_WEIGHTS):  # It is an adapter alone, and no model.
-        del sides[ADAPTER_WEIGHTS], configs[ADAPTER_CONFIG]
+        del sides[ADAPTER_WEIGHTS]
     for name, file in sides.items():
         with explaining(name):
             whole.tensors |= {f"{name}/{key}": x for key, x in _read_file(file).tensors.items()}
     whole.attrs |= model_files.as_attrs(configs)
     read_ahead(folder.name, *whole.tensors.values())
+    if CONFIG in configs:
+        whole.tensors |= model_files.tokenizer(folder)
     return whole
 
 
@@ -212,9 +216,11 @@ def write(folder: Path, contents: Contents, shard_bytes: int) -> None:
     parts: list[Contents] = []
     files, sides = files_in(contents.attrs), by_file(contents.tensors)
     whole, taken = Contents(sides.pop("")), {DTYPE_ATTR, *map(attr_of, files)}
+    tokenizer = sides.pop(TOKENIZER, {})
     room, metadata = 0, {key: text for key, text in contents.attrs.items() if key not in taken}
+    is_adapter = ADAPTER_CONFIG in files and ADAPTER_WEIGHTS not in sides  # It is one alone.
     for key, array in whole.tensors.items():
-        if not parts or array.nbytes > room:
+        if not parts or (array.nbytes > room and not is_adapter):
             parts.append(Contents(attrs=metadata))
             room = shard_bytes
         parts[-1].tensors[key] = array
@@ -230,12 +236,13 @@ def write(folder: Path, contents: Contents, shard_bytes: int) -> None:
             safetensors.write_checked(path_in(folder, name), Contents(tensors), advance)
         for number, part in enumerate(parts, 1):
             counter = f"-{number:05}-of-{len(parts):05}" if len(parts) > 1 else ""
-            shard = f"model{counter}.safetensors"
+            shard = ADAPTER_WEIGHTS if is_adapter else f"model{counter}.safetensors"
             safetensors.write_checked(folder / shard, part, advance)
             weight_map |= dict.fromkeys(part.tensors, shard)
     if len(parts) > 1:
         index = {"metadata": {"total_size": whole.nbytes}, "weight_map": weight_map}
         (folder / f"model{_INDEX_ENDING}").write_text(json.dumps(index, indent=2) + "\n")
+    write_tokenizer(folder, tokenizer)
 
 
 def _with_standard_weights(name: str, text: str, contents: Contents) -> str:

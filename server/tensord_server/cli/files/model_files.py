@@ -1,22 +1,32 @@
-"""What a model's folder has beside its checkpoint: configs, an adapter, and further modules."""
+"""What a model's folder has beside its checkpoint: configs, a tokenizer, an adapter, modules."""
 
 import json
+import re
 from pathlib import Path, PurePath
 from typing import Any
 
 from tensord import InvalidArgument
+from tensord._common.dtypes import Array
 from tensord.integrations.model_folders import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
     GENERATION_CONFIG,
     attr_of,
+    tokenizer_tensors,
 )
 from tensord.limits import MAX_ATTRS_BYTES
 from tensord_server.cli.output import complain
 
 _MODULES = "modules.json"  # sentence-transformers lists its layers there, each with a subfolder.
 _SENTENCE_CONFIGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
+# The files that transformers' tokenizers and processors read.
+_TOKENIZER = re.compile(
+    r"[^.].*\.(model|spm|tiktoken|tokenizer|codes)|(merges|dict)\.txt|.*vocab[\w-]*\.(json|txt)"
+    r"|(tokenizer.*|tekken|added_tokens|special_tokens_map|\w*processor_config)\.json"
+    r"|chat_template\.(json|jinja)",
+    re.IGNORECASE,
+)
 
 
 def read_configs(folder: Path) -> dict[str, Any]:
@@ -29,9 +39,8 @@ def read_configs(folder: Path) -> dict[str, Any]:
             if name in paths:
                 configs[name] = _read_json(paths[name])
         except InvalidArgument as error:
-            if name not in (CONFIG, GENERATION_CONFIG):
+            if name != GENERATION_CONFIG:  # transformers does without that.
                 raise
-            # No model can be made without the first, and transformers does without the second.
             complain(f"warning: passing over {error}")
     for module in _module_folders(configs):
         for name in (CONFIG, GENERATION_CONFIG, *_SENTENCE_CONFIGS):
@@ -41,12 +50,20 @@ def read_configs(folder: Path) -> dict[str, Any]:
 
 
 def as_attrs(configs: dict[str, Any]) -> dict[str, str]:
-    """The tensors are of use without a config, so one that is too large is only warned of."""
     attrs = {attr_of(name): json.dumps(found, indent=2) + "\n" for name, found in configs.items()}
     if len(attrs.get(attr_of(CONFIG), "")) >= MAX_ATTRS_BYTES:
-        complain(f"warning: passing over {CONFIG}; a set's attrs may have {MAX_ATTRS_BYTES} bytes")
-        del attrs[attr_of(CONFIG)]
+        raise InvalidArgument(
+            f"its {CONFIG} is over the {MAX_ATTRS_BYTES} bytes of a set's attrs; move it out of "
+            "the folder to load the tensors alone"
+        )
     return attrs
+
+
+def tokenizer(folder: Path) -> dict[str, Array]:
+    """Returns the members for the files of the folder's tokenizer."""
+    paths = [x for x in folder.iterdir() if _TOKENIZER.fullmatch(x.name) and x.name[0] != "."]
+    paths += folder.glob("additional_chat_templates/*.jinja")
+    return tokenizer_tensors(folder, filter(Path.is_file, paths))
 
 
 def side_files(folder: Path, configs: dict[str, Any]) -> dict[str, Path]:
