@@ -28,7 +28,7 @@ test-torch:
 	mkdir -p build
 	$(MAKE) test ARGS="--list-skipped build/skipped $(ARGS)"
 	[ ! -s build/skipped ] || $(MAKE) test VENV=.venv-torch EXTRAS=dev \
-		PINS="$(TORCH) transformers accelerate peft" ARGS="$$(xargs < build/skipped)"
+		PINS="$(TORCH) transformers accelerate peft trl" ARGS="$$(xargs < build/skipped)"
 
 # A part of the tests again, on Python 3.10 and the lowest releases that pyproject.toml admits.
 OLDEST_PYTHON ?= python3.10
@@ -73,10 +73,12 @@ test-verl:
 
 test-vllm: .venv-vllm/vllm
 	$(call heavy,vllm,torch==2.13.0)
+	PYTHONPATH=.venv-vllm/newest .venv-vllm/bin/pytest tests/heavy/test_vllm_newest.py $(ARGS)
 
 .venv-vllm/vllm:
 	$(MAKE) install VENV=.venv-vllm EXTRAS=dev PINS=torch==2.13.0
 	.venv-vllm/bin/python scripts/install_cpu_vllm.py
+	.venv-vllm/bin/pip install --quiet --no-deps --upgrade --target .venv-vllm/newest vllm==0.36.0
 	touch $@
 
 # Builds docker/Dockerfile with buildah, and uses a server started from it. Needs root.

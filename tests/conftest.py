@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Or TRL would report each run to the hub.
 gc.set_threshold(0)  # No memory may wait for the cycle collector, in a server or in a client.
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

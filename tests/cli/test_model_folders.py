@@ -35,11 +35,12 @@ def test_the_config_goes_in_and_comes_out(cli, store, folder, name, encoding):
 
 
 @pytest.mark.parametrize("text", ["{", json.dumps(["x" * 2**20])], ids=["broken", "large"])
-def test_a_config_that_cannot_be_kept_costs_no_tensor(store, folder, text):
+def test_a_config_that_cannot_be_kept_replaces_no_version(store, folder, text):
     (folder / "config.json").write_text(text)
+    revision = store.publish("m", {"w": 1})
     result = run_command("load", folder.resolve(), "m", "--address", store.address)
-    assert (result.returncode, "passing over config.json" in result.stderr) == (0, True)
-    assert store.fetch_all("m").attrs == {"format": "pt"}
+    assert (result.returncode, "config.json" in result.stderr) == (1, True)
+    assert store.fetch_all("m").revision == revision
 
 
 def test_the_further_modules_of_a_sentence_transformer_go_in_and_come_out(cli, store, folder):

@@ -7,9 +7,12 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+import tensord
 from clusters import assert_set, free_port, matrices, publish_from, selected, stepped, weights
 from harness import MIB, until
+from tensord._common import deltas as codec
 from tensord_server.cluster import delta_log
+from tensord_server.cluster.commits import Commits
 from tensord_server.cluster.transfers import Transfer
 from tensord_server.store.readings import Reading
 
@@ -72,8 +75,7 @@ def test_a_server_that_restarts_gets_deltas(cluster, tmp_path):
     publisher.store.publish("m", given := weights(0), replicas=1)
     reader.store.fetch_all("m", copy=True)
     reader.server.stop()
-    cluster.embed()  # Alone, a server makes no deltas.
-    until(lambda: len(publisher.store.cluster().servers) == 2)
+    until(lambda: len(publisher.store.cluster().servers) == 1)
     for step in range(5):
         publisher.store.publish("m", given := stepped(given, 0.002, seed=step), replicas=1)
     assert_set((reader := cluster.embed(**home)).store.fetch_all("m"), given)
@@ -140,9 +142,7 @@ def test_a_server_with_room_for_one_version_patches_it(cluster, scene, limit):
 def test_a_slow_source_sends_little(cluster, monkeypatch, slow, has_parent):
     publisher, replica = cluster.embed(), cluster.embed()
     publisher.store.publish("m", given := weights(0, 2, 24 * MIB), replicas=2)
-    if (
-        has_parent
-    ):  # It takes the second place in the tree, so the replica is the next one's parent.
+    if has_parent:  # It takes the tree's second place, so the replica is the next one's parent.
         (sibling := cluster.embed()).store.fetch_all("m", copy=True)
         sibling.server.stop()
     laggard, arrays = {"publisher": publisher, "replica": replica}[slow], Reading.arrays
@@ -166,3 +166,83 @@ def test_damage_from_one_of_several_sources_is_found(trio):
     bad.server._store.catalog.get("m/w0").holder.view()[5] ^= 1
     assert_set(reader.store.fetch_all("m"), given)
     until(lambda: bad.metric("damaged_copies_total") == 1)
+
+
+@pytest.mark.parametrize("limit", ["capacity", "quota"])
+def test_slow_deltas_never_take_the_next_publishs_room(cluster, monkeypatch, limit):
+    publisher = cluster.embed("40MiB" if limit == "capacity" else "128MiB")
+    if limit == "quota":
+        publisher.store.set_space("m", quota=40 * MIB)
+    publisher.server._store.pool.heap.room_wait_s = 0
+    encode_all, given = codec.encode_all, weights(0, 4, 4 * MIB)
+    monkeypatch.setattr(codec, "encode_all", lambda some: time.sleep(0.2) or encode_all(some))
+    for step in range(4):
+        publisher.store.publish("m", given := stepped(given, 0.002, seed=step), replicas=1)
+    assert_set(publisher.store.fetch_all("m"), given)
+
+
+def test_a_source_that_stumbles_once_goes_on(cluster, monkeypatch):
+    publisher, _ = cluster.embed(), cluster.embed()
+    publisher.store.publish("m", given := weights(0, 1, 24 * MIB), replicas=2)
+    reader, slow = cluster.embed(), publisher.server._store.pool.heap.allocator
+    arrays, stumbles = Reading.arrays, [1.0]
+
+    def throttled(reading):
+        if reading.pin.block.allocator is slow:
+            time.sleep(reading.nbytes / MIB)
+        elif reading.tensor.geometry.offset + reading.nbytes == 24 * MIB and stumbles:
+            time.sleep(stumbles.pop())
+        return arrays(reading)
+
+    before = publisher.metric("served_bytes_total")
+    monkeypatch.setattr(Reading, "arrays", throttled)
+    assert_set(reader.store.fetch_all("m"), given)
+    assert publisher.metric("served_bytes_total") - before < 6 * MIB
+
+
+def test_failed_publishes_push_out_no_deltas(cluster, monkeypatch):
+    publisher, reader = cluster.embed(), cluster.embed()
+    asleep(reader, monkeypatch)
+    publisher.store.publish("m", given := weights(0), replicas=1)
+    reader.store.fetch_all("m", copy=True)
+    publisher.store.publish("m", given := stepped(given, 0.002), replicas=1)
+
+    def lose(*_):
+        raise tensord.Conflict("it has lost a race")
+
+    monkeypatch.setattr(Commits, "commit", lose)
+    for step in range(delta_log.STEPS + 1):
+        with pytest.raises(tensord.Conflict):
+            publisher.store.publish("m", stepped(given, 0.002, seed=step + 1), replicas=1)
+    assert_set(reader.store.fetch_all("m", copy=True), given)
+    assert reader.metric("pulled_bytes_total") < 4.1 * MIB
+
+
+def test_deltas_are_applied_with_no_room_to_keep_them(cluster):
+    publisher, reader = cluster.embed(), cluster.embed(int(34.5 * MIB))
+    for given in (first := weights(0, 32, MIB), stepped(first, 0.002)):
+        until(lambda: not reader.store.pins())
+        publisher.store.publish("m", given, replicas=1)
+        assert_set(reader.store.fetch_all("m", copy=True), given)
+    assert reader.metric("pulled_bytes_total") < 33 * MIB
+
+
+def test_a_first_pull_has_its_version_kept_before_it_waits_for_a_parent(cluster, monkeypatch):
+    publisher, *parents, child = (cluster.embed() for _ in range(4))
+    publisher.store.publish("m", (versions := [weights(0, 2, 4 * MIB)])[0], replicas=1)
+    for member in (*parents, child):
+        asleep(member, monkeypatch)
+    for parent in parents:
+        parent.store.fetch_all("m", copy=True)
+    get_digests = Transfer.get_digests
+
+    def late(transfer):
+        while len(versions) < delta_log.STEPS + 3:
+            versions.append(stepped(versions[-1], 0.0005, seed=len(versions)))
+            publisher.store.publish("m", versions[-1], replicas=1)
+        get_digests(transfer)
+
+    monkeypatch.setattr(Transfer, "get_digests", late)
+    child.store.fetch_all("m", copy=True)
+    assert_set(child.store.fetch_all("m", copy=True), versions[-1])
+    assert child.metric("pulled_bytes_total") < 9 * MIB

@@ -116,9 +116,8 @@ def test_deltas_give_way_to_any_request(cluster):
     assert first.store.stats().heap_bytes == 0
 
 
-@pytest.mark.parametrize("capacities", [("16MiB", "64MiB"), ("64MiB", "16MiB")])
-def test_a_full_place_at_either_end_means_whole_tensors(cluster, capacities):
-    first, second = map(cluster.embed, capacities)
+def test_a_full_place_at_the_source_means_whole_tensors(cluster):
+    first, second = map(cluster.embed, ("16MiB", "64MiB"))
     received(second, publishing(first, old := weights(0, 8)))
     assert received(second, publishing(first, stepped(old))) == (8 * MIB, 8 * MIB)
 

@@ -6,15 +6,21 @@
 import asyncio
 import importlib
 import json
+import shlex
+from pathlib import Path
 
+import hydra
 import pytest
 import torch
+import verl
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
+from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.import_utils import import_external_libs
 
 import tensord
 from clusters import Cluster, Etcd
-from harness import finish, python
+from harness import ROOT, finish, python
+from sharing.models import build
 
 MODULE = "tensord.integrations.verl"
 WORKER = f"""
@@ -54,13 +60,15 @@ def answer(process):
     return json.loads(next(line for line in process.stdout if line.startswith("= "))[2:])
 
 
-def test_a_trainer_reaches_two_receivers_on_another_server(tmp_path):
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_trainer_reaches_two_receivers_on_another_server(tmp_path, hosts):
     import_external_libs(MODULE)
     kind = CheckpointEngineRegistry.get("tensord")
     assert issubclass(kind, CheckpointEngine)
     with Etcd(tmp_path) as etcd, Cluster(etcd) as cluster:
-        near, far = ({"address": cluster.embed().address, "replicas": 1} for _ in range(2))
-        options = [near | {"is_master": True}, near | {"is_master": False}, far, far]
+        members = [cluster.embed() for _ in range(3)]
+        near, beside, far = ({"address": one.address, "replicas": 1} for one in members)
+        options = [near | {"is_master": True}, beside if hosts == 2 else near, far, far]
         workers = [
             python(WORKER, json.dumps(o), modules=["verl.checkpoint_engine"]) for o in options
         ]
@@ -82,6 +90,8 @@ def test_a_trainer_reaches_two_receivers_on_another_server(tmp_path):
                 for worker in workers:
                     tell(worker, "finalize")
                     answer(worker)
+            assert members[0].store.cluster().sets[0].shards == (0 if hosts == 1 else 2)
+            assert [one.metric("pulled_bytes_total") for one in members[:2]] == [0, 0]
         finally:
             for worker in workers:
                 finish(worker)
@@ -91,7 +101,7 @@ def test_without_a_topology_and_after_a_failure(store):
     import_external_libs(MODULE)
     sender, receiver = (
         CheckpointEngineRegistry.new("tensord", bucket_size=1, address=store.address, **more)
-        for more in ({"is_master": True, "dtype": "bfloat16"}, {"timeout": 0.2})
+        for more in ({"is_master": True, "dtype": "bfloat16", "keep_float32": []}, {"timeout": 0.2})
     )
 
     async def collected(pairs):
@@ -125,3 +135,49 @@ def test_weights_come_on_the_workers_accelerator(store, monkeypatch):
         return [value.device.type for pairs in sources async for _, value in pairs]
 
     assert asyncio.run(main()) == ["meta", "meta"]
+
+
+def test_a_cast_spares_what_the_model_keeps_in_float32(store, tmp_path):
+    (model := build("float32 router", 0)).save_pretrained(tmp_path)
+    kind = importlib.import_module(MODULE).TensordCheckpointEngine
+    options = {"is_master": True, "address": store.address, "dtype": "bfloat16"}
+    with pytest.raises(tensord.InvalidArgument, match="give model too"):
+        kind(**options)
+    engine = kind(**options, model=str(tmp_path), keep_float32=["lm_head"])
+    asyncio.run(engine.send_weights(iter(model.state_dict().items())))
+    kept = [key for key, x in store.fetch_all("verl/policy").items() if x.dtype == "float32"]
+    assert kept == ["lm_head.weight", "model.layers.0.mlp.gate.e_score_correction_bias"]
+
+
+def test_ranks_that_are_given_different_weights_publish_nothing(store):
+    kind = importlib.import_module(MODULE).TensordCheckpointEngine
+    engines = [kind(is_master=not rank, address=store.address) for rank in range(2)]
+
+    async def main():
+        for rank, engine in enumerate(engines):
+            engine.init_process_group("update", rank, 2)
+        given = ([(key, torch.ones(4)) for key in keys] for keys in ("ab", "a"))
+        await asyncio.gather(*map(kind.send_weights, engines, given))
+
+    with pytest.raises(tensord.InvalidArgument, match="'b'"):
+        asyncio.run(main())
+    assert not store.list("verl")
+
+
+def test_the_manuals_recipe_selects_the_engine_in_verls_own_configuration():
+    text = (ROOT / "docs/recipes.md").read_text().partition("## verl")[2]
+    overrides = shlex.split(text.split("```")[1].removeprefix("sh").replace("\\\n", ""))
+    folder = Path(verl.__file__).parent / "trainer/config"
+    with hydra.initialize_config_dir(str(folder), version_base=None):
+        config = hydra.compose("ppo_trainer", [x for x in overrides if "=" in x])
+    rollout = config.actor_rollout_ref.rollout
+    assert (config.trainer.use_v1, config.trainer.v1.trainer_mode) == (True, "separate_async")
+    assert min(rollout.nnodes, rollout.n_gpus_per_node) > 0
+    steps = config.trainer.v1.separate_async.parameter_sync_step
+    assert (
+        config.data.train_batch_size == steps * config.actor_rollout_ref.actor.ppo_mini_batch_size
+    )
+    chosen = omega_conf_to_dataclass(rollout.checkpoint_engine)
+    import_external_libs(chosen.custom_backend_module)
+    engine = CheckpointEngineRegistry.new(chosen.backend, **chosen.engine_kwargs[chosen.backend])
+    assert (engine._model, engine._dtype.name) == (config.actor_rollout_ref.model.path, "bfloat16")

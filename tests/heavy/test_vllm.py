@@ -23,6 +23,7 @@ from tensord.integrations.transformers import publish_model
 pytestmark = pytest.mark.timeout(1500)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+TRANSFER = "--weight-transfer-config", '{"backend": "tensord"}'
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -52,6 +53,7 @@ def serving(model, *options, **environment):
 
     try:
         until(is_up, 600)
+        post.url = url
         yield post
     finally:
         with suppress(ProcessLookupError):
@@ -73,6 +75,27 @@ def reload(post, **options):
         post("/collective_rpc", method="reload_weights", kwargs=options)
     finally:
         post("/resume")
+
+
+def transferred(post, model, is_alone):
+    """Updates an engine that began from files, by vLLM's own routes. Returns its tokens then."""
+
+    def update(revision):
+        post("/pause?mode=wait")
+        try:
+            post("/start_weight_update")
+            post("/update_weights", update_info={"revision": revision})
+            post("/finish_weight_update")
+        finally:
+            post("/resume")
+
+    with ServerProcess(capacity="2GiB") as server, tensord.connect(server.address) as store:
+        post("/init_weight_transfer_engine", init_info={"prefix": "p", "address": server.address})
+        update(publish_model(store, "p", model))
+        if is_alone:  # In this release, an error of several workers upsets the engine's replies.
+            with pytest.raises(urllib.error.HTTPError):
+                update(store.publish("p", {"model.norm.weight": torch.zeros(3)}))
+        return greedy(post)
 
 
 def small(seed):
@@ -100,8 +123,10 @@ def test_greedy_tokens_equal_a_normal_loads_before_and_after_an_update(tmp_path,
     for seed, name in enumerate(("policy", "newer")):
         for part in (make(seed), AutoTokenizer.from_pretrained(SMOL)):
             part.save_pretrained(tmp_path / name)
-        with serving(tmp_path / name, *options) as post:
+        with serving(tmp_path / name, *options, *TRANSFER) as post:
             expected.append(greedy(post))
+            if seed:
+                assert transferred(post, make(0), is_alone=workers == 1) == expected[0]
     assert expected[0] != expected[1]
 
     with ServerProcess(capacity="2GiB") as server, tensord.connect(server.address) as store:
@@ -120,5 +145,11 @@ def test_greedy_tokens_equal_a_normal_loads_before_and_after_an_update(tmp_path,
             with pytest.raises(urllib.error.HTTPError):
                 reload(post)
             assert greedy(post) == expected[1]
+            sync = "sync-vllm", "policy", post.url, "--once", "--address", server.address
+            assert "has refused revision" in run_command(*sync).stderr
+            assert greedy(post) == expected[1]
             reload(post, weights_path=f"tensord:policy@{first}")
             assert greedy(post) == expected[0]
+            revision = publish_model(store, "policy", make(1))
+            assert f"has policy@{revision}" in run_command(*sync).stdout
+            assert greedy(post) == expected[1]

@@ -20,6 +20,7 @@ from tensord.integrations.transformers import (
     from_store,
     load_adapter,
     publish_model,
+    swap_weights,
     tokenizer_from_store,
 )
 from tensord_server.cli import transfer
@@ -115,3 +116,31 @@ def test_a_tokenizers_file_is_never_code_or_another_file(store, tmp_path, name):
         tokenizer_from_store(store, "m")
     assert run_command("save", "m", f"{tmp_path}/a/", "--address", store.address).returncode == 1
     assert not os.listdir(tmp_path)
+
+
+def test_a_worker_follows_trls_grpo(store, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    publish_model(store, "m", model := build("dense", 0))
+    served, seen = from_store(store, "m"), []
+    updates = tensord.follow(store, "m", after=served.tensord_revision, framework="torch")
+
+    class Worker(T.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            swap_weights(served, next(updates))
+            torch.testing.assert_close(served.state_dict(), model.state_dict(), rtol=0, atol=0)
+            seen.append((served.tensord_attrs["step"], logits(served).sum().item()))
+
+    options = {"num_generations": 2, "per_device_train_batch_size": 4, "max_completion_length": 4}
+    options |= {"max_steps": 3, "learning_rate": 0.01, "use_cpu": True, "bf16": False}
+    with updates:
+        trl.GRPOTrainer(
+            model,
+            lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+            trl.GRPOConfig(tmp_path, save_strategy="no", report_to=[], **options),
+            datasets.Dataset.from_dict({"prompt": [f"{n} {n + 1}" for n in range(8)]}),
+            processing_class=tokenizer(),
+            callbacks=[PublishCallback(store, "m"), Worker()],
+        ).train()
+    assert [step for step, _ in seen] == ["1", "2", "3"]
+    assert len({total for _, total in seen}) == 3
+    assert tokenizer_from_store(store, "m")("3").input_ids == [5]

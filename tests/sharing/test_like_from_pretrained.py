@@ -8,7 +8,7 @@ import pytest
 
 import tensord
 from harness import run_command
-from sharing.models import ARCHITECTURES, TOKENS, assert_same_model, build
+from sharing.models import ARCHITECTURES, TEXT, TOKENS, assert_same_model, build
 
 torch = pytest.importorskip("torch")
 T = pytest.importorskip("transformers")
@@ -307,3 +307,16 @@ def test_accelerate_reads_what_was_saved(store, tmp_path, target):
     assert not run_command("save", "m", f"{tmp_path}/{target}", "--address", store.address).stderr
     accelerate.load_checkpoint_in_model(found := build("dense", 1), str(tmp_path / target))
     assert torch.equal(found(TOKENS).logits, trainer(TOKENS).logits)
+
+
+def test_a_swap_takes_over_the_tokens_that_a_trainer_has_set(store):
+    """This model counts its positions from its padding token."""
+    for pad in (1, 4):
+        torch.manual_seed(0)
+        config = T.RobertaConfig(**TEXT | {"pad_token_id": pad, "eos_token_id": pad + 1})
+        publish_model(store, "m", T.RobertaForMaskedLM(config))
+        if pad == 1:
+            model = from_store(store, "m")
+    swap_weights(model, store.fetch_all("m", framework="torch"))
+    assert_same_model(model, from_store(store, "m"))
+    assert model.config.eos_token_id == 5

@@ -39,9 +39,10 @@ def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
     """Copies each pair's second array to its first, which has the same shape."""
     nbytes = sum([target.nbytes for target, _ in pairs])
     count, jobs = threads_for(nbytes), list[Callable[[], object]]()
+    others = pairs  # The jobs have bare addresses, so `pairs` must keep their arrays alive.
     if kernels.best and nbytes >= _STREAM_BYTES:
-        pairs, jobs = _streamed(pairs)
-    for target, source in pairs:
+        others, jobs = _streamed(pairs)
+    for target, source in others:
         parts = min(threads_for(target.nbytes), len(target)) if target.ndim and count > 1 else 1
         if parts < 2:
             jobs.append(partial(np.copyto, target, source))

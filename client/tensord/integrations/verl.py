@@ -1,19 +1,24 @@
 """A checkpoint engine for verl. Importing this module registers it as "tensord".
 
-The trainer's master rank publishes the weights to its host's server, and each rollout worker reads
-them from its own. The two sides share no process group.
+One rank on each of the trainer's hosts writes a share of the weights to that host's server. Each
+rollout worker reads them from its own. The two sides share no process group.
 """
 
+import math
 import secrets
+import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from verl.checkpoint_engine.base import CheckpointEngineRegistry, CheckpointEngineWithCache
 from verl.utils.device import get_device_id, get_device_name, get_torch_device
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from tensord import Timeout, aio
+from tensord import InvalidArgument, Shard, Timeout, aio
+from tensord._common.dtypes import DType, parse_dtype
+from tensord._convert.casts import Cast
 
 __all__ = ["TensordCheckpointEngine"]
 
@@ -22,9 +27,10 @@ _UPDATE_ATTR, _STEP_ATTR = "tensord.verl_update", "global_steps"
 
 @CheckpointEngineRegistry.register("tensord")
 class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
-    """`options` go to `publish`, such as `replicas`. A receiver waits for `timeout` seconds.
+    """`options` go to `draft`, such as `replicas`. A receiver waits for `timeout` seconds.
 
-    It has no buckets, so `bucket_size` means nothing to it.
+    `dtype` spares what transformers keeps in float32 for `model`, a folder or a name on the hub,
+    and the keys that contain any of `keep_float32`. It has no buckets, so no `bucket_size`.
     """
 
     def __init__(
@@ -35,43 +41,98 @@ class TensordCheckpointEngine(CheckpointEngineWithCache):  # type: ignore[misc]
         prefix: str = "verl/policy",
         address: str | None = None,
         timeout: float = 600.0,
+        dtype: object = None,
+        model: str | None = None,
+        keep_float32: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
+        if dtype is not None and model is None and keep_float32 is None:
+            raise InvalidArgument(
+                "dtype could round weights that must stay float32; give model too, as "
+                "${actor_rollout_ref.model.path}, or keep_float32, a list that may be empty"
+            )
         self.is_master, self.prefix = is_master, prefix
         self.revision = 0  # Of the last version that it sent or received.
         self._address, self._timeout_s, self._options = address, timeout, options
-        self._update = ""
+        self._dtype, self._model = None if dtype is None else parse_dtype(dtype), model
+        self._spared = [keep_float32] if isinstance(keep_float32, str) else list(keep_float32 or ())
         self._store: aio.Store | None = None
+        self.finalize()
 
     def prepare(self) -> dict[str, Any]:
         """Gives the update an id, since a job that resumes repeats its steps' numbers."""
-        return {"update": secrets.token_hex(8) if self.is_master else ""}
+        is_shared = self._options.get("replicas") is not None
+        return {
+            "update": secrets.token_hex(8) if self.is_master else "",
+            "server": f"{socket.gethostname()} {self._address}" if is_shared else "",
+        }
 
     @classmethod
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        update = max(one["update"] for one in metadata)
-        return {"update": [update] * actor_wg_world_size}, {"update": [update] * rollout_world_size}
+        """Makes the first rank of each server a writer, and the master the first of those."""
+        update, actors = max(one["update"] for one in metadata), range(actor_wg_world_size)
+        firsts: dict[str, int] = {}
+        for actor in sorted(actors, key=lambda actor: not metadata[actor]["update"]):
+            firsts.setdefault(metadata[actor]["server"], actor)
+        ranks = {actor: rank for rank, actor in enumerate(firsts.values())}
+        return {
+            "update": [update] * len(actors),
+            "rank": [ranks.get(actor) for actor in actors],
+            "writers": [len(ranks)] * len(actors),
+        }, {"update": [update] * rollout_world_size}
 
-    def init_process_group(self, update: str = "") -> None:
-        self._update = update
+    def init_process_group(
+        self, update: str = "", rank: int | None = None, writers: int = 1
+    ) -> None:
+        self._update, self._rank, self._writers = update, 0 if self.is_master else rank, writers
 
     def finalize(self) -> None:
-        self._update = ""
+        self.init_process_group()
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
+        """verl gathers each weight on every rank, so a writer takes some weights, whole."""
         pairs = ensure_async_iterator(weights)
-        if not self.is_master:
+        if self._rank is None:
             async for _ in pairs:  # Making each weight is a collective of all the trainer's ranks.
                 pass
             return
         attrs = {_UPDATE_ATTR: self._update, **self._options.get("attrs", {})}
         if global_steps is not None:
             attrs[_STEP_ATTR] = str(global_steps)
-        store = await self._connected()
-        options: dict[str, Any] = self._options | {"attrs": attrs}
-        self.revision = await store.publish(self.prefix, pairs, **options)
+        options: dict[str, Any] = self._options | {"attrs": attrs, "timeout": None}
+        if self._writers > 1:
+            options.update(tag=self._update, writers=self._writers, rank=self._rank)
+            options.update(timeout=self._timeout_s)
+        loads, expected = [0] * self._writers, list[tuple[str, Cast]]()
+        async with (await self._connected()).draft(self.prefix, **options) as draft:
+            async for key, value in pairs:
+                shape = tuple(getattr(value, "shape", ()))
+                writer = loads.index(min(loads)) if shape else 0
+                loads[writer] += math.prod(shape)
+                if writer == self._rank:
+                    await draft.put(key, Cast(value, self._cast_of(key)))
+                elif self.is_master:  # An empty box, so that no commit can lack the weight.
+                    empty = Shard(
+                        value.new_empty(0, *shape[1:], device="cpu"), [0] * len(shape), shape
+                    )
+                    expected.append((key, Cast(empty, self._cast_of(key))))
+            await draft.put_all(iter(expected))
+        self.revision = draft.revision or 0
+
+    def _cast_of(self, key: str) -> DType | None:
+        if self._dtype is None or any(part in key for part in self._spared):
+            return None
+        return None if key in self._uncast else self._dtype
+
+    @cached_property
+    def _uncast(self) -> set[str]:
+        if self._model is None:
+            return set()
+        from tensord.integrations.transformers.publishing import uncast_keys
+
+        return uncast_keys(self._model, self._dtype)
 
     async def receive_weights(
         self, global_steps: int | None = None

@@ -14,8 +14,8 @@ import re
 import sys
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ from tensord import Conflict, InvalidArgument, Store, TensordError, Version
 from tensord.integrations.model_folders import by_file
 
 __all__ = ["TensordLoader", "register"]
+
+Weights = Iterator[tuple[str, Any]]
 
 _PATH = re.compile(r"tensord:(.+?)(?:@([0-9]+))?")
 _ROUNDS = 20  # Each is lost only to a publish that falls between two workers' calls.
@@ -47,6 +49,7 @@ class _Held:
     is_speculator: bool
     name: str  # vLLM's name for the model, and the prefix that it was configured with.
     configured: str | None
+    is_loaded: bool = False  # All of it is in the model.
     is_asleep: bool = False  # vLLM has dropped its weights.
     is_checkpointed: bool = False  # And it will ask for them again by itself.
 
@@ -55,7 +58,26 @@ _held = weakref.WeakKeyDictionary[Any, _Held]()
 
 
 def register() -> None:
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+    from vllm.v1.worker.worker_base import WorkerBase
+
     register_model_loader("tensord")(TensordLoader)
+    with suppress(ValueError):  # A plug-in may be loaded twice.
+        WeightTransferEngineFactory.register_engine("tensord", f"{__name__}_transfer", "Transfer")
+    WorkerBase.tensord_state = _state
+
+
+def _state(worker: Any) -> dict[str, Any]:
+    """Answers `tensord sync-vllm`, as a method of each worker."""
+    found = {"can_reload": worker.vllm_config.load_config.load_format == "tensord"}
+    if (held := _held.get(worker.get_model())) is None:
+        return found
+    version = held.version
+    return found | {
+        "prefix": version.prefix,
+        "revision": version.revision,
+        "is_loaded": held.is_loaded,
+    }
 
 
 class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -84,10 +106,17 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         """Moves the model to another version. A refusal comes before vLLM takes the model apart."""
         held = _held.get(model)
         if (held and held.is_checkpointed) or self._choose(model_config, model):
-            super().reload_model(vllm_config, model_config, model, **more)
+            with _loading(model):
+                super().reload_model(vllm_config, model_config, model, **more)
             _held[model].is_asleep = _held[model].is_checkpointed = False
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+    def update(self, model_config: Any, model: Any, load: Callable[[Weights], None]) -> None:
+        """Has `load` move the model to the version that the config names, or else refuses."""
+        self._choose(model_config, model, all_raise=True)
+        with _loading(model):
+            load(self._weights(_held[model].version, model))
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Weights:
         """Yields the weights of the model's version, which only a load or a reload changes."""
         # Before vLLM 0.35, a reload is this call.
         if model not in _held or not hasattr(DefaultModelLoader, "reload_model"):
@@ -97,12 +126,13 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         self.counter_before_loading_weights = time.perf_counter()
         return self._weights(version, model)
 
-    def _weights(self, version: Version, model: Any) -> Iterator[tuple[str, Any]]:
+    def _weights(self, version: Version, model: Any) -> Weights:
+        _held[model].is_loaded = False
         for key in _own_keys(version):
             yield key, version.fetch(key, framework="torch")
         for source in getattr(model, "secondary_weights", ()):
             yield from self._get_weights_iterator(source)
-        model.tensord_revision = version.revision
+        model.tensord_revision, _held[model].is_loaded = version.revision, True
 
     def _reopened(self, held: _Held) -> Version:
         """Returns the model's version, opened again if the server or this process has restarted."""
@@ -131,7 +161,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             name = os.path.basename(os.path.abspath(name))
         return prefix or name, revision if is_first else None
 
-    def _choose(self, model_config: Any, model: Any) -> bool:
+    def _choose(self, model_config: Any, model: Any, *, all_raise: bool = False) -> bool:
         """Opens the version that the model is to have next. False if it must stay as it is."""
         if getattr(model_config, "quantization", None) == "torchao":
             raise InvalidArgument("vLLM unpacks torchao's checkpoints only from files")
@@ -148,7 +178,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
                 # Up to 0.35, vLLM reads the workers' replies only as far as the first error, and
                 # would take the others for those of its next call. So only the last one raises.
                 is_last = all(group.rank_in_group == group.world_size - 1 for group in groups)
-                if is_last or before is None:
+                if is_last or all_raise or before is None:
                     raise
                 return False
             names = (
@@ -185,6 +215,16 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             f"the workers see {prefix!r} at the revisions {sorted(set(outcomes))}; on several "
             "servers it must be a cluster set"
         )
+
+
+@contextmanager
+def _loading(model: Any) -> Iterator[None]:
+    """A load may fail after its last weight."""
+    try:
+        yield
+    except BaseException:
+        _held[model].is_loaded = False
+        raise
 
 
 def _other_engines(prefix: str) -> list[Any]:

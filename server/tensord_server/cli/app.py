@@ -13,6 +13,7 @@ import typer
 
 from tensord import TensordError
 from tensord_server.cli import (
+    check_gpu,
     cluster,
     free,
     names,
@@ -20,6 +21,7 @@ from tensord_server.cli import (
     serve,
     snapshot,
     spaces,
+    sync_vllm,
     top,
     transfer,
     versions,
@@ -30,12 +32,13 @@ from tensord_server.cli.output import complain
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(serve.serve)
 app.command()(free.free)
+app.command("check-gpu")(check_gpu.check_gpu)
 _CLIENT_COMMANDS: list[list[Callable[..., None]]] = [
     [names.ls, names.stat, names.rm],
     [transfer.load, transfer.save, versions.history, versions.rollback],
     [places.stats, places.pins, places.map_, places.release, places.compact, places.set_capacity],
     [spaces.du, spaces.spaces, spaces.set_space, spaces.remove_space, spaces.touch],
-    [top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica],
+    [top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica, sync_vllm.sync_vllm],
 ]
 for _command in chain.from_iterable(_CLIENT_COMMANDS):
     app.command(_command.__name__.rstrip("_").replace("_", "-"))(client_command(_command))

@@ -59,10 +59,11 @@ class Client:
     def report(self, data: object, lines: Iterable[str]) -> None:
         """Prints the data for a program, or the lines for a person."""
         if self.as_json:
-            print(json.dumps(data))
+            print(json.dumps(data), flush=True)
         else:
             for line in lines:
                 print(printable(line))
+            print(end="", flush=True)
 
 
 def client_command(command: Callable[..., None]) -> Callable[..., None]:

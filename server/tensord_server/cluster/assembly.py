@@ -25,7 +25,7 @@ from tensord_server.cluster.room import shed
 from tensord_server.cluster.selections import Held
 from tensord_server.cluster.shards import Shard
 from tensord_server.cluster.sources import Sources
-from tensord_server.cluster.transfers import Base, Transfer
+from tensord_server.cluster.transfers import LARGE_BYTES, Base, Transfer
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Fragmented, Place
 from tensord_server.memory.pool import Pool, Scope
@@ -80,7 +80,9 @@ class Assembly:
             added = record.tensors + (not catalog.record(record.prefix))
             catalog.check_room(added - len(catalog.under(record.prefix)))
             self._place.check_fits(record.nbytes)
-        keeping = self._sources.keeping() if self._is_behind else nullcontext()
+        with self._copies.base_of(self._order) as base:
+            is_long = base is None and record.nbytes >= LARGE_BYTES
+        keeping = self._sources.keeping() if self._is_behind or is_long else nullcontext()
         with self._store.request(uses=[record.prefix]), keeping:
             while not self._try():
                 continue

@@ -41,6 +41,11 @@ class DeltaLog:
                 steps.pop(order.record.content, None)
                 steps[order.record.content] = Step(base, deltas)
 
+    def remove(self, order: Order) -> None:
+        """Forgets the step to a version that was not published."""
+        with self._lock:
+            self._steps.get(order.series, {}).pop(order.record.content, None)
+
     def way(self, series: Series, base: str, content: str) -> list[Deltas]:
         """Returns the steps from one version to another in their order, or none."""
         with self._lock:
@@ -58,12 +63,10 @@ class DeltaLog:
             self._open_at |= dict.fromkeys(view.opened, now)
             for series, steps in list(self._steps.items()):
                 keep = newest.keep if (newest := view.sets.get(series.prefix)) else 1
-                most = (
-                    _MOST_STEPS
-                    if series.prefix in self._open_at
-                    else min(max(STEPS, keep), _MOST_STEPS)
-                )
-                while len(steps) > (most if series in held else 0):
+                most = min(max(STEPS, keep), _MOST_STEPS) if series in held else 0
+                if newest and series.prefix in self._open_at:  # The copy may be being patched.
+                    most = _MOST_STEPS
+                while len(steps) > most:
                     steps.pop(next(iter(steps))).deltas.drop()
                 if not steps:
                     del self._steps[series]

@@ -203,9 +203,12 @@ class Marks:
     def keeping(self, record: Record) -> Iterator[None]:
         """Opens a published version for the block, if it can."""
         view, is_open = self._mirror.view, False
-        if record.revision and view.find(record.prefix, record.version):
-            with suppress(Unavailable):
-                is_open = self.open(record, view)
+        with suppress(Unavailable):
+            while record.revision and view.find(record.prefix, record.version) and not is_open:
+                if not (is_open := self.open(record, view)):
+                    view, before = self._mirror.sync(), view
+                    if view is before:
+                        break
         try:
             yield
         finally:

@@ -6,6 +6,7 @@ other servers pull those. Then one transaction names it the newest.
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from tensord._common.threads import ElasticThreads
 from tensord.errors import InvalidArgument, NotFound, Unavailable
 from tensord.limits import MAX_REPLICAS
 from tensord_server.catalog import Version
+from tensord_server.cluster.assembly import place_of
 from tensord_server.cluster.commits import Commits
 from tensord_server.cluster.copies import Copies
 from tensord_server.cluster.descriptions import Descriptions
@@ -20,7 +22,7 @@ from tensord_server.cluster.manifests import Description, describe_whole
 from tensord_server.cluster.marks import Marks
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
-from tensord_server.cluster.orders import Order
+from tensord_server.cluster.orders import Order, Series
 from tensord_server.cluster.recruiting import Recruiter
 from tensord_server.cluster.replicas import LOST_AND_FOUND, Replica
 from tensord_server.cluster.reuse import unchanged
@@ -51,6 +53,7 @@ class Publisher:
     def __post_init__(self) -> None:
         self._encoders = ElasticThreads("tensord-deltas")
         self._starting = threading.Lock()
+        self._making: dict[Series, Future[None]] = {}
         self._is_stopped = False
 
     def stop(self) -> None:
@@ -181,30 +184,52 @@ class Publisher:
     def _encoding(self, version: Version, order: Order) -> Iterator[None]:
         """Has a copy's deltas made on other threads, for which the publish does not wait.
 
-        Unless its replicas need them, that begins after the block, so as not to slow it.
+        Unless its replicas need them, that begins after the block, so as not to slow it. They keep
+        the replaced version in memory, so it does wait if the next version would need that room.
         """
-        deltas, make = Deltas(self._store.pool), None
+        deltas, make, log = Deltas(self._store.pool), None, self._copies.deltas
         with self._copies.base_of(order) as base:
-            if base is not None and len(self._mirror.view.servers) > 1:
+            if base is not None:
                 make = prepare(self._store, deltas, base.version, version)
-                self._copies.deltas.add(order, base.content, deltas)
-        if make and order.record.replicas > 1:
-            self._start(make)
+                log.add(order, base.content, deltas)
+        is_early = order.record.replicas > 1
+        making = self._start(order, make) if make and is_early else None
         try:
             yield
         except BaseException:
+            log.remove(order)
             deltas.drop()
             raise
         finally:
-            if make and order.record.replicas == 1:
-                self._start(make)
+            if make and not is_early:
+                making = self._start(order, make)
+            if making and not self._has_room_for_another(version, order):
+                making.result()
 
-    def _start(self, make: Callable[[], None]) -> None:
+    def _has_room_for_another(self, version: Version, order: Order) -> bool:
+        pool, nbytes = (
+            self._store.pool,
+            sum(holder.nbytes for holder in version.members.distinct_holders()),
+        )
+        place = place_of(pool, order.record.place)
+        spare = place.allocator.capacity_bytes - place.guaranteed_bytes
+        return nbytes <= min(
+            place.free_bytes - spare, Scope(pool, name=order.record.prefix).headroom
+        )
+
+    def _start(self, order: Order, make: Callable[[], None]) -> Future[None] | None:
+        """Waits for the deltas of the copy's last version first, so that none pile up."""
+        with self._starting:
+            self._making = {key: one for key, one in self._making.items() if not one.done()}
+            earlier = self._making.get(order.series)
+        if earlier:
+            earlier.result()
         with self._starting, suppress(RuntimeError):  # With no thread to be had, this one does it.
             if not self._is_stopped:
-                self._encoders.submit(make)
-                return
+                making = self._making[order.series] = self._encoders.submit(make)
+                return making
         make()
+        return None
 
     def _spread(self, order: Order, preferred: Sequence[str]) -> None:
         """Gets a copy its other replicas. The holders of its last version are asked first."""

@@ -11,6 +11,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -26,6 +27,7 @@ _BATCH_S, _FIRST_BYTES, _MAX_BYTES, _MAX_SLICES = 0.1, 256 << 10, 32 << 20, 4096
 _STRAGGLER_S = 0.4  # A batch that has taken so long is taken over by a source that is idle.
 _PROBE_SHARE, _MAX_PROBE_BYTES, _RESERVE_FACTOR = 16, 4 << 20, 3
 _MAX_SOURCES = 32
+_CHANCES = 4  # A source is given up once so many of its batches have been taken over.
 
 
 class Whole(Protocol):
@@ -57,7 +59,7 @@ class Slice(NamedTuple):
             )
             start = (*box.start[:axis], box.start[axis] + low, *box.start[axis + 1 :])
             parts.append(Slice(self.of, Piece(tile, Box(start, view.shape)), view))
-        return parts
+        return [*parts[0].split(nbytes), parts[1]] if middle == 1 else parts
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +69,7 @@ class _Source:
     is_reserve: bool
     batch: list[Slice] = field(default_factory=list)  # Under way.
     since: float = 0.0
+    is_overtaken: bool = False
     call: Cancellation = field(default_factory=Cancellation)
 
 
@@ -114,25 +117,38 @@ class Striping(Generic[W]):
 
     def _work(self, source: _Source) -> None:
         try:
-            nbytes = self._await_turn(source) if source.is_reserve else _FIRST_BYTES
-            while nbytes and (taken := self._take(source, nbytes)):
-                self._download(source.address, source.batch, source.call)
-                seconds = time.monotonic() - source.since
-                self._note_arrival(source)
-                growth = 2 if seconds > _BATCH_S / 20 else 8  # A link may let a burst through.
-                nbytes = int(min(growth * taken, taken * _BATCH_S / seconds, _MAX_BYTES))
-                nbytes = max(nbytes, _FIRST_BYTES // 4)
-                if source.is_reserve and not self._is_reserve_worth_it():
-                    nbytes = self._await_turn(source, has_lost=True)
-        except TensordError:
-            pass
+            for _ in range(_CHANCES):
+                with suppress(TensordError):
+                    self._pull_from(source)
+                if not source.is_overtaken:
+                    break
+                with self._changed:  # It may only have stumbled. Its rival goes first.
+                    self._put_back(source)
+                    source.is_overtaken, source.call = False, Cancellation()
+                    self._changed.wait_for(lambda: not self._has_work_for(source), _BATCH_S)
         finally:
             with self._changed:
-                for one in source.batch:
-                    self._queues[one.of.shard].appendleft(one)
-                    self._taken[source.is_reserve] -= one.target.nbytes
+                self._put_back(source)
                 self._sources.remove(source)
-                self._changed.notify_all()
+
+    def _pull_from(self, source: _Source) -> None:
+        nbytes = self._await_turn(source) if source.is_reserve else _FIRST_BYTES
+        while nbytes and (taken := self._take(source, nbytes)):
+            self._download(source.address, source.batch, source.call)
+            seconds = time.monotonic() - source.since
+            self._note_arrival(source)
+            growth = 2 if seconds > _BATCH_S / 20 else 8  # A link may let a burst through.
+            nbytes = int(min(growth * taken, taken * _BATCH_S / seconds, _MAX_BYTES))
+            nbytes = max(nbytes, _FIRST_BYTES // 4)
+            if source.is_reserve and not self._is_reserve_worth_it():
+                nbytes = self._await_turn(source, has_lost=True)
+
+    def _put_back(self, source: _Source) -> None:
+        batch, source.batch = source.batch, []
+        for one in batch:
+            self._queues[one.of.shard].appendleft(one)
+            self._taken[source.is_reserve] -= one.target.nbytes
+        self._changed.notify_all()
 
     def _await_turn(self, source: _Source, *, has_lost: bool = False) -> int:
         """Waits until the pull is slow, and returns the bytes of a probe. 0 if it ends first.
@@ -180,6 +196,7 @@ class Striping(Generic[W]):
                     return 0
                 for rival in rivals:
                     if time.monotonic() > rival.since + _STRAGGLER_S:
+                        rival.is_overtaken = True
                         rival.call.cancel()
                 self._changed.wait(_BATCH_S / 2)
             taken, source.since = 0, time.monotonic()
@@ -189,7 +206,7 @@ class Striping(Generic[W]):
                 and (queue := max(queues, key=len))
             ):
                 first, *rest = queue.popleft().split(nbytes - taken)
-                queue.extendleft(rest)
+                queue.extendleft(reversed(rest))
                 source.batch.append(first)
                 taken += first.target.nbytes
             self._taken[source.is_reserve] += taken

@@ -31,7 +31,8 @@ from tensord_server.tensors.deltas import MAX_SIZE, MIN_BYTES, Deltas, can_patch
 from tensord_server.tensors.tensor import Tensor
 
 DIGEST_BYTES = 16
-_LARGE_BYTES = 4 << 20
+LARGE_BYTES = 4 << 20  # A whole pull of so much may be outrun by the next versions.
+_UNCOUNTED_BYTES = 64 << 20  # Of a batch of deltas that there is no room to keep.
 _DELTA_PIECES = 4096  # In one request.
 _MIN_PIECE_BYTES = 1024  # A smaller one is hardly larger than its delta.
 
@@ -161,7 +162,7 @@ class Transfer:
     def finish(self, threads: Executor) -> None:
         """Gets the rest whole. Much of that may take long, so its holders are to keep it."""
         lacking = [one for one in self._lacking if not one.is_here]
-        is_large = sum(one.target.nbytes for one in lacking) >= _LARGE_BYTES
+        is_large = sum(one.target.nbytes for one in lacking) >= LARGE_BYTES
         with self._sources.keeping() if is_large else nullcontext():
             if is_large:
                 regular, reserve = self._sources.tiers({one.shard for one in lacking})
@@ -195,6 +196,7 @@ class Transfer:
 
         def land(items: Sequence[Item]) -> list[Array]:
             self._forget(batch)
+            uncounted = 0
             for item in items:
                 one = by_key.get(item.key)
                 if (
@@ -205,6 +207,8 @@ class Transfer:
                     raise Unavailable("it sent other deltas than were asked for")
                 batch[one] = np.empty(item.streamed_bytes, np.uint8)
                 if not self._deltas.put(one.name, [batch[one]]):
+                    uncounted += item.streamed_bytes
+                if uncounted > _UNCOUNTED_BYTES:
                     raise _NoRoom
             return list(batch.values())
 

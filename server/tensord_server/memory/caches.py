@@ -35,6 +35,7 @@ class Cache:
                 return False
         with self._lock:
             if not self.is_dropped:
+                allocator.repay(self._values.get(key, (None, 0))[1])  # Another thread's.
                 self._values[key] = value, nbytes
                 return True
         allocator.repay(nbytes)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -99,6 +100,29 @@ def publish_with(
             results = compute(model, {key: state[key] for key in sources}, keys)
             draft.put_all((key, Cast(value, casts.get(sources[0]))) for key, value in results)
     return draft.revision
+
+
+def uncast_keys(name: str, dtype: object) -> set[str]:
+    """Returns the keys that `from_pretrained` of that model would keep out of a cast to the dtype.
+
+    They are given both as the model and as its files have them.
+    """
+    wanted = torch_dtype(parse_dtype(dtype))
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        cls = getattr(transformers, config.architectures[0])
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise InvalidArgument(f"transformers has no class for {name!r}: {error}") from error
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        skeleton = cls._from_config(config, dtype=wanted)
+    state = skeleton.state_dict()
+    kept = {key for key, cast in _casts(skeleton, state, wanted).items() if cast is None}
+    plan = plan_for(skeleton, state)
+    return kept.union(
+        *(plan.renamed.get(key, ()) for key in kept),
+        (cut.key for key in kept for cut in plan.cuts.get(key, ())),
+        *(keys for sources, keys in plan.computed.items() if kept.intersection(sources)),
+    )
 
 
 def _parts(

@@ -28,7 +28,10 @@ from tensord.integrations.transformers.wrappers import (
 )
 
 # The settings of a config that a model reads anew each time, or never.
-_LIVE_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+_LIVE_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version"}
+# Those that a trainer changes as it starts. A swap takes them over.
+_TOKEN_SETTINGS = {"bos_token_id", "eos_token_id", "pad_token_id"}
+_FOLLOWED_SETTINGS = {"use_cache", *_TOKEN_SETTINGS}
 _REMAKE = "make a new model with from_store"
 
 
@@ -258,7 +261,12 @@ def _reload(model: Any, weights: TensorSet, files: dict[str, str], origin: _Orig
         for name in ("", *model.config.sub_configs):
             if (config := getattr(model.config, name, model.config)) is not None:
                 config.dtype = loaded.config.dtype
-    _follow_use_cache(model.config, last.settings, done.settings)
+    if _follow_settings(model.config, last.settings, done.settings) & _TOKEN_SETTINGS:
+        _follow_tokens(model, loaded)
+        unsaved = [
+            (x, given[name]) for name, x in own.items() if name in given.keys() - state.keys()
+        ]
+        devices.assign(unsaved, origin.shared)
     if done.generation != last.generation:
         model.generation_config = loaded.generation_config
     origin.last, origin.is_cast, origin.tensors = done, is_cast, state
@@ -266,18 +274,34 @@ def _reload(model: Any, weights: TensorSet, files: dict[str, str], origin: _Orig
         done.sources = {}
 
 
-def _follow_use_cache(config: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
-    if old.get("use_cache") != new.get("use_cache"):
-        config.use_cache = new.get("use_cache")
+def _follow_settings(config: Any, old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    """Gives a config the followed settings that have changed, and returns their names."""
+    changed = {name for name in _FOLLOWED_SETTINGS if old.get(name) != new.get(name)}
+    for name in changed:
+        setattr(config, name, new.get(name))
     for name in config.sub_configs:
         if old.get(name) and new.get(name):
-            _follow_use_cache(getattr(config, name), old[name], new[name])
+            changed |= _follow_settings(getattr(config, name), old[name], new[name])
+    return changed
+
+
+def _follow_tokens(model: Any, loaded: Any) -> None:
+    """Some layers keep a token's id from the time that they were built."""
+    new = {base_name(f"{name}."): layer for name, layer in loaded.named_modules()}
+    for name, layer in model.named_modules():
+        source = vars(new.get(base_name(f"{plain_name(name)}."), layer))
+        for setting in {"padding_idx", *_TOKEN_SETTINGS} & vars(layer).keys() & source.keys():
+            setattr(layer, setting, source[setting])
 
 
 def _fixed(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {key: _fixed(value) for key, value in settings.items() if key not in _LIVE_SETTINGS}
+    return {
+        key: _fixed(value)
+        for key, value in settings.items()
+        if key not in _LIVE_SETTINGS | _FOLLOWED_SETTINGS
+    }
 
 
 def _check_alike(weights: TensorSet, origin: _Origin, done: _Load) -> None:
