@@ -50,6 +50,7 @@ test-examples:
 .PHONY: soak
 soak: install
 	$(BIN)/pytest -s --timeout 0 tests/restarts -k "soak or fuzz" --soak-kills 1000 --soak-calls 1000 $(ARGS)
+	$(BIN)/pytest --timeout 0 tests/queues -k under_kills --queue-items 100000 $(ARGS)
 	$(BIN)/pytest --numprocesses 2 tests/cluster/test_machine.py --machine-seeds 100 $(ARGS)
 	$(BIN)/pytest --numprocesses 2 tests/cluster/test_shard_faults.py --all-faults $(ARGS)
 

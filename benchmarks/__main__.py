@@ -6,7 +6,7 @@ import importlib
 from benchmarks.measure import HEADER
 
 SUITES = """local same_host small remote transforms weights training scale large_sets cluster deltas
-    costs catching_up hosts fleet serving adapters restarts teams tables floors""".split()  # noqa: SIM905
+    costs catching_up hosts fleet serving adapters queues restarts teams tables floors""".split()  # noqa: SIM905
 ON_REQUEST = ["gpu"]  # It needs a GPU.
 
 

@@ -26,24 +26,15 @@ class Peer(NamedTuple):
 
 
 @contextmanager
-def redis_client() -> Iterator[Any]:
-    """On its Unix socket, which is faster than TCP, with persistence off and hiredis parsing."""
+def redis_client(port: int = 0) -> Iterator[Any]:
+    """On that port, or else on its faster Unix socket. It has no persistence, and hiredis."""
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/redis"
-        command = [
-            "redis-server",
-            "--port",
-            "0",
-            "--unixsocket",
-            path,
-            "--save",
-            "",
-            "--dir",
-            folder,
-        ]
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--unixsocket", path]
+        where: Any = {"host": "127.0.0.1", "port": port} if port else {"unix_socket_path": path}
         with (
-            process(command, r"(?i)(ready) to accept"),
-            redis.Redis(unix_socket_path=path, single_connection_client=True) as connected,
+            process([*command, "--save", "", "--dir", folder], r"(?i)(ready) to accept"),
+            redis.Redis(**where, single_connection_client=True) as connected,
         ):
             yield connected
 

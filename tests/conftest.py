@@ -43,6 +43,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="Kill and freeze at every step of a cluster's work.",
     )
+    parser.addoption("--queue-items", type=int, default=600, help="For the queue's test of kills.")
     parser.addoption("--list-skipped", metavar="FILE", help="Write there which tests were skipped.")
 
 

@@ -3,6 +3,7 @@
 from tensord import aio
 from tensord._convert.payloads import Ragged
 from tensord._convert.ragged import ragged
+from tensord._convert.sequences import padded, unragged
 from tensord.credentials import Tls
 from tensord.drafts import Draft, Shard
 from tensord.errors import (
@@ -21,6 +22,7 @@ from tensord.expressions import concat, stack, where
 from tensord.following import Follower, follow
 from tensord.handles import DenseTensor, Expression, StringTensor, Tensor
 from tensord.modules import attach, meta_parameters
+from tensord.queues import Batch, Queue
 from tensord.results import (
     ClusterInfo,
     ClusterSet,
@@ -29,6 +31,7 @@ from tensord.results import (
     PageMap,
     PinInfo,
     PlaceStats,
+    QueueStats,
     ReleaseResult,
     SnapshotResult,
     SpaceInfo,
@@ -44,6 +47,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AlreadyExists",
+    "Batch",
     "ClusterInfo",
     "ClusterSet",
     "CompactResult",
@@ -61,6 +65,8 @@ __all__ = [
     "PermissionDenied",
     "PinInfo",
     "PlaceStats",
+    "Queue",
+    "QueueStats",
     "Ragged",
     "ReleaseResult",
     "Shard",
@@ -84,7 +90,9 @@ __all__ = [
     "connect",
     "follow",
     "meta_parameters",
+    "padded",
     "ragged",
     "stack",
+    "unragged",
     "where",
 ]

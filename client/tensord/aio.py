@@ -26,7 +26,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from typing_extensions import Self
 
-from tensord import drafts, following, handles, store, versions
+from tensord import drafts, following, handles, queues, store, versions
 from tensord._common.threads import ElasticThreads
 from tensord._requests import Lod, Pairs, pairs_of
 from tensord._transport.cancel import Cancellation, cancellation
@@ -49,7 +49,7 @@ __all__ = [
 P = ParamSpec("P")
 R = TypeVar("R")
 B = TypeVar("B")
-C = TypeVar("C", "Store", "Version")
+C = TypeVar("C", "Store", "Version", "Batch")
 
 _threads = ElasticThreads("tensord-aio")
 os.register_at_fork(after_in_child=_threads.forget)
@@ -297,8 +297,54 @@ class Opening(Generic[C]):
         self._opened: C = await self
         return self._opened
 
-    async def __aexit__(self, *details: object) -> None:
+    async def __aexit__(self, *details: Any) -> None:
         await self._opened.__aexit__(*details)
+
+
+class Batch(_Twin[queues.Batch]):
+    """As `tensord.Batch`, for `async with`."""
+
+    def __init__(self, blocking: queues.Batch) -> None:
+        self.blocking = blocking
+
+    def __getattr__(self, name: str) -> Any:
+        """Gives what makes no call: ids, steps, attrs, lod, keys, offsets and items."""
+        return getattr(self.blocking, name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.blocking[key]
+
+    def __len__(self) -> int:
+        return len(self.blocking)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.blocking
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        await _run(lambda: self.blocking.__exit__(kind, error, None))
+
+    __iter__ = None
+    ack = _plain(queues.Batch.ack)
+    release = _plain(queues.Batch.release)
+
+
+class Queue(_Twin[queues.Queue]):
+    """As `tensord.Queue`."""
+
+    def __init__(self, blocking: queues.Queue) -> None:
+        self.blocking, self.name = blocking, blocking.name
+
+    def take(self, count: int, **options: Any) -> Opening[Batch]:
+        """As `tensord.Queue.take`. Await it, or enter it with `async with`."""
+        return Opening(lambda: Batch(self.blocking.take(count, **options)))
+
+    put = _plain(queues.Queue.put)
+    put_many = _plain(queues.Queue.put_many)
+    stats = _plain(queues.Queue.stats)
+    delete = _plain(queues.Queue.delete)
 
 
 def _drafting(
@@ -389,6 +435,9 @@ class Store(_Twin[store.Store]):
     rollback = _plain(store.Store.rollback)
     fetch_all = _plain(store.Store.fetch_all)
     wait = _plain(store.Store.wait)
+    queue = _twin(store.Store.queue, Queue)
+    queues = _plain(store.Store.queues)
+    delete_queue = _plain(store.Store.delete_queue)
     touch = _plain(store.Store.touch)
     usage = _plain(store.Store.usage)
     spaces = _plain(store.Store.spaces)

@@ -165,6 +165,22 @@ class DraftInfo:
     age_seconds: float
 
 
+@dataclass(frozen=True, slots=True)
+class QueueStats:
+    """A queue. Each item that was `put` is in exactly one of the five counts after that."""
+
+    name: str
+    capacity: int
+    put: int
+    waiting: int
+    taken: int
+    set_aside: int
+    acknowledged: int
+    stale: int
+    nbytes: int
+    producers: dict[str, float]  # The seconds since each of the latest has put an item.
+
+
 class Usage(NamedTuple):
     """The memory that a prefix holds. A holder counts once and whole, however it is viewed."""
 

@@ -23,7 +23,8 @@ from tensord.credentials import Tls, parse_tls, token_from_environment
 from tensord.errors import InvalidArgument, NotFound
 from tensord.expressions import Operations, integers
 from tensord.handles import Tensor, evaluate, stat
-from tensord.results import TensorInfo, tensor_info
+from tensord.queues import Queue, delete_queue, open_queue, stats_of
+from tensord.results import QueueStats, TensorInfo, tensor_info
 from tensord.v1 import tensor_service_pb2 as pb
 
 
@@ -71,6 +72,24 @@ class Store(SetCalls, AdminCalls):
     @property
     def closed(self) -> bool:
         return self._link.is_closed
+
+    def queue(
+        self, name: str, *, capacity: int | None = None, producer: str | None = None
+    ) -> Queue:
+        """Returns the queue of that name, on whichever server has it. It is made here if need be.
+
+        `capacity` is the most items that may be there: at first 4,096, and later as it is.
+        `producer` names this client's puts, by default as the host and the process id.
+        """
+        return open_queue(self._link, name, capacity, producer)
+
+    def queues(self) -> builtins.list[QueueStats]:
+        """Lists the queues that live on this server."""
+        return stats_of(self._link)
+
+    def delete_queue(self, name: str) -> None:
+        """Deletes a queue with its items. If its server has gone, the cluster forgets it."""
+        delete_queue(self._link, name)
 
     def close(self) -> None:
         """Ends the client and its handles. Arrays that it fetched stay valid.

@@ -156,9 +156,8 @@ class Server:
                     peer_tls=self.tls.for_peers(self.peer_ca) if self.tls else None,
                 )
             take_snapshot = snapshots.take if snapshots else None
-            service = Service(
-                store, access, take_snapshot, node and node.handlers, node.drafts if node else None
-            )
+            of_cluster = (node.handlers, node.drafts, node.homes) if node else ()
+            service = Service(store, access, take_snapshot, *of_cluster)
             cleanup.callback(service.drafts.close)
             self._service, self._hello = service, service.hello
             self._local: LocalShell | None = None
@@ -183,6 +182,7 @@ class Server:
             remote.start()
             cleanup.callback(remote.stop)
             cleanup.callback(store.end_waiting)
+            cleanup.callback(service.queues.close)
             cleanup.callback(service.drafts.close)  # First, or its writers would seem to have died.
             if node is not None:
                 cleanup.callback(node.stop)

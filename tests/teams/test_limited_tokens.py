@@ -52,6 +52,7 @@ def requests(name, prefix, leases):
         "Stat": [{"names": [OWN, name]}],
         **dict.fromkeys(["FetchAll", "List", "Usage", "History"], on_set),
         "Wait": named,
+        **dict.fromkeys(["WaitQueue", "Queues"], named),
         "Touch": named,
         "OpenVersion": [*on_set, *({"prefix": "mine", "lease": {"id": x}} for x in leases)],
         **dict.fromkeys(["ListVersion", "ReadVersion", "RenewLease", "EndLease"], by_lease),
@@ -89,6 +90,8 @@ def requests(name, prefix, leases):
         "Rename": [{"name": name, "new_name": "mine/n"}, {"name": OWN, "new_name": f"{name}2"}],
         **dict.fromkeys(["Publish", "Rollback", "DropReplica"], on_set),
         "BeginDraft": [{"set": {"prefix": prefix}}],
+        **dict.fromkeys(["OpenQueue", "PutItems", "AckItems", "DeleteQueue"], named),
+        "TakeItems": [*named, *({"name": OWN, "lease": {"id": x}} for x in leases)],
     }
 
 
@@ -114,7 +117,9 @@ def shared(tmp_path_factory):
         draft.put("k", LARGE)
         version = stack.enter_context(admin.open("theirs/hidden"))
         pinned = admin.fetch("theirs/hidden/k")
-        yield server, admin, [draft._lease.id, version._lease.id]
+        (queue := admin.queue("theirs/hidden-queue")).put({"k": 1})
+        batch = stack.enter_context(queue.take(1))
+        yield server, admin, [draft._lease.id, version._lease.id, batch._lease.id]
         del pinned
 
 
@@ -151,10 +156,10 @@ def test_each_call_outside_is_refused_changes_nothing_and_tells_no_name(shared, 
                     with pytest.raises(tensord.PermissionDenied) as refusal:
                         send(store, method, fields)
                     assert "hidden" not in str(refusal.value)
-            for method in (*ANSWERED, "List", "Usage"):
+            for method in (*ANSWERED, "List", "Usage", "Queues"):
                 assert b"hidden" not in send(store, method, {}).SerializeToString(), method
     assert state(admin) == before
-    for method in (*ANSWERED[4:], "List"):
+    for method in (*ANSWERED[4:], "List", "Queues"):
         assert b"hidden" in send(admin, method, {}).SerializeToString(), method
     assert all(RPCS[method].role is Role.read for method in ANSWERED)
 

@@ -10,6 +10,7 @@ from tensord.v1 import (
     cluster_service_pb2,
     local_pb2,
     message_class,
+    queue_service_pb2,
     version_service_pb2,
 )
 from tensord.v1 import tensor_service_pb2 as tensor_pb
@@ -60,7 +61,13 @@ class Rpc:
 
 SERVICES = [
     service
-    for module in (tensor_pb, version_service_pb2, admin_service_pb2, cluster_service_pb2)
+    for module in (
+        tensor_pb,
+        version_service_pb2,
+        queue_service_pb2,
+        admin_service_pb2,
+        cluster_service_pb2,
+    )
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
 METHODS = {method.name: method for service in SERVICES for method in service.methods}
@@ -120,6 +127,13 @@ RPCS = {
         _rpc("Rollback", Role.write),
         _rpc("RenewLease", Role.read, retried=True, parks=True),
         _rpc("EndLease", Role.read, retried=True),
+        _rpc("OpenQueue", Role.write, retried=True),
+        _rpc("PutItems", Role.write, retried=True),
+        _rpc("TakeItems", Role.write, retried=True),
+        _rpc("AckItems", Role.write, retried=True),
+        _rpc("WaitQueue", Role.read, retried=True, parks=True),
+        _rpc("Queues", Role.read, retried=True),
+        _rpc("DeleteQueue", Role.write),
         _rpc("Places", Role.read, retried=True),
         _rpc("Stats", Role.read, retried=True),
         _rpc("Pins", Role.read, retried=True),

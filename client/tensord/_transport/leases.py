@@ -1,4 +1,4 @@
-"""The client's side of a lease, which stands for a draft's writer or for an open version.
+"""The client's side of a lease, which stands for a writer, an open version or a batch.
 
 On the local lane the session keeps it. On gRPC a thread keeps a call parked on it. Either way it
 has no timer while this process lives, and ends when the process dies.
@@ -47,6 +47,10 @@ class Lease:
             self.end(cause_of(error))
             raise
         return reply
+
+    def forget(self) -> None:
+        """Notes that the server has ended the lease, or has never granted it."""
+        self._dropped.detach()
 
     def end(self, cause: str = "its client was closed") -> None:
         """Ends the lease, and never fails. A forked child leaves its parent's lease alone."""

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -30,6 +30,7 @@ from tensord.errors import (
     Timeout,
     Unavailable,
 )
+from tensord.v1.queue_service_pb2 import WaitQueueRequest
 from tensord.v1.tensor_service_pb2 import HelloRequest, HelloResponse, WaitRequest
 
 T = TypeVar("T")
@@ -89,6 +90,7 @@ class Link:
         self._has_warned = False
         self._is_back_soon = False  # The server has a memory folder, so a restart loses nothing.
         self._closed = False
+        self._others: dict[str, Link] = {}
         # Objects that need a last call, each with the function that makes it.
         self.before_close = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
         self.lingering: set[threading.Thread] = set()  # They wait for drafts' commits.
@@ -101,6 +103,16 @@ class Link:
     @property
     def is_closed(self) -> bool:
         return self._closed
+
+    def beside(self, address: str) -> "Link":
+        """Returns a link with the same credentials to another server, which closes with this."""
+        transport = "auto" if self.options.transport == "local" else self.options.transport
+        with self._lock:
+            if address not in self._others:
+                self._others[address] = Link(
+                    replace(self.options, address=address, transport=transport)
+                )
+            return self._others[address]
 
     def transport(self) -> Transport:
         if (transport := self._transport) is not None:
@@ -170,6 +182,8 @@ class Link:
             self._close()
 
     def _close(self) -> None:
+        for other in list(self._others.values()):
+            other.close()
         for owner in [ref() for ref in self.before_close.keyrefs()]:
             if owner is not None:
                 self.before_close[owner](owner)
@@ -180,7 +194,7 @@ class Link:
 
     def _park(self, method: str, request: Message) -> Any:
         """A wait has a timeout of its own, which runs on when the wait is sent again."""
-        timed = request if isinstance(request, WaitRequest) else WaitRequest()
+        timed = request if isinstance(request, WaitRequest | WaitQueueRequest) else WaitRequest()
         deadline = time.monotonic() + timed.timeout_seconds
 
         def send(transport: Transport) -> Any:

@@ -120,7 +120,7 @@ class FetchResponse(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[_tensor_pb2.Value, _Mapping]]] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class Download(_message.Message):
-    __slots__ = ("items", "chunk", "item_count", "info", "revision", "attrs", "instance")
+    __slots__ = ("items", "chunk", "item_count", "info", "revision", "attrs", "instance", "note")
     class AttrsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +135,7 @@ class Download(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     ATTRS_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[Item]
     chunk: _tensor_pb2.Chunk
     item_count: int
@@ -142,7 +143,8 @@ class Download(_message.Message):
     revision: int
     attrs: _containers.ScalarMap[str, str]
     instance: str
-    def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ..., instance: _Optional[str] = ...) -> None: ...
+    note: bytes
+    def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., chunk: _Optional[_Union[_tensor_pb2.Chunk, _Mapping]] = ..., item_count: _Optional[int] = ..., info: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., revision: _Optional[int] = ..., attrs: _Optional[_Mapping[str, str]] = ..., instance: _Optional[str] = ..., note: _Optional[bytes] = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ("key", "dtype", "shape", "revision", "data", "streamed_bytes", "same_as", "unchanged", "pin", "region", "offset", "nbytes", "strides", "lod", "gpu", "tag", "delta_digest", "positions", "is_stack")

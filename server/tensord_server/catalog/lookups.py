@@ -12,11 +12,11 @@ from tensord.errors import Conflict, NotFound, OutOfMemory
 from tensord_server.catalog.changes import Contents, Follower, Recorder
 from tensord_server.catalog.entries import Entry, Status
 from tensord_server.catalog.leaves import Names
-from tensord_server.catalog.names import check_name, parent, prefixes, span
+from tensord_server.catalog.names import check_name, covers, parent, prefixes, span
 from tensord_server.catalog.prefixes import Prefixes
 from tensord_server.catalog.table import Run, Table
 from tensord_server.catalog.versions import SetRecord, Version, Versions
-from tensord_server.defaults import SHARDS
+from tensord_server.defaults import QUEUES, SHARDS
 from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Pool
@@ -32,6 +32,7 @@ class Lookups:
         # The prefixes of cluster sets, held here or not, each with its newest known revision.
         # The dict is replaced, and never changed.
         self.shared: dict[str, int] = {}
+        self.has_queues = False  # Then only they may change what lies under QUEUES.
         self.spaces: dict[str, Policy] = {}  # It too is replaced, and never changed.
         self.lock = threading.RLock()
         self.table = Table()
@@ -201,6 +202,8 @@ class Lookups:
 
         Local names that lay there before the cluster took the prefix may still be removed.
         """
+        if self.has_queues and covers(QUEUES, prefix):
+            raise Conflict(f"{QUEUES!r} has the items of queues, which only a queue's calls change")
         if self.shared and (shared := self.shared_over(prefix)):
             if shared == SHARDS:
                 raise Conflict(
@@ -215,7 +218,7 @@ class Lookups:
 
     def check_changeable(self, name: str) -> None:
         """Refuses a change to a cluster set's member early, whether or not the set is here."""
-        if self.shared:
+        if self.shared or self.has_queues:
             self.check_unshared(parent(check_name(name)), removal=name in self)
 
     def check_room(self, added: int) -> None:

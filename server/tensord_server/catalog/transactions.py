@@ -22,6 +22,7 @@ from tensord_server.catalog.names import common_parent, heap_bytes, parent, span
 from tensord_server.catalog.rewrites import Expiry, Merge, Renewal
 from tensord_server.catalog.table import Run
 from tensord_server.catalog.versions import SetRecord, Version
+from tensord_server.defaults import QUEUES
 from tensord_server.memory.accounts import Policy
 from tensord_server.memory.holders import Holder
 
@@ -210,7 +211,7 @@ class Transaction:
         return self._replace(version.prefix, version)
 
     def replace_shared(self, prefix: str, version: Version | None, revision: int = 0) -> None:
-        """Does the same for a cluster set, or for nothing. Its revision may be below ours."""
+        """Does the same for a cluster or a queue. A cluster's revision may be below ours."""
         self._catalog.revision = max(self._catalog.revision, revision - 1)
         self._replace(prefix, version, revision)
 
@@ -250,7 +251,7 @@ class Transaction:
     def bind_all(self, merge: Merge, runs: Sequence[Run]) -> int:
         """Binds names that lie anywhere, each as `bind` does. The runs are the present ones."""
         catalog, version, added = self._catalog, merge.version, merge.version.members
-        for shared in catalog.shared:
+        for shared in (*catalog.shared, *[QUEUES] * catalog.has_queues):
             if added.between(*span(shared)):
                 catalog.check_unshared(shared)
         outcomes = merge.among(runs)
@@ -288,7 +289,7 @@ class Transaction:
         self, name: str, entry: Entry, sources: Collection[str], renamed: Sequence[str]
     ) -> Status:
         catalog, table = self._catalog, self._catalog.table
-        if catalog.shared:
+        if catalog.shared or catalog.has_queues:
             catalog.check_unshared(parent(name))
         if entry.expires is None and (timed := catalog.timed_set_over(parent(name))) is not None:
             entry.binding.expires = catalog.prefixes.sets[timed].expires

@@ -18,6 +18,7 @@ from tensord_server.cli import (
     free,
     names,
     places,
+    queues,
     serve,
     snapshot,
     spaces,
@@ -39,6 +40,7 @@ _CLIENT_COMMANDS: list[list[Callable[..., None]]] = [
     [places.stats, places.pins, places.map_, places.release, places.compact, places.set_capacity],
     [spaces.du, spaces.spaces, spaces.set_space, spaces.remove_space, spaces.touch],
     [top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica, sync_vllm.sync_vllm],
+    [queues.queues, queues.delete_queue],
 ]
 for _command in chain.from_iterable(_CLIENT_COMMANDS):
     app.command(_command.__name__.rstrip("_").replace("_", "-"))(client_command(_command))

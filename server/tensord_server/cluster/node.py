@@ -23,6 +23,7 @@ from tensord_server.cluster.drafts.strays import Strays
 from tensord_server.cluster.etcd import Etcd
 from tensord_server.cluster.handlers import Handlers, summary
 from tensord_server.cluster.history import History
+from tensord_server.cluster.homes import ClusterHomes
 from tensord_server.cluster.marks import Marks
 from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
@@ -109,6 +110,7 @@ class Node:
         self.drafts = drafts = ClusterDrafts(
             store, cluster, Chairs(etcd, mirror, membership), Strays(marks, membership)
         )
+        self.homes = ClusterHomes(etcd, mirror, membership)
         self.handlers = Handlers(
             mirror, marks, copies, descriptions, pulls, serving, Referrals(), spares, drafts
         )

@@ -28,7 +28,7 @@ from tensord_server.cluster.replicas import LOST_AND_FOUND, Replica
 from tensord_server.cluster.reuse import unchanged
 from tensord_server.cluster.shards import Shard
 from tensord_server.cluster.view import Record
-from tensord_server.defaults import SHARDS
+from tensord_server.defaults import QUEUES, SHARDS
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.pool import Scope
 from tensord_server.sets.deltas import prepare
@@ -67,7 +67,7 @@ class Publisher:
         replicas = request.replicas or 0
         if not 1 <= replicas <= MAX_REPLICAS:
             raise InvalidArgument(f"replicas must be 1 to {MAX_REPLICAS}, not {replicas}")
-        if (top := prefix.partition("/")[0]) in (LOST_AND_FOUND, SHARDS):
+        if (top := prefix.partition("/")[0]) in (LOST_AND_FOUND, QUEUES, SHARDS):
             raise InvalidArgument(f"{top!r} is reserved; choose another prefix")
         if request.merge:
             raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")

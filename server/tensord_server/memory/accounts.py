@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensord._common.sizes import format_size, format_sizes
 from tensord.errors import OutOfMemory, TensordError
-from tensord_server.defaults import SHARDS
+from tensord_server.defaults import QUEUES, SHARDS
 from tensord_server.memory.blocks import Block
 from tensord_server.memory.ladder import make_room
 from tensord_server.untracked import untrack
@@ -21,7 +21,7 @@ from tensord_server.untracked import untrack
 # A cache may be full of other requests' bytes, which it can evict as soon as they have a name.
 _CACHE_WAIT_S = 0.25
 _SHARD_BITS = 18  # As in a `HolderMap`, and for its reasons.
-_IN_SHARD = f"{SHARDS}/"
+_IN_SHARD, _IN_QUEUE = f"{SHARDS}/", f"{QUEUES}/"
 _EMPTY: dict[int, Any] = {}
 
 
@@ -88,10 +88,12 @@ class Accounts:
         self._charges: dict[int, dict[int, tuple[Account, int]]] = {}  # By the block's id.
 
     def of(self, name: str) -> Account | None:
-        """Returns the nearest space that covers a name. A shard lies in the spaces of its set."""
+        """Returns the nearest space over a name, or over its set for a shard, or its queue."""
         table = self.table
         if name.startswith(_IN_SHARD):
             name = name.removeprefix(_IN_SHARD).partition("/")[2]
+        elif name.startswith(_IN_QUEUE):
+            name = name.removeprefix(_IN_QUEUE).partition("/+/")[0]
         while (account := table.get(name)) is None and name and table:
             name = name.rpartition("/")[0]
         return account

@@ -1,6 +1,7 @@
 """Prometheus metrics. Calls are counted as they end, and all else is read at a scrape.
 
-Every label has few values. A tensor's name is never one, and only an admin can add a space.
+Every label has few values. A tensor's name is never one, only an admin can add a space, and a
+server has few queues.
 """
 
 import functools
@@ -59,6 +60,17 @@ _SPACE_METRICS = {
     "evicted_bytes": (CounterMetricFamily, "evicted_bytes", "Their bytes."),
     "refusals": (CounterMetricFamily, "refusals", "Requests that its quota has refused."),
 }
+# Fields of QueueStats.
+_QUEUE_METRICS = {
+    "capacity": (GaugeMetricFamily, "The most items that a queue may have."),
+    "waiting": (GaugeMetricFamily, "Items that can be taken."),
+    "taken": (GaugeMetricFamily, "Items that consumers have."),
+    "set_aside": (GaugeMetricFamily, "Items that have come back too often."),
+    "nbytes": (GaugeMetricFamily, "The memory of the items."),
+    "put": (CounterMetricFamily, "Items added."),
+    "acknowledged": (CounterMetricFamily, "Items that consumers have finished."),
+    "stale": (CounterMetricFamily, "Items dropped for their steps."),
+}
 
 
 class Metrics(Collector):
@@ -105,12 +117,21 @@ class Metrics(Collector):
         yield GaugeMetricFamily("tensord_open_versions", "Readers' open versions.", len(opened))
         yield GaugeMetricFamily("tensord_clients", "Clients.", len(self._service.clients.all()))
         yield from self._place_metrics()
+        yield from self._queue_metrics()
         described = policies.describe_all(store)
         for field, (kind, name, text) in _SPACE_METRICS.items():
             family = kind(f"tensord_space_{name}", text, labels=["space"])
             for space in described:
                 if (value := getattr(space, field)) is not None:
                     family.add_metric([space.prefix], value)
+            yield family
+
+    def _queue_metrics(self) -> Iterator[Metric]:
+        queues = [queue.stats() for queue in self._service.queues.all()]
+        for field, (kind, text) in _QUEUE_METRICS.items():
+            family = kind(f"tensord_queue_{field.removeprefix('n')}", text, labels=["queue"])
+            for stats in queues:
+                family.add_metric([stats.name], getattr(stats, field))
             yield family
 
     def _place_metrics(self) -> Iterator[Metric]:

@@ -14,7 +14,7 @@ from html import escape
 from importlib.resources import files
 
 from tensord._common.sizes import format_size
-from tensord.results import ClusterInfo, PinInfo
+from tensord.results import ClusterInfo, PinInfo, QueueStats
 from tensord_server.defaults import PACKED
 from tensord_server.monitor.survey import MAX_ROWS, SCAN_NAMES, Cell, PlaceView, Survey
 from tensord_server.pin_summary import Reader
@@ -35,7 +35,7 @@ POLICY = (
 
 
 def render(survey: Survey, version: str, cluster: str = "", clients: Sequence[Client] = ()) -> str:
-    """`cluster` is what `render_cluster` returns."""
+    """`cluster` is what `render_cluster` and `render_queues` return."""
     summary = f"{version} · tensors: {survey.tensors:,} · parked waits: {survey.waits:,}"
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>tensord</title>
@@ -85,6 +85,30 @@ def render_cluster(cluster: ClusterInfo, failure: str) -> str:
     if max(len(servers), len(sets)) > MAX_ROWS:
         html += "<p>There are more, which <code>tensord cluster</code> lists.</p>"
     return f'<section id="cluster"><h2>Cluster</h2>{html}</section>\n'
+
+
+def render_queues(queues: Sequence[QueueStats]) -> str:
+    rows = [
+        (
+            _code(one.name),
+            f"{one.waiting:,} of {one.capacity:,}",
+            f"{one.taken:,}",
+            f"<em>{one.set_aside:,}</em>" if one.set_aside else "0",
+            f"{one.acknowledged:,}",
+            f"{one.stale:,}",
+            format_size(one.nbytes),
+            "<br>".join(
+                f"{_code(name)} {age:,.0f} s ago"
+                for name, age in list(one.producers.items())[-_SHOWN_REPLICAS:]
+            ),
+        )
+        for one in queues[:MAX_ROWS]
+    ]
+    header = "queue", "waiting", "taken", "set aside", "acknowledged", "stale", "size"
+    html = _table((*header, "longest silent producers"), rows, figures=range(1, 7))
+    if len(queues) > len(rows):
+        html += "<p>There are more, which <code>tensord queues</code> lists.</p>"
+    return f'<section id="queues"><h2>Queues</h2>{html}</section>\n' if rows else ""
 
 
 def _place(view: PlaceView) -> str:

@@ -98,6 +98,7 @@ class Monitor:
         cluster = ""
         if (node := self._node) is not None:
             cluster = page.render_cluster(node.recent_summary(), node.mirror.failure)
+        cluster += page.render_queues([queue.stats() for queue in self._service.queues.all()])
         survey, clients = self._surveyor.survey(), self._service.clients.all()
         html = page.render(survey, self._service.hello.version, cluster, clients)
         return _Reply(HTTPStatus.OK, html.encode(), "text/html; charset=utf-8")

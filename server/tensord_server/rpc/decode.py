@@ -19,6 +19,7 @@ from tensord.limits import (
     MAX_SET_MEMBERS,
 )
 from tensord.v1 import expression_pb2, tensor_pb2, tensor_service_pb2
+from tensord.v1.queue_service_pb2 import PutItemsRequest
 from tensord.v1.version_service_pb2 import ReadPart
 from tensord_server.calls.feeds import Feed
 from tensord_server.catalog.names import check_layout
@@ -122,7 +123,7 @@ def publish_options(request: tensor_service_pb2.PublishRequest) -> PublishOption
     )
 
 
-def members(prefix: str, request: tensor_service_pb2.PublishRequest) -> Members:
+def members(prefix: str, request: tensor_service_pb2.PublishRequest | PutItemsRequest) -> Members:
     if len(request.members) > MAX_SET_MEMBERS:
         raise InvalidArgument(
             f"a set of {len(request.members)} tensors is over the limit of {MAX_SET_MEMBERS}"

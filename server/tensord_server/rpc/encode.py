@@ -101,7 +101,9 @@ def download(
     if readings.revision:
         page.revision, page.instance = readings.revision, readings.store.instance
         page.attrs.update(readings.attrs)
-    filled = 0
+    if readings.note:
+        page.note = readings.note
+    filled = len(readings.note)
     for reading in readings.items:
         if filled > PAGE_BYTES:
             yield page

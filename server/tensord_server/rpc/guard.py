@@ -9,6 +9,7 @@ from typing import Any
 from tensord.errors import PermissionDenied
 from tensord.v1.expression_pb2 import Expression
 from tensord_server.catalog import Version
+from tensord_server.queues.queue import Batch
 from tensord_server.rpc.access import Grant
 from tensord_server.sets.drafts.draft import Writer
 from tensord_server.store.resolver import Absent
@@ -33,8 +34,10 @@ class _Check:
     def lease(self, id: bytes) -> None:
         subject, grant = self._store.leases.subject_of(id), self._grant
         subject = subject.description if isinstance(subject, Absent) else subject
-        if (isinstance(subject, Version) and not grant.may_read(subject.prefix)) or (
-            isinstance(subject, Writer) and not grant.may_write(subject.draft.terms.prefix)
+        if (
+            (isinstance(subject, Version) and not grant.may_read(subject.prefix))
+            or (isinstance(subject, Writer) and not grant.may_write(subject.draft.terms.prefix))
+            or (isinstance(subject, Batch) and not grant.may_write(subject.queue.name))
         ):
             raise PermissionDenied("that lease is for a set outside this token's prefixes")
 
@@ -116,6 +119,10 @@ ROWS: dict[str, _Row] = {
         "PutDraft MapDraft FinishDraft ListVersion ReadVersion RenewLease EndLease",
         lambda check, r: check.lease(r.lease),
     ),
+    **_rows("OpenQueue PutItems AckItems DeleteQueue", lambda check, r: check.write(r.name)),
+    "TakeItems": lambda check, r: check.begin(r.lease.id, lambda: check.write(r.name)),
+    "WaitQueue": lambda check, r: check.read([r.name]),
+    "Queues": lambda check, r: check.read(filter(None, [r.name])),  # The handler filters.
     "MutableData": lambda check, r: check.never("shared memory exposes a whole place"),
     **_rows(
         "Verify Hold Confirm Refer Describe Digests Pull PullDeltas "

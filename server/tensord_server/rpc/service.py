@@ -14,11 +14,13 @@ from tensord.errors import InvalidArgument, OutOfMemory, PermissionDenied, Tenso
 from tensord.results import SnapshotResult
 from tensord.v1 import admin_service_pb2, tensor_service_pb2
 from tensord_server.memory.accounts import OverQuota
+from tensord_server.queues.table import Homes, Queues
 from tensord_server.rpc import admin_handlers, space_handlers, tensor_handlers, version_handlers
 from tensord_server.rpc.access import Access, Grant
 from tensord_server.rpc.calls import Caller, Handler
 from tensord_server.rpc.clients import Clients
 from tensord_server.rpc.guard import check_limits
+from tensord_server.rpc.queue_handlers import QueueHandlers
 from tensord_server.rpc.refusals import RefusalLog
 from tensord_server.sets.drafts.table import Drafts
 from tensord_server.spaces.usage import advice
@@ -39,12 +41,14 @@ class Service:
         snapshot: Callable[[], SnapshotResult] | None,
         cluster: object = None,
         drafts: Drafts | None = None,
+        homes: Homes | None = None,
     ) -> None:
         """The handler of FetchAll is the function `fetch_all`, and so on. `cluster` has some."""
         self.store = store
         self.access = access
         self.clients = Clients()
         self.drafts = drafts or Drafts(store)
+        self.queues = Queues(store, homes)
         self._refusals = RefusalLog()
         self.problem = ""  # Why the server is unhealthy.
         self.notice = ""  # What a health check adds when it is not.
@@ -64,10 +68,13 @@ class Service:
             "Map": admin_handlers.page_map,  # Python has its own `map` and `list`.
             "List": tensor_handlers.list_page,
         }
+        owners = {"ClusterService": cluster, "QueueService": QueueHandlers(self.queues)}
         for name in RPCS.keys() - self._handlers.keys():
             function = re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
-            if name in METHODS and METHODS[name].containing_service.name == "ClusterService":
-                self._handlers[name] = getattr(cluster, function) if cluster else _refuse
+            service = METHODS[name].containing_service.name if name in METHODS else ""
+            if service in owners:
+                owner = owners[service]
+                self._handlers[name] = getattr(owner, function) if owner else _refuse
             else:
                 (self._handlers[name],) = (
                     found for m in _MODULES if callable(found := vars(m).get(function))

@@ -33,7 +33,7 @@ def begin_draft(
     table: Drafts, store: Store, request: pb.BeginDraftRequest, caller: Caller
 ) -> pb.Lease:
     terms, arrival, timeout_s = draft_parts.joining(request)
-    with _granting(store, request.lease, caller) as (lease, reply):
+    with granting(store, request.lease, caller) as (lease, reply):
         writer = table.begin(terms, arrival, timeout_s)
         store.leases.attach(lease, writer, partial(writer.draft.abandon, writer.rank))
     return reply
@@ -84,7 +84,7 @@ def drafts(store: Store, request: pb.DraftsRequest, caller: Caller) -> pb.Drafts
 def open_version(
     store: Store, request: pb.OpenVersionRequest, caller: Caller
 ) -> pb.OpenVersionResponse:
-    with _granting(store, request.lease, caller) as (lease, reply):
+    with granting(store, request.lease, caller) as (lease, reply):
         prefix, revision = check_prefix(request.prefix), optional(request, "revision")
         if absent := store.resolver.open_absent(prefix, revision, whole=request.whole):
             store.leases.attach(lease, absent, lambda _: absent.close())
@@ -164,7 +164,7 @@ def end_lease(store: Store, request: pb.EndLeaseRequest, caller: Caller) -> pb.L
 
 
 @contextmanager
-def _granting(
+def granting(
     store: Store, request: pb.LeaseRequest, caller: Caller
 ) -> Iterator[tuple[Lease, pb.Lease]]:
     with store.leases.granting(request.id, optional(request, "seconds"), caller.owner) as lease:

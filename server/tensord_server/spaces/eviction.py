@@ -14,6 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensord_server.catalog.names import covers, overlap, parent
+from tensord_server.defaults import QUEUES
 from tensord_server.memory.accounts import Account
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Place
@@ -160,7 +161,7 @@ class Evictor:
     def _look_at(self, candidate: _Candidate) -> _Victim | None:
         """Returns the entry to delete, unless it has changed, has been used since, or must stay."""
         catalog, (used, name, is_set) = self._catalog, candidate
-        if self._store.is_spared(name):
+        if self._store.is_spared(name) or covers(QUEUES, name):
             return None
         if not is_set:
             entry = catalog.find(name)

@@ -5,7 +5,7 @@ from tensord.limits import MAX_SPACES
 from tensord.results import SpaceInfo
 from tensord_server.catalog import Names
 from tensord_server.catalog.names import check_prefix, covers, overlap
-from tensord_server.defaults import SHARDS
+from tensord_server.defaults import QUEUES, SHARDS
 from tensord_server.memory.accounts import Account, Policy
 from tensord_server.sets.drafts.draft import open_drafts
 from tensord_server.spaces.eviction import Evictor
@@ -63,7 +63,8 @@ def _charge_present(store: Store, prefix: str) -> None:
     for leaf in (leaf for names in parts for leaf in names.leaves):
         named = zip(leaf.names(), leaf.holders, strict=True)
         store.pool.accounts.adopt(pair for pair in named if covers(prefix, pair[0]))
-    store.pool.accounts.adopt((name, holder) for name, _, holder in catalog.under(SHARDS).rows())
+    for top in (SHARDS, QUEUES):
+        store.pool.accounts.adopt((name, holder) for name, _, holder in catalog.under(top).rows())
     for draft in open_drafts(store):
         if overlap(prefix, draft.terms.prefix):
             store.pool.accounts.adopt(draft.named_holders())

@@ -4,6 +4,7 @@ A lease lasts while something holds it, and for its seconds after that. A call t
 it, and so do a local session and a parked call, each of which ends with the client's process.
 """
 
+import math
 import secrets
 import threading
 import time
@@ -22,6 +23,8 @@ T = TypeVar("T")
 CALLER_CHECK_S = 0.1  # How soon a parked call notices that its caller has gone.
 MAX_PARKED = 2 * MAX_LEASES  # A writer may hold its lease, and wait for the commit.
 GONE = "its process has died, or has lost its connection"
+REPEATED, STOPPING = "it has come again", "the server is stopping"
+UNGRANTED = "its first call failed"
 _DEFAULT_S = 60.0
 _CHECKS_PER_S = 500  # Of all parked calls together.
 _ID_BYTES = 16
@@ -62,19 +65,19 @@ class Leases:
     def granting(self, id: bytes, seconds: float | None, owner: Owner) -> Iterator[Lease]:
         """Gives a new lease to `attach` a subject to, and ends it if the block fails."""
         lease = Lease(_checked_id(id or secrets.token_bytes(_ID_BYTES)), owner, _checked(seconds))
-        self.end(lease.id, "it has come again")
+        self.end(lease.id, REPEATED)
         with self._lock:
             self._check_open()
             if len(self._leases) >= MAX_LEASES or lease.id in self._leases:
                 raise Unavailable(
-                    f"the server has its limit of {MAX_LEASES} writers and open versions; "
-                    "close some, or try again later"
+                    f"the server has its limit of {MAX_LEASES} writers, open versions and "
+                    "batches; close some, or try again later"
                 )
             self._leases[lease.id] = lease
         try:
             yield lease
         except BaseException:
-            self.revoke(lease, "its first call failed")
+            self.revoke(lease, UNGRANTED)
             raise
         self.let_go(lease)
 
@@ -130,7 +133,13 @@ class Leases:
             if hold_while is not None:
                 self.park(lease.ended, hold_while)
 
-    def park(self, event: threading.Event, is_wanted: Callable[[], bool]) -> None:
+    def park(
+        self,
+        event: threading.Event,
+        is_wanted: Callable[[], bool],
+        deadline: float = math.inf,
+        check_s: float = CALLER_CHECK_S,
+    ) -> None:
         """Waits for an event while the caller does. The more calls wait, the rarer each looks."""
         with self._lock:
             if self._parked >= MAX_PARKED:
@@ -139,8 +148,8 @@ class Leases:
                 )
             self._parked += 1
         try:
-            while is_wanted():
-                if event.wait(max(CALLER_CHECK_S, self._parked / _CHECKS_PER_S)):
+            while is_wanted() and (left_s := deadline - time.monotonic()) > 0:
+                if event.wait(min(left_s, max(check_s, self._parked / _CHECKS_PER_S))):
                     return
         finally:
             with self._lock:
@@ -157,7 +166,7 @@ class Leases:
             leases = list(self._leases.values())
         self._sweeper.stop()
         for lease in leases:
-            self.revoke(lease, "the server is stopping")
+            self.revoke(lease, STOPPING)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -64,6 +64,7 @@ class Readings:
     status: Status | None = None
     revision: int = 0
     attrs: Mapping[str, str] = field(default_factory=dict)
+    note: bytes = b""
     inline_budget: int = _INLINE_BUDGET_BYTES
 
     def __enter__(self) -> Self:
