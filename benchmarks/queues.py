@@ -59,7 +59,8 @@ def _beside_redis(server: Running, lane: str) -> Iterator[Row]:
             expected = np.concatenate(values)
             samples = take_turns(trips, repeats=50, check=partial(np.array_equal, expected))
             where = "on one host" if lane == "local" else "over TCP"
-            yield Row(f"{work}, {where}", *samples.values(), target if lane == "local" else None)
+            ours, theirs = samples.values()
+            yield Row(f"{work}, {where}", ours, theirs, target if lane == "local" else None)
 
 
 def _lengths(store: tensord.Store) -> Row:
@@ -69,9 +70,8 @@ def _lengths(store: tensord.Store) -> Row:
         for _ in range(count):
             queue.put({"x": value})
         trips[label] = _ours(queue, [value])
-    return Row(
-        "a put and a take with 100,000 waiting", *take_turns(trips, repeats=200).values(), 0.9
-    )
+    long, short = take_turns(trips, repeats=200).values()
+    return Row("a put and a take with 100,000 waiting", long, short, 0.9)
 
 
 def _waits(server: Running, store: tensord.Store) -> Iterator[Row]:

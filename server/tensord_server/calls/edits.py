@@ -18,7 +18,8 @@ from tensord_server.catalog import (
     check_revision,
 )
 from tensord_server.catalog.entries import check_declared
-from tensord_server.catalog.names import check_name, check_prefix
+from tensord_server.catalog.names import check_name, check_prefix, covers
+from tensord_server.defaults import QUEUES
 from tensord_server.memory.place import retry_after_compact
 from tensord_server.memory.pool import Scope
 from tensord_server.memory.transfer import copy_range, zero
@@ -251,6 +252,8 @@ def touch(store: Store, prefix: str, ttl_s: float | None) -> int:
     names = catalog.covered(prefix)
     store.pool.ledger.note_uses(names.holders())
     if (expires := deadline(ttl_s)) is not None:
+        if covers(QUEUES, prefix):
+            catalog.check_unshared(prefix)
         (renewal := Renewal(prefix, expires)).over(names)
     with catalog.transaction() as transaction:
         if not (catalog.latest_revision(prefix) or catalog.shared_over(prefix)):
