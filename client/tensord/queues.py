@@ -317,7 +317,7 @@ class Batch:
     ) -> None:
         if error is not None:
             self.release(cause_of(error))
-        elif self._lease is not None:
+        elif self._lease is not None and not self._lease.is_inherited:
             self.ack()
 
     def ack(self) -> None:

@@ -41,3 +41,12 @@ def test_a_searcher_finds_sentences_by_their_meaning():
     assert "96 rows" in output
     assert re.search(r"kitchen: \S+ The baker kneads the dough", output)
     assert re.search(r"workshop: \S+ .* repairs a bicycle", output)
+
+
+def test_a_policy_learns_from_fresh_rollouts_though_a_worker_is_killed():
+    output = run("rl_loop.py")
+    rewards, lags = zip(*re.findall(r"reward (\S+) +lag (\S+)", output), strict=True)
+    assert float(rewards[0]) < 0.2 < 0.8 < float(rewards[-1])
+    assert max(map(int, lags)) <= 2
+    assert output.index("worker 1 is killed") < output.index("step 60")
+    assert "244 groups were learned from" in output

@@ -165,3 +165,12 @@ def test_any_server_finds_a_queue_and_none_replaces_one_that_is_away(tmp_path):
         assert other.store.queue("q").stats() == other.store.queues()[0]
         etcd.stop()
         assert other.store.queue("q").put({"x": 1})
+
+
+@pytest.mark.parametrize("kind", ["log", "items"])
+def test_a_set_that_is_only_named_like_a_queues_survives_a_restart(folder, kind):
+    prefix, places = f"queues+/old/+/{kind}/{0:012}", {"cpu": "64MiB"}
+    with Server(places, memory_dir=folder) as server, tensord.connect(server.address) as store:
+        store.publish(prefix, {"x": np.ones(1)})
+    with Server(places, memory_dir=folder) as server, tensord.connect(server.address) as store:
+        assert (store.fetch(f"{prefix}/x").tolist(), store.queues()) == ([1], [])

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import os
 import pickle
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import tensord
 from harness import MIB, assert_same, python, random_bytes, run_command, until
 from tensord.v1 import queue_service_pb2 as pb
 from tensord_server.queues import log
+from tensord_server.queues.table import Homes, Queues
 
 
 def sample(n):
@@ -282,3 +284,36 @@ def test_the_command_the_metrics_and_the_page(store, server):
             assert part in reply.read().decode()
     assert run_command("delete-queue", "<q>", "--address", server.address).returncode == 0
     assert store.queues() == []
+
+
+def test_a_batch_of_a_deleted_queue_is_not_said_to_have_gone_back(store):
+    (queue := store.queue("q")).put({"x": 1})
+    batch = queue.take(1)
+    queue.delete()
+    store.queue("q")
+    with pytest.raises(tensord.NotFound, match="deleted"):
+        batch.ack()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("transport", ["local"])
+def test_a_forked_child_that_leaves_the_block_acknowledges_nothing(store):
+    (queue := store.queue("q")).put({"x": 1})
+    batch = queue.take(1)
+    if not (child := os.fork()):
+        try:
+            batch.__exit__(None, None, None)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    batch.release()
+    assert queue.stats().waiting == 1
+
+
+def test_deleting_an_old_copy_leads_on_to_the_queues_home(server):
+    class Moved(Homes):
+        def forget(self, name):
+            return "other:1"
+
+    (queues := Queues(server.store, Moved())).open("q", 4)
+    assert (queues.delete("q"), queues.all()) == ("other:1", [])

@@ -181,3 +181,36 @@ def test_a_merged_model_is_swapped_like_any_other(store, served):
     publish_model(store, "base", trained := adapted(build("dense", 1)), merge=True)
     swap_weights(served, fetched(store, "base"))
     assert torch.equal(logits(served), logits(trained.merge_and_unload()))
+
+
+@pytest.mark.parametrize("publish", [publish_adapter, publish_model])
+def test_a_changed_scale_is_only_published_merged(store, publish):
+    model = adapted(build("dense", 0))
+    next(x for x in model.modules() if hasattr(x, "set_scale")).set_scale("default", 0.5)
+    with pytest.raises(tensord.InvalidArgument, match="scale has been changed"):
+        publish(store, "m", model)
+
+
+def test_repeated_layers_are_only_published_merged(store):
+    model = adapted(build("dense", 0), layer_replication=[[0, 1], [0, 1]])
+    with pytest.raises(tensord.InvalidArgument, match="layer_replication"):
+        publish_model(store, "m", model)
+
+
+def test_an_adapter_is_not_published_without_other_weights_that_are_trained(store):
+    model = adapted(build("dense", 0))
+    model.base_model.model.model.norm.weight.requires_grad_()
+    with pytest.raises(tensord.InvalidArgument, match=r"norm\.weight' is trained too"):
+        publish_adapter(store, "a", model)
+
+
+def test_loading_an_adapter_never_writes_to_a_sets_gpu_memory(store, monkeypatch):
+    publish_model(store, "m", adapted(build("dense", 0)))
+    publish_adapter(store, "a", other := adapted(build("dense", 0), seed=1))
+    weights, adapter = (store.fetch_all(name, framework="torch") for name in "ma")
+    monkeypatch.setattr(store, "fetch_all", lambda *_, **__: weights)
+    monkeypatch.setattr("tensord.integrations.transformers.devices.is_on_gpu", lambda _: True)
+    model, before = from_store(store, "m"), {key: x.clone() for key, x in weights.items()}
+    load_adapter(model, adapter)
+    assert all(torch.equal(weights[key], x) for key, x in before.items())
+    assert torch.equal(logits(model), logits(other))

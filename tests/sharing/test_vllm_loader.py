@@ -148,7 +148,43 @@ def test_data_parallel_engines_agree_or_need_a_revision(store, vllm):
     assert (vllm.start().model.values, asked) == (at(3), [True, True])
 
 
-def test_a_models_secondary_files_are_read_and_an_adapters_tensors_are_not(store, vllm):
-    store.publish("policy", {"a": np.ones(1), "adapter_model.safetensors/a": np.ones(1)})
+def test_a_models_secondary_files_are_read_and_a_further_modules_tensors_are_not(store, vllm):
+    store.publish("policy", {"a": np.ones(1), "head/model.safetensors/a": np.ones(1)})
     (model := Model()).secondary_weights = ["tower"]
     assert vllm.start(model=model).model.values == {"a": 1, "tower": 9}
+
+
+def test_an_adapter_that_is_not_merged_is_refused(store, vllm):
+    publish(store, 1)
+    engine = vllm.start()
+    keys = ("a", "b", "adapter_model.safetensors/a")
+    store.publish("policy", {key: np.full(1, 2) for key in keys})
+    with pytest.raises(tensord.InvalidArgument, match="merge=True"):
+        engine.reload()
+    assert engine.model.values == at(1)
+
+
+def test_an_untied_version_is_refused_by_an_engine_that_ties(store, vllm):
+    publish(store, 1)
+    attrs = {"tensord.config": '{"tie_word_embeddings": false}'}
+    engine = vllm.start()
+    engine.config.hf_config = Fields(tie_word_embeddings=True)
+    store.publish("policy", {key: np.full(1, 2) for key in "ab"}, attrs=attrs)
+    with pytest.raises(tensord.InvalidArgument, match="output layer of its own"):
+        engine.reload()
+    assert engine.model.values == at(1)
+
+
+def test_a_version_that_failed_to_load_sets_no_terms_for_the_next(store, vllm):
+    class Strict(Model):
+        def load_weights(self, pairs):
+            super().load_weights(({"a": "a", "b": "b"}[key], x) for key, x in pairs)
+
+    publish(store, 1)
+    engine = vllm.start(model=Strict())
+    store.publish("policy", {key: np.full(1, 2) for key in ("a", "a_head", "b")})
+    with pytest.raises(KeyError):
+        engine.reload()
+    publish(store, 3)
+    engine.reload()
+    assert engine.model.values == at(3)

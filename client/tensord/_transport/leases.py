@@ -48,13 +48,18 @@ class Lease:
             raise
         return reply
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the lease's holder."""
+        return os.getpid() != self._pid
+
     def forget(self) -> None:
         """Notes that the server has ended the lease, or has never granted it."""
         self._dropped.detach()
 
     def end(self, cause: str = "its client was closed") -> None:
         """Ends the lease, and never fails. A forked child leaves its parent's lease alone."""
-        if self._dropped.detach() and os.getpid() == self._pid:
+        if self._dropped.detach() and not self.is_inherited:
             Context().run(_end, self._link, self.id, cause)  # A cancelled task must send it too.
 
 

@@ -9,6 +9,7 @@ A worker keeps its version open, because vLLM reads it again when it recovers fr
 
 import copy
 import functools
+import json
 import os
 import re
 import sys
@@ -27,7 +28,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, register_model_
 
 import tensord
 from tensord import Conflict, InvalidArgument, Store, TensordError, Version
-from tensord.integrations.model_folders import by_file
+from tensord.integrations.model_folders import ADAPTER_WEIGHTS, CONFIG, by_file, files_in
 
 __all__ = ["TensordLoader", "register"]
 
@@ -45,6 +46,7 @@ class _Held:
 
     version: Version
     shapes: list[tuple[list[str], Any]]  # Of each tensor, with the keys that are tied to it.
+    last_shapes: list[tuple[list[str], Any]]  # Those of the last version that was loaded whole.
     opened: ExitStack
     is_speculator: bool
     name: str  # vLLM's name for the model, and the prefix that it was configured with.
@@ -169,11 +171,16 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
         prefix, revision = self._source(model_config, is_first=before is None)
         # A speculator lies on the last stage alone.
         groups = [get_tp_group()] if is_speculator else [get_tp_group(), get_pp_group()]
+        shapes = (before.shapes if before.is_loaded else before.last_shapes) if before else []
+
+        def check(version: Version) -> None:
+            _check_servable(version, model_config)
+            _check_complete(version, shapes)
+
         with ExitStack() as opened:
             try:
                 engines = _other_engines(prefix) if revision is None and not is_speculator else []
-                shapes = before.shapes if before else []
-                version = self._agree(opened, groups + engines, prefix, revision, shapes)
+                version = self._agree(opened, groups + engines, prefix, revision, check)
             except TensordError:
                 # Up to 0.35, vLLM reads the workers' replies only as far as the first error, and
                 # would take the others for those of its next call. So only the last one raises.
@@ -184,14 +191,21 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             names = (
                 (before.name, before.configured) if before else (model_config.model, self._prefix)
             )
-            _held[model] = _Held(version, _shapes(version), opened.pop_all(), is_speculator, *names)
+            _held[model] = _Held(
+                version, _shapes(version), shapes, opened.pop_all(), is_speculator, *names
+            )
         if before:
             before.opened.close()
         _watch_checkpoints()
         return True
 
     def _agree(
-        self, opened: ExitStack, groups: list[Any], prefix: str, revision: int | None, shapes: Any
+        self,
+        opened: ExitStack,
+        groups: list[Any],
+        prefix: str,
+        revision: int | None,
+        check: Callable[[Version], None],
     ) -> Version:
         """Opens a version in each worker until all have the same. If one fails, all do."""
         outcomes = list[Any]()
@@ -201,7 +215,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             try:
                 store = store or opened.enter_context(tensord.connect(self._address))
                 version = store.open(prefix, revision=revision, whole=True)
-                _check_complete(version, shapes)
+                check(version)
             except TensordError as error:
                 outcome = error
             outcomes = _gather(groups, outcome or (version and version.revision))
@@ -271,6 +285,22 @@ def _gather(groups: list[Any], own: Any) -> list[Any]:
     return found
 
 
+def _check_servable(version: Version, model_config: Any) -> None:
+    """Refuses a version of which vLLM would silently leave out a part."""
+    name = f"{version.prefix}@{version.revision}"
+    if ADAPTER_WEIGHTS in by_file(dict.fromkeys(version)):
+        raise InvalidArgument(
+            f"{name} has an adapter, and vLLM would serve only its base; publish with merge=True"
+        )
+    settings = json.loads(files_in(version.attrs).get(CONFIG, "{}"))
+    is_tied = getattr(getattr(model_config, "hf_config", None), "tie_word_embeddings", False)
+    if is_tied and settings.get("tie_word_embeddings") is False:
+        raise InvalidArgument(
+            f"{name} has an output layer of its own, but the engine's config ties it to the "
+            "embeddings; start the engine with the set's config"
+        )
+
+
 def _check_complete(version: Version, shapes: list[tuple[list[str], Any]]) -> None:
     """vLLM's reload would keep the old values of missing weights, and only warn."""
     for tied, shape in shapes:
@@ -282,7 +312,7 @@ def _check_complete(version: Version, shapes: list[tuple[list[str], Any]]) -> No
 
 
 def _own_keys(version: Version) -> list[str]:
-    """Returns the checkpoint's keys, without an adapter's or a further module's."""
+    """Returns the checkpoint's keys, without a tokenizer's or a further module's."""
     return list(by_file(dict.fromkeys(version))[""])
 
 

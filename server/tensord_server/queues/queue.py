@@ -166,6 +166,8 @@ class Queue:
         with self._changing():
             if batch is not None and batch.queue is self and batch.items:
                 self._finish(batch.items, digest)
+            elif batch is not None and batch.queue is not self:
+                raise NotFound(f"this batch is from a queue {self.name!r} that has been deleted")
             elif digest not in self._log.digests:
                 raise Conflict(
                     f"this batch of {self.name!r} was not acknowledged, and its items have gone "

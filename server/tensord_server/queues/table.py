@@ -1,5 +1,6 @@
 """A server's queues by name, and their return after a restart."""
 
+import logging
 import re
 import threading
 from collections import defaultdict
@@ -16,6 +17,8 @@ from tensord_server.store.store import Store
 
 DEFAULT_CAPACITY = 4096
 _STORED = re.compile(rf"{re.escape(QUEUES)}/(.+)/\+/(log|items)/([0-9]{{12,}})")
+
+log = logging.getLogger(__name__)
 
 
 class Homes:
@@ -67,14 +70,19 @@ class Queues:
             except Unavailable:
                 if name not in self._queues:
                     raise
-            if (queue := self._queues.get(name)) is None:
+            if (queue := self._queues.get(name)) is not None:
+                queue.set_capacity(capacity or queue.capacity)
+                return queue
+            try:
                 if len(self._queues) >= MAX_QUEUES:
-                    self._homes.forget(name)
                     raise OutOfMemory(f"the server has its limit of {MAX_QUEUES} queues")
-                queue, capacity = Queue(self._store, name), capacity or DEFAULT_CAPACITY
                 self._store.catalog.has_queues = True
-            queue.set_capacity(capacity or queue.capacity)
-            return self._queues.setdefault(name, queue)
+                (queue := Queue(self._store, name)).set_capacity(capacity or DEFAULT_CAPACITY)
+            except OutOfMemory:
+                self._homes.forget(name)
+                raise
+            self._queues[name] = queue
+            return queue
 
     def delete(self, name: str) -> str:
         """Deletes a queue, or returns the address of the server that has it."""
@@ -85,7 +93,7 @@ class Queues:
                 return home
             self.get(name).delete()
             del self._queues[name]
-        return ""
+        return home or ""  # This server had only a copy from before the name was given up.
 
     def close(self) -> None:
         with self._lock:
@@ -94,21 +102,30 @@ class Queues:
             queue.close()
 
     def _restore(self) -> None:
-        catalog = self._store.catalog
-        pages = defaultdict[str, dict[int, Mapping[str, str]]](dict)
-        segments = defaultdict[str, list[Segment]](list)
-        for found in filter(None, map(_STORED.fullmatch, catalog.sets_at(QUEUES))):
-            (name, kind, number), record = found.groups(), catalog.record(prefix := found[0])
+        stored = defaultdict[str, list[re.Match[str]]](list)
+        for found in filter(None, map(_STORED.fullmatch, self._store.catalog.sets_at(QUEUES))):
+            stored[found[1]].append(found)
+        for name, sets in stored.items():
+            try:
+                self._queues[name] = self._restored(name, sets)
+                self._store.catalog.has_queues = True
+            except (LookupError, TypeError, ValueError, NotFound) as error:
+                # Until a server has a queue, anyone may store sets with such names.
+                log.warning("%r is no queue, and is left as it is: %r", root_of(name), error)
+
+    def _restored(self, name: str, sets: Iterable[re.Match[str]]) -> Queue:
+        catalog, pages, segments = self._store.catalog, dict[int, Mapping[str, str]](), []
+        for found in sets:
+            (_, kind, number), record = found.groups(), catalog.record(prefix := found[0])
             assert record is not None
             if kind == "log":
-                pages[name][int(number)] = record.attrs
+                pages[int(number)] = record.attrs
             else:
                 nbytes = sum(holder.nbytes for holder in catalog.under(prefix).holders())
-                segments[name].append(Segment.restored(int(number), prefix, record.attrs, nbytes))
-        for name, some in pages.items():
-            catalog.has_queues = True
-            queue = self._queues[name] = Queue(self._store, name)
-            queue.restore(some, segments[name], dict(self._forms_of(segments[name][-1:])))
+                segments.append(Segment.restored(int(number), prefix, record.attrs, nbytes))
+        queue = Queue(self._store, name)
+        queue.restore(pages, segments, dict(self._forms_of(segments[-1:])))
+        return queue
 
     def _forms_of(self, segments: Iterable[Segment]) -> Iterable[tuple[str, Form]]:
         for segment in segments:

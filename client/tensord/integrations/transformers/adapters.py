@@ -4,6 +4,7 @@ Such a set of its own is what `tensord load` makes of the folder that PEFT saves
 """
 
 import json
+import math
 import re
 import weakref
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from tensord.integrations.model_folders import (
     by_file,
     files_in,
 )
-from tensord.integrations.transformers.devices import assign, check_torch
+from tensord.integrations.transformers.devices import assign, check_torch, unshare
 from tensord.integrations.transformers.wrappers import (
     base_name,
     check_lora,
@@ -62,6 +63,13 @@ def publish_adapter(
     if len(names) != 1 or names[0] not in configs:
         raise InvalidArgument(f"give adapter= one of the model's adapters, {sorted(configs)}")
     _check_stands_alone(config := configs[names[0]])
+    _check_scales(model, names[0])
+    for key, tensor in model.named_parameters():
+        if tensor.requires_grad and configs.keys().isdisjoint(key.split(".")):
+            raise InvalidArgument(
+                f"{key!r} is trained too, and is no part of the adapter; name its layer in "
+                "modules_to_save, or use publish_model"
+            )
     attrs = {attr_of(ADAPTER_CONFIG): _text_of(config), **options.pop("attrs", {})}
     tensors = _tensors_of(model, state_of(model), names[0])
     with store.draft(prefix, attrs=attrs, **options) as draft:
@@ -89,6 +97,7 @@ def load_adapter(model: Any, weights: TensorSet, *, name: str = "default") -> No
         _check_fits(weights.prefix, found.tensors, given)
     else:
         found = known[name] = _add(owner, inner, name, text, weights.prefix, given)
+    unshare(inner, found.tensors.values())
     assign([(old, given[key]) for key, old in found.tensors.items()])
     if any(x.disable_adapters or x.active_adapters != _actives(x, name) for x in _layers[inner]):
         if owner is not inner:
@@ -110,6 +119,11 @@ def split(model: Any, state: dict[str, Any]) -> tuple[str, dict[str, Any], dict[
         )
     (name,) = status.active_adapters
     check_lora(config := model.peft_config[name])
+    _check_scales(model, name)
+    if config.layer_replication:
+        raise InvalidArgument(
+            f"a reader would repeat the layers of layer_replication twice; {_MERGE}"
+        )
     tensors = _tensors_of(model, state, name)
     if strays := [key for key in tensors if re.search(r"\.lora_(?!(embedding_)?[AB]\b)", key)]:
         raise InvalidArgument(f"transformers cannot load an adapter with {strays[0]!r}; {_MERGE}")
@@ -165,6 +179,16 @@ def _check_stands_alone(config: Any) -> None:
                 f"an adapter with {setting}={getattr(config, setting)!r} changes its base, so it "
                 f"cannot stand alone; {_MERGE}"
             )
+
+
+def _check_scales(model: Any, name: str) -> None:
+    """Refuses a scale that the adapter's config does not give, since readers get only that."""
+    is_rooted = model.peft_config[name].use_rslora
+    for layer in _layers_of(model):
+        if name in (scales := vars(layer).get("scaling", ())):
+            rank = math.sqrt(layer.r[name]) if is_rooted else layer.r[name]
+            if not math.isclose(scales[name], layer.lora_alpha[name] / rank):
+                raise InvalidArgument(f"the adapter's scale has been changed; {_MERGE}")
 
 
 def _add(owner: Any, inner: Any, name: str, text: str, prefix: str, given: Any) -> _Loaded:

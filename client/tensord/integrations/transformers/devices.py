@@ -2,13 +2,17 @@
 
 import mmap
 import threading
-from collections.abc import Container
+import weakref
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 
 from tensord import InvalidArgument, TensorSet
 from tensord._convert.torch_arrays import identity, settled
+
+# For each model of `from_store`, the addresses of its set's tensors on a GPU. They are read-only.
+shared_addresses = weakref.WeakKeyDictionary[Any, set[int]]()
 
 
 def check_torch(weights: TensorSet) -> None:
@@ -25,6 +29,14 @@ def is_on_gpu(tensor: Any) -> bool:
 def address_of(tensor: Any) -> int:
     """Returns the address of the memory that a tensor is a view of."""
     return int(tensor.untyped_storage().data_ptr())
+
+
+def unshare(model: Any, tensors: Iterable[Any]) -> None:
+    """Gives each of a model's tensors that lies in its set's GPU memory a copy of its own."""
+    if shared := shared_addresses.get(model):
+        for tensor in tensors:
+            if address_of(tensor) in shared:
+                tensor.data = tensor.data.clone()
 
 
 def assign(pairs: list[tuple[Any, Any]], shared: Container[int] = ()) -> None:

@@ -59,7 +59,6 @@ class _Origin:
     last: _Load
     is_cast: bool = False  # Its user has chosen another dtype than the load's.
     tensors: dict[str, Any] = field(default_factory=dict)  # As of the last load.
-    shared: set[int] = field(default_factory=set)  # The addresses of the set's tensors on a GPU.
 
 
 _origins = weakref.WeakKeyDictionary[Any, _Origin]()
@@ -89,12 +88,10 @@ def from_store(
     if (gpu := _gpu_of(weights)) is not None and not is_placed:
         model.to(gpu)
     origin = _origins[model] = _Origin(cls, options, done, tensors=_state(model))
-    origin.shared = _gpu_addresses(weights)
+    devices.shared_addresses[model] = _gpu_addresses(weights)
     if not share:
-        for tensor in origin.tensors.values():
-            if devices.address_of(tensor) in origin.shared:
-                tensor.data = tensor.data.clone()
-        origin.shared = set()
+        devices.unshare(model, origin.tensors.values())
+        devices.shared_addresses[model] = set()
     model.tensord_revision, model.tensord_attrs = weights.revision, dict(weights.attrs)
     return (model, report) if options.get("output_loading_info") else model
 
@@ -115,10 +112,11 @@ def swap_weights(model: Any, weights: TensorSet) -> None:
     if CONFIG not in (files := files_of(weights)):
         files = origin.last.files | files
     if files == origin.last.files and (pairs := _direct_pairs(model, weights, origin)):
-        devices.assign(pairs, origin.shared)
+        devices.assign(pairs, devices.shared_addresses[model])
     else:
         _reload(model, weights, files, origin)
-    origin.shared = origin.shared and _gpu_addresses(weights)
+    if devices.shared_addresses[model]:
+        devices.shared_addresses[model] = _gpu_addresses(weights)
     model.tensord_revision, model.tensord_attrs = weights.revision, dict(weights.attrs)
 
 
@@ -255,7 +253,9 @@ def _reload(model: Any, weights: TensorSet, files: dict[str, str], origin: _Orig
         for old, new in pairs
         if not is_cast and new.dtype != old.dtype
     }
-    devices.assign([pair for pair in pairs if id(pair[0]) not in retyped], origin.shared)
+    devices.assign(
+        [pair for pair in pairs if id(pair[0]) not in retyped], devices.shared_addresses[model]
+    )
     devices.replace([(old, retyped[id(old)]) for old, _ in pairs if id(old) in retyped])
     if not is_cast:
         for name in ("", *model.config.sub_configs):
@@ -266,7 +266,7 @@ def _reload(model: Any, weights: TensorSet, files: dict[str, str], origin: _Orig
         unsaved = [
             (x, given[name]) for name, x in own.items() if name in given.keys() - state.keys()
         ]
-        devices.assign(unsaved, origin.shared)
+        devices.assign(unsaved, devices.shared_addresses[model])
     if done.generation != last.generation:
         model.generation_config = loaded.generation_config
     origin.last, origin.is_cast, origin.tensors = done, is_cast, state
