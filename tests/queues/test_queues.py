@@ -315,5 +315,5 @@ def test_deleting_an_old_copy_leads_on_to_the_queues_home(server):
         def forget(self, name):
             return "other:1"
 
-    (queues := Queues(server.store, Moved())).open("q", 4)
+    (queues := Queues(server._store, Moved())).open("q", 4)
     assert (queues.delete("q"), queues.all()) == ("other:1", [])

@@ -79,7 +79,7 @@ class QueueHandlers:
         self, store: Store, request: pb.AckItemsRequest, _: Caller
     ) -> pb.AckItemsResponse:
         queue, subject = self._queues.get(request.name), store.leases.subject_of(request.batch)
-        batch = subject if isinstance(subject, Batch) and subject.queue is queue else None
+        batch = subject if isinstance(subject, Batch) and subject.queue.name == queue.name else None
         queue.acknowledge(batch, request.batch)
         if batch is not None:
             store.leases.end(request.batch, "it has been acknowledged")
