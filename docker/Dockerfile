@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker build -f docker/Dockerfile -t tensord .
 #   docker build -f docker/Dockerfile -t tensord:gpu --target gpu .
+#   docker build -f docker/Dockerfile -t tensord:head --target head .    # with etcd, for --head
 
 # Any glibc image with useradd, and Python 3.10 or later with its venv module. It needs apt-get or
 # a C compiler too.
@@ -48,6 +49,13 @@ FROM runtime AS gpu
 COPY --from=build-gpu /opt/tensord /opt/tensord
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     CUPY_CACHE_DIR=/tmp/cupy
+
+FROM runtime AS head
+USER root
+RUN apt-get update && apt-get install --yes --no-install-recommends etcd-server \
+ && rm -rf /var/lib/apt/lists/*
+USER 10001:10001
+COPY --from=build /opt/tensord /opt/tensord
 
 FROM runtime AS cpu
 COPY --from=build /opt/tensord /opt/tensord

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from train_and_serve import etcd, quiet_down
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import tensord
@@ -29,7 +28,7 @@ DIGITS, LENGTH, GROUP = 10, 4, 64  # An item is a group of so many sequences.
 
 
 def train(store: tensord.Store, rank: int, meeting: str) -> None:
-    quiet_down()
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
@@ -54,7 +53,7 @@ def train(store: tensord.Store, rank: int, meeting: str) -> None:
 
 
 def roll_out(store: tensord.Store, seed: int) -> None:
-    quiet_down()
+    torch.set_num_threads(1)
     torch.manual_seed(seed)
     torch.set_grad_enabled(False)
     store.wait("policy")
@@ -83,10 +82,10 @@ def main() -> None:
             return process
 
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        url = stack.enter_context(etcd(folder))
-        servers = [Server({"cpu": "256MiB"}, etcd=[url]) for _ in range(RANKS + WORKERS)]
-        addresses = [stack.enter_context(server).address for server in servers]
-        stores = [stack.enter_context(tensord.connect(address)) for address in addresses]
+        servers = [head := stack.enter_context(Server({"cpu": "256MiB"}, head=True))]
+        for _ in range(RANKS + WORKERS - 1):
+            servers.append(stack.enter_context(Server({"cpu": "256MiB"}, join=head.address)))
+        stores = [stack.enter_context(tensord.connect(server.address)) for server in servers]
         queue = stores[0].queue("rollouts", capacity=4)  # It lives on the trainer's first host.
         ranks = [start(train, stores[rank], rank, f"{folder}/meeting") for rank in range(RANKS)]
         workers = [start(roll_out, stores[RANKS + seed], seed) for seed in range(WORKERS)]

@@ -9,12 +9,9 @@ folder. It needs Linux, the program `etcd`, and `pip install '.[cluster,transfor
 
 import argparse
 import multiprocessing
-import socket
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -80,26 +77,6 @@ def quiet_down() -> None:
     transformers.logging.disable_progress_bar()
 
 
-@contextmanager
-def etcd(folder: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        url, peer = (f"http://127.0.0.1:{probe.getsockname()[1]}" for probe in (a, b))
-    command = [
-        "etcd",
-        f"--data-dir={folder}/etcd",
-        "--log-level=info",
-        f"--listen-peer-urls={peer}",
-    ]
-    command += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr is not None
-        try:
-            next(line for line in process.stderr if "ready to serve" in line)
-            yield url
-        finally:
-            process.kill()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
@@ -117,12 +94,10 @@ def main() -> None:
             theirs.close()
             return process, ours
 
-        url = stack.enter_context(
-            etcd(folder := stack.enter_context(tempfile.TemporaryDirectory()))
-        )
-        servers = [
-            stack.enter_context(Server({"cpu": "4GiB"}, etcd=[url])) for _ in range(RANKS + 1)
-        ]
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        servers = [head := stack.enter_context(Server({"cpu": "4GiB"}, head=True))]
+        for _ in range(RANKS):
+            servers.append(stack.enter_context(Server({"cpu": "4GiB"}, join=head.address)))
         *homes, far = (stack.enter_context(tensord.connect(server.address)) for server in servers)
         ranks = [
             start(train, homes[rank], name, f"{folder}/meeting", rank) for rank in range(RANKS)

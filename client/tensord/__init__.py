@@ -40,6 +40,7 @@ from tensord.results import (
     Usage,
     VersionInfo,
 )
+from tensord.statuses import FollowerInfo, SetStatus
 from tensord.store import Store, connect
 from tensord.versions import Version
 
@@ -57,6 +58,7 @@ __all__ = [
     "DraftInfo",
     "Expression",
     "Follower",
+    "FollowerInfo",
     "InvalidArgument",
     "NotAllocated",
     "NotFound",
@@ -69,6 +71,7 @@ __all__ = [
     "QueueStats",
     "Ragged",
     "ReleaseResult",
+    "SetStatus",
     "Shard",
     "SnapshotResult",
     "SpaceInfo",

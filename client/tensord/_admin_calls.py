@@ -22,6 +22,7 @@ from tensord.results import (
     Traffic,
     Usage,
     from_message,
+    pull_info,
 )
 from tensord.v1 import admin_service_pb2 as admin
 from tensord.v1 import cluster_service_pb2
@@ -109,7 +110,8 @@ class AdminCalls:
             )
             for one in found.sets
         )
-        return ClusterInfo(tuple(found.servers), tuple(sets), from_message(Traffic, found.traffic))
+        traffic, pulls = from_message(Traffic, found.traffic), tuple(map(pull_info, found.pulls))
+        return ClusterInfo(tuple(found.servers), tuple(sets), traffic, pulls)
 
     def drop_replica(self, prefix: str) -> None:
         """Has the server give up its copy of a cluster set. Conflict if the set needs that copy."""

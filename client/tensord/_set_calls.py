@@ -116,13 +116,16 @@ class SetCalls:
         found = self._link.call("Drafts", version_service_pb2.DraftsRequest())
         return [from_message(DraftInfo, draft) for draft in found.drafts]
 
-    def open(self, prefix: str, *, revision: int | None = None, whole: bool = False) -> Version:
+    def open(
+        self, prefix: str, *, revision: int | None = None, whole: bool = False, stale: bool = False
+    ) -> Version:
         """The newest version, or a retained one. It stays as it is until it is closed.
 
         Of a cluster set, the server pulls only the parts that are read. With `whole` it pulls all
         of the set now, as for `fetch_all`, which is faster if all will be read a tensor at a time.
+        `stale` is as for `fetch_all`.
         """
-        return Version(self._link, prefix, revision, whole=whole)
+        return Version(self._link, prefix, revision, whole=whole, stale=stale)
 
     def fetch_into(
         self,
@@ -219,6 +222,7 @@ class SetCalls:
         since: TensorSet | None = None,
         copy: bool = False,
         framework: str = "numpy",
+        stale: bool = False,
     ) -> TensorSet:
         """Every tensor under the prefix by key, all from one revision. Options are `fetch`'s.
 
@@ -228,8 +232,12 @@ class SetCalls:
 
         `select` is a list of keys, or maps keys to slices of step 1, such as `np.s_[:, :8]`. The
         result then has only those boxes, and the server pulls no more of a cluster set.
+
+        With `stale`, a server that holds any version of a cluster set gives the newest of those and
+        asks nobody, so it works while etcd is away.
         """
         request, selected = build(pb.FetchAllRequest, prefix=prefix, revision=revision), None
+        request.stale = bool(stale)
         if select is not None:
             request.select.CopyFrom(selection(select))
             selected = request.select.SerializeToString()

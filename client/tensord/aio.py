@@ -453,6 +453,10 @@ class Store(_Twin[store.Store]):
     snapshot = _plain(store.Store.snapshot)
     cluster = _plain(store.Store.cluster)
     drop_replica = _plain(store.Store.drop_replica)
+    drain = _plain(store.Store.drain)
+    status = _plain(store.Store.status)
+    followers = _plain(store.Store.followers)
+    wait_for_followers = _plain(store.Store.wait_for_followers)
 
 
 def _connecting(blocking: Callable[P, store.Store]) -> Callable[P, Opening[Store]]:

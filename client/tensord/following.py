@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import socket
 import threading
 import time
 import weakref
@@ -16,11 +17,14 @@ from typing import Any
 from typing_extensions import Self
 
 from tensord._convert import values
-from tensord._requests import Select, selection
+from tensord._reporter import Reporter
+from tensord._requests import Select, build, selection
 from tensord._transport.cancel import Cancellation, Cancelled, cancellation, interruptible
 from tensord.errors import InvalidArgument, NotFound, Timeout, Unavailable
+from tensord.limits import MAX_FOLLOWER_NAME_BYTES
 from tensord.results import TensorSet
 from tensord.store import Store
+from tensord.v1.fleet_service_pb2 import BeginFollowRequest
 
 __all__ = ["Follower", "follow"]
 
@@ -38,12 +42,17 @@ def follow(
     framework: str = "numpy",
     copy: bool = False,
     timeout: float | None = None,
+    name: str | None = None,
+    stale: bool = False,
 ) -> Follower:
     """Yields each newest version above the revision `after`, as `fetch_all` returns it.
 
     With `select`, that is only those boxes, which the server then pulls ahead of time.
     Versions that come while the caller is busy are skipped. While the server or etcd is away it
     logs a warning and keeps trying. It raises Timeout if no version comes in `timeout` seconds.
+
+    `Store.followers` lists it under its `name`, by default the host and the process id. With
+    `stale`, it begins with the newest version that its server holds, even while etcd is away.
     """
     values.access_for(framework, copy)
     if timeout is not None and not timeout >= 0:
@@ -56,7 +65,10 @@ def follow(
         select = dict(select) if isinstance(select, Mapping) else list(select)
     if select is not None:
         selection(select)  # It refuses a malformed one now, and not at the first version.
-    return Follower(_Cursor(store, prefix, after, select, framework, copy), timeout)
+    build(BeginFollowRequest, prefix=prefix, revision=after, name=name)  # It checks their types.
+    if name is not None and not 1 <= len(name.encode()) <= MAX_FOLLOWER_NAME_BYTES:
+        raise InvalidArgument(f"a follower's name has 1 to {MAX_FOLLOWER_NAME_BYTES} bytes")
+    return Follower(_Cursor(store, prefix, after, select, framework, copy, name, stale), timeout)
 
 
 class _Cursor:
@@ -70,11 +82,14 @@ class _Cursor:
         select: Select | None,
         framework: str,
         copy: bool,
+        name: str | None,
+        stale: bool,
     ) -> None:
         self.store, self.prefix = store, prefix
         self.given = after  # The newest revision that the caller has had.
         self.is_closed = False
         self._select, self._framework, self._copy = select, framework, copy
+        self._name, self._may_be_stale = name, stale
         self._begin()
 
     def _begin(self) -> None:
@@ -85,6 +100,10 @@ class _Cursor:
         self._last: TensorSet | None = None
         self._cancellation = Cancellation()
         self._pid = os.getpid()
+        name = self._name or f"{socket.gethostname()}:{self._pid}"
+        self.reporter = Reporter(self.store._link, self.prefix, name, self.given)  # noqa: SLF001
+        if self.is_closed:
+            self.reporter.close()
 
     def here(self) -> Self:
         """A forked child begins anew, since the thread, its locks and its call are the parent's."""
@@ -127,13 +146,17 @@ class _Cursor:
 
     def _try(self, timeout_s: float | None) -> TensorSet | None:
         store, after = self.store, self._after
-        revision = store.wait(self.prefix, after=after, timeout=timeout_s)
+        if self._may_be_stale:
+            revision = after
+        else:
+            revision = store.wait(self.prefix, after=after, timeout=timeout_s)
         with suppress(NotFound):  # It has been deleted meanwhile.
             found, last = self._fetch()
+            self._may_be_stale = False
             if found.revision > after:
                 self._after, self._last = found.revision, last
                 return found
-        self._after = revision
+        self._after, self._may_be_stale = revision, False
         return None
 
     def _fetch(self) -> tuple[TensorSet, TensorSet | None]:
@@ -146,10 +169,20 @@ class _Cursor:
         is_mutable = framework in ("torch", "jax")
         if self._copy or (is_mutable and store.transport == "local"):
             return store.fetch_all(
-                prefix, select=self._select, framework=framework, copy=self._copy
+                prefix,
+                select=self._select,
+                framework=framework,
+                copy=self._copy,
+                stale=self._may_be_stale,
             ), None
         kept_as = "numpy" if is_mutable else framework
-        found = store.fetch_all(prefix, select=self._select, since=self._last, framework=kept_as)
+        found = store.fetch_all(
+            prefix,
+            select=self._select,
+            since=self._last,
+            framework=kept_as,
+            stale=self._may_be_stale,
+        )
         vars(given := TensorSet(found)).update(vars(found))
         given.attrs, given.revisions = dict(found.attrs), dict(found.revisions)
         if is_mutable:
@@ -187,6 +220,7 @@ class _Cursor:
             self.is_closed, self._last, self.ready = True, None, None
             self.changed.notify_all()
         self._cancellation.cancel()
+        self.reporter.close()
 
 
 class Follower:
@@ -223,6 +257,7 @@ class Follower:
     def _give(self, found: TensorSet | None) -> TensorSet | None:
         if found is not None:
             self._cursor.given = found.revision
+            self._cursor.reporter.report(found.revision)
         return found
 
     def _take(self, timeout_s: float | None) -> TensorSet | None:

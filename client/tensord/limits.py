@@ -14,6 +14,7 @@ MAX_TREE_DEPTH = 100
 MAX_KEEP = 1024  # The versions of one set.
 MAX_WRITERS = 1024  # Of one draft.
 MAX_TAG_BYTES = 256
+MAX_FOLLOWER_NAME_BYTES = 200
 MAX_DRAFT_BOXES = 2_000_000
 MAX_TENSOR_BOXES = 16_384
 MAX_LEASES = 2048  # Writers, open versions and taken batches. On gRPC each may park two threads.

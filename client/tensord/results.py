@@ -128,10 +128,54 @@ class Traffic:
 
 
 @dataclass(frozen=True, slots=True)
+class PullPhase:
+    name: str  # "queued", "asking", "preparing", "deltas", "whole" or "storing".
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class PullSource:
+    """The deltas or the whole tensors that one server has sent for a pull so far."""
+
+    address: str
+    is_delta: bool
+    nbytes: int
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        """In bytes a second."""
+        return self.nbytes / self.seconds if self.seconds else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class PullInfo:
+    prefix: str
+    revision: int  # 0 while the version is only proposed.
+    cause: str
+    is_running: bool
+    phases: tuple[PullPhase, ...]
+    sources: tuple[PullSource, ...]  # The slowest first.
+    why_whole: str  # Why some tensors have come whole, if any have.
+    error: str
+
+    @property
+    def seconds(self) -> float:
+        return sum(phase.seconds for phase in self.phases)
+
+
+@dataclass(frozen=True, slots=True)
+class DrainResult:
+    handed: tuple[str, ...]  # The sets that no longer need the server.
+    left: tuple[str, ...]  # Descriptions of what only it still has.
+
+
+@dataclass(frozen=True, slots=True)
 class ClusterInfo:
     servers: tuple[str, ...]
     sets: tuple[ClusterSet, ...]
     traffic: Traffic = field(default=Traffic(), compare=False)  # Of the server that was asked.
+    pulls: tuple[PullInfo, ...] = field(default=(), compare=False)  # Those under way there.
 
     def sets_on(self, server: str) -> list[ClusterSet]:
         return [one for one in self.sets if server in one.holders]
@@ -232,6 +276,12 @@ def from_message(record: type[T], message: object, **given: object) -> T:
     """Makes a record of a message's fields of the same names, but for those that are given."""
     names = (one.name for one in fields(record))  # type: ignore[arg-type]
     return record(**{name: getattr(message, name) for name in names} | given)
+
+
+def pull_info(message: Any) -> PullInfo:
+    phases = tuple(from_message(PullPhase, one) for one in message.phases)
+    sources = tuple(from_message(PullSource, one) for one in message.sources)
+    return from_message(PullInfo, message, phases=phases, sources=sources)
 
 
 def tensor_info(info: tensor_pb2.TensorInfo) -> TensorInfo:

@@ -16,6 +16,7 @@ from tensord._common.addresses import DEFAULT_ADDRESS
 from tensord._common.places import DEFAULT_PLACE
 from tensord._convert import values
 from tensord._convert.payloads import Upload, to_payload
+from tensord._fleet_calls import FleetCalls
 from tensord._requests import Lod, add_rows, build, lod_levels, optional_place
 from tensord._set_calls import SetCalls
 from tensord._transport.link import Link, Options
@@ -54,7 +55,7 @@ def connect(
     return Store(link)
 
 
-class Store(SetCalls, AdminCalls):
+class Store(SetCalls, AdminCalls, FleetCalls):
     """A client. It is thread-safe, can be pickled, survives a fork and reconnects by itself."""
 
     def __init__(self, link: Link) -> None:

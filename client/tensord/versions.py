@@ -25,8 +25,16 @@ _BATCH_KEYS = 4096
 class Version:
     """Close it, or use it in a `with` block. Arrays that it fetched stay valid afterwards."""
 
-    def __init__(self, link: Link, prefix: str, revision: int | None, *, whole: bool) -> None:
-        request = build(pb.OpenVersionRequest, prefix=prefix, revision=revision, whole=bool(whole))
+    def __init__(
+        self, link: Link, prefix: str, revision: int | None, *, whole: bool, stale: bool
+    ) -> None:
+        request = build(
+            pb.OpenVersionRequest,
+            prefix=prefix,
+            revision=revision,
+            whole=bool(whole),
+            stale=bool(stale),
+        )
 
         def ask(lease: pb.LeaseRequest) -> pb.OpenVersionResponse:
             request.lease.CopyFrom(lease)

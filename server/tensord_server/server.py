@@ -1,14 +1,15 @@
 """Puts a store and its shells together, and takes them apart in the right order."""
 
 import functools
+import importlib
 import logging
 import os
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import KW_ONLY, InitVar, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
@@ -17,7 +18,7 @@ from tensord._common.addresses import split_address
 from tensord._common.sizes import format_size
 from tensord._transport.link import hosted
 from tensord.credentials import Tls
-from tensord.errors import InvalidArgument
+from tensord.errors import InvalidArgument, TensordError
 from tensord.limits import MAX_TENSORS
 from tensord_server.cgroup import memory_limit
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
@@ -33,9 +34,6 @@ from tensord_server.rpc.ports import reserved
 from tensord_server.rpc.service import Service
 from tensord_server.spaces import policies
 from tensord_server.store.store import Store
-
-if TYPE_CHECKING:
-    from tensord_server.cluster import Node
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +73,8 @@ class Server:
     peer_ca: str | os.PathLike[str] | None = None
     memory_dir: str | os.PathLike[str] | None = None
     compact_after: float | None = None
+    head: bool = False
+    join: str | None = None
 
     def __post_init__(self, tokens: Mapping[str, str | Iterable[str]] | None) -> None:
         if not isinstance(self.places, Mapping | None):
@@ -84,11 +84,18 @@ class Server:
         if self.snapshot_every is not None and self.data_dir is None:
             raise InvalidArgument("snapshots at an interval need a data folder; give --data-dir")
         is_plain = (self.cluster_name, self.lease) == (DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S)
-        if self.etcd is None and (self.advertise or self.etcd_tls or self.peer_ca or not is_plain):
-            raise InvalidArgument("the options of a cluster need --etcd URL")
+        ways = bool(self.head) + (self.join is not None) + (self.etcd is not None)
+        if ways > 1:
+            raise InvalidArgument("give only one of --head, --join and --etcd")
+        if not ways and (self.advertise or self.etcd_tls or self.peer_ca or not is_plain):
+            raise InvalidArgument("the options of a cluster need --etcd, --head or --join")
+        if self.etcd is None and (self.etcd_tls or self.cluster_name != DEFAULT_CLUSTER_NAME):
+            raise InvalidArgument("--cluster-name and the TLS files for etcd need --etcd")
         if self.peer_ca and self.tls is None:
             raise InvalidArgument("--peer-ca is for servers that serve TLS; give --tls-cert too")
-        if self.etcd is not None:
+        if self.join is not None:
+            split_address(self.join)
+        if self.etcd is not None or self.advertise:
             _check_advertised(self.advertise, self.listen)
         access = Access(tokens or {}, self.insecure)
         for address in (self.listen,) if self.http is None else (self.listen, self.http):
@@ -137,7 +144,7 @@ class Server:
             if self.compact_after is not None:
                 cleanup.callback(Compactor(store.pool.places.values(), self.compact_after).stop)
             self._node = node = None
-            if self.etcd is None:
+            if self.etcd is None and self.join is None and not self.head:
                 with store.catalog.transaction() as transaction:
                     transaction.unshare()
                 for version, _ in staged:
@@ -145,10 +152,17 @@ class Server:
                     store.catalog.recorder.unstage(version.id)
                     store.catalog.versions.release(version)
             else:
-                self._node = node = _node_class()(
+                _check_cluster_extra()
+                from tensord_server.cluster import Head, Node, advertised
+
+                source: Head | str | list[str] = self.join or _split_urls(self.etcd or ())
+                if self.head:
+                    source = head = Head(folder)
+                    cleanup.callback(head.stop)
+                self._node = node = Node(
                     store,
                     staged,
-                    _split_urls(self.etcd),
+                    source,
                     name=self.cluster_name,
                     lease_s=self.lease,
                     etcd_tls=self.etcd_tls,
@@ -156,7 +170,7 @@ class Server:
                     peer_tls=self.tls.for_peers(self.peer_ca) if self.tls else None,
                 )
             take_snapshot = snapshots.take if snapshots else None
-            of_cluster = (node.handlers, node.drafts, node.homes) if node else ()
+            of_cluster = (node.handlers, node.drafts, node.homes, node.fleet) if node else ()
             service = Service(store, access, take_snapshot, *of_cluster)
             cleanup.callback(service.drafts.close)
             self._service, self._hello = service, service.hello
@@ -187,7 +201,9 @@ class Server:
             if node is not None:
                 cleanup.callback(node.stop)
                 node.start(
-                    self.advertise.strip() if self.advertise else remote.address,
+                    self.advertise.strip()
+                    if self.advertise
+                    else advertised(remote.address, self.join),
                     service.hello.instance,
                 )
             if self.http is not None:  # Last to start and first to stop, since it reports health.
@@ -255,6 +271,22 @@ class Server:
         if self._local is not None:
             self._local.note_new_tokens()
 
+    def hand_over(self, seconds: float) -> None:
+        """Drains the server for at most so long, if its copies of sets would end with it."""
+        node = self._node
+        if node is None or not node.copies or self._folder or self.memory_dir or seconds <= 0:
+            return
+        deadline = time.monotonic() + seconds
+
+        def drain() -> None:
+            try:
+                node.drain(lambda: time.monotonic() < deadline)
+            except TensordError as error:
+                log.warning("stopping with sets that were not handed over: %s", error)
+
+        (thread := threading.Thread(target=drain, name="tensord-drain", daemon=True)).start()
+        thread.join(seconds)
+
     def stop(self) -> None:
         """Ends all calls, takes a last snapshot, and returns all memory that no client pins.
 
@@ -275,14 +307,13 @@ class Server:
         self.stop()
 
 
-def _node_class() -> "type[Node]":
+def _check_cluster_extra() -> None:
     try:
-        from tensord_server.cluster import Node
+        importlib.import_module("tensord_server.cluster")
     except ModuleNotFoundError as error:
         raise InvalidArgument(
-            f"--etcd needs {error.name}; install tensord with its extra `cluster`"
+            f"a cluster needs {error.name}; install tensord with its extra `cluster`"
         ) from None
-    return Node
 
 
 def _split_urls(etcd: str | Iterable[str]) -> list[str]:

@@ -152,7 +152,8 @@ def test_every_option_has_a_variable_of_its_own(cli, monkeypatch):
         assert all(option.envvar.startswith("TENSORD_") for option in options)
         variables[name] = {option.envvar for option in options}
     assert "TENSORD_PLACE" in variables.pop("serve")
-    assert variables.pop("free") == set()  # It is no client.
+    assert variables.pop("free") == set()  # It is no client, and nor is the next.
+    assert variables.pop("check-gpu") == {"TENSORD_GPU", "TENSORD_SIZE"}
     for names in variables.values():
         assert {"TENSORD_ADDRESS", "TENSORD_JSON"} <= names
         assert "TENSORD_PLACE" not in names

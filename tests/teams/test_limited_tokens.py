@@ -50,12 +50,16 @@ def requests(name, prefix, leases):
         "FetchStream": reads,
         "FetchMany": [{"names": [OWN, name]}],
         "Stat": [{"names": [OWN, name]}],
-        **dict.fromkeys(["FetchAll", "List", "Usage", "History"], on_set),
+        **dict.fromkeys(["FetchAll", "List", "Usage", "History", "Status"], on_set),
         "Wait": named,
         **dict.fromkeys(["WaitQueue", "Queues"], named),
         "Touch": named,
+        "BeginFollow": [*on_set, *({"prefix": "mine", "lease": {"id": x}} for x in leases)],
+        **{method: [{}] for method in ("Drain", "Relay")},
         "OpenVersion": [*on_set, *({"prefix": "mine", "lease": {"id": x}} for x in leases)],
-        **dict.fromkeys(["ListVersion", "ReadVersion", "RenewLease", "EndLease"], by_lease),
+        **dict.fromkeys(
+            ["ListVersion", "ReadVersion", "RenewLease", "EndLease", "ReportFollow"], by_lease
+        ),
         **dict.fromkeys(["PutDraft", "MapDraft", "FinishDraft"], by_lease),
         **dict.fromkeys(
             ["Hold", "Describe", "Digests", "Pull", "PullDeltas", "SealShard"], version

@@ -12,11 +12,12 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from tensord.v1 import fleet_service_pb2 as tensord_dot_v1_dot_fleet__service__pb2
 from tensord.v1 import tensor_service_pb2 as tensord_dot_v1_dot_tensor__service__pb2
 from tensord.v1 import version_service_pb2 as tensord_dot_v1_dot_version__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1ftensord/v1/tensor_service.proto\x1a tensord/v1/version_service.proto\"\x10\n\x0e\x43lusterRequest\"n\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\x12$\n\x07traffic\x18\x03 \x01(\x0b\x32\x13.tensord.v1.Traffic\"i\n\x07Traffic\x12\x12\n\nsent_bytes\x18\x01 \x01(\x04\x12\x16\n\x0esent_for_bytes\x18\x02 \x01(\x04\x12\x16\n\x0ereceived_bytes\x18\x03 \x01(\x04\x12\x1a\n\x12received_for_bytes\x18\x04 \x01(\x04\"\xa5\x01\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x12\n\nheld_bytes\x18\t \x03(\x04\"F\n\x0eVersionRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x13\n\x0bknown_since\x18\x03 \x01(\x04\"X\n\x0bHoldRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\x05shard\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_shard\"\x0e\n\x0cHoldResponse\"!\n\x0eVerifyResponse\x12\x0f\n\x07\x64\x61maged\x18\x01 \x01(\x08\"$\n\x12\x44ropReplicaRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\"\x15\n\x13\x44ropReplicaResponse\"\x15\n\x06\x43opies\x12\x0b\n\x03ids\x18\x01 \x03(\t\",\n\x0cReferRequest\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12\x0e\n\x06puller\x18\x02 \x01(\t\"-\n\x08Referral\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\t\"R\n\x0f\x44\x65scribeRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\nattrs_only\x18\x02 \x01(\x08\"\'\n\x10\x44\x65scribeResponse\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\x0c\"\x98\x01\n\x0b\x44\x65scription\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x16\n\x0emanifest_bytes\x18\x02 \x01(\x04\x12\x31\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32\".tensord.v1.Description.AttrsEntry\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x12\n\nis_sharded\x18\x02 \x01(\x08\x12\x1f\n\x05tiles\x18\x03 \x03(\x0b\x32\x10.tensord.v1.Tile\"D\n\x04Tile\x12\x0f\n\x07members\x18\x01 \x03(\r\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x03(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\"\x87\x01\n\x0bPullRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\r\n\x05tiles\x18\x02 \x03(\r\x12\x0e\n\x06\x62ounds\x18\x03 \x03(\x03\x12\x0c\n\x04\x63opy\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x05 \x01(\r\x12\x0c\n\x04\x62\x61se\x18\x06 \x01(\t\"\"\n\x0f\x44igestsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\"Q\n\x10JoinDraftRequest\x12-\n\x06writer\x18\x01 \x01(\x0b\x32\x1d.tensord.v1.BeginDraftRequest\x12\x0e\n\x06server\x18\x02 \x01(\t\"\"\n\x11JoinDraftResponse\x12\r\n\x05\x64raft\x18\x01 \x01(\t\"\xdc\x01\n\x0b\x44raftReport\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12$\n\x05parts\x18\x03 \x03(\x0b\x32\x15.tensord.v1.DraftPart\x12\x31\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32\".tensord.v1.DraftReport.AttrsEntry\x12)\n\x07outcome\x18\x05 \x01(\x0b\x32\x18.tensord.v1.DraftOutcome\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"2\n\x11\x41waitDraftRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\"A\n\x0c\x44raftOutcome\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"\x92\x01\n\x10SealShardRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\x0c\x12\x12\n\x05shard\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07servers\x18\x05 \x03(\tB\x08\n\x06_shard2\xa5\x07\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12N\n\x0b\x44ropReplica\x12\x1e.tensord.v1.DropReplicaRequest\x1a\x1f.tensord.v1.DropReplicaResponse\x12@\n\x06Verify\x12\x1a.tensord.v1.VersionRequest\x1a\x1a.tensord.v1.VerifyResponse\x12\x39\n\x04Hold\x12\x17.tensord.v1.HoldRequest\x1a\x18.tensord.v1.HoldResponse\x12\x31\n\x07\x43onfirm\x12\x12.tensord.v1.Copies\x1a\x12.tensord.v1.Copies\x12\x37\n\x05Refer\x12\x18.tensord.v1.ReferRequest\x1a\x14.tensord.v1.Referral\x12\x45\n\x08\x44\x65scribe\x12\x1b.tensord.v1.DescribeRequest\x1a\x1c.tensord.v1.DescribeResponse\x12?\n\x07\x44igests\x12\x17.tensord.v1.PullRequest\x1a\x1b.tensord.v1.DigestsResponse\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12=\n\nPullDeltas\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12H\n\tJoinDraft\x12\x1c.tensord.v1.JoinDraftRequest\x1a\x1d.tensord.v1.JoinDraftResponse\x12@\n\x0bReportDraft\x12\x17.tensord.v1.DraftReport\x1a\x18.tensord.v1.DraftOutcome\x12\x45\n\nAwaitDraft\x12\x1d.tensord.v1.AwaitDraftRequest\x1a\x18.tensord.v1.DraftOutcome\x12\x43\n\tSealShard\x12\x1c.tensord.v1.SealShardRequest\x1a\x18.tensord.v1.HoldResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensord/v1/cluster_service.proto\x12\ntensord.v1\x1a\x1etensord/v1/fleet_service.proto\x1a\x1ftensord/v1/tensor_service.proto\x1a tensord/v1/version_service.proto\"\x10\n\x0e\x43lusterRequest\"\x93\x01\n\x0f\x43lusterResponse\x12\x0f\n\x07servers\x18\x01 \x03(\t\x12$\n\x04sets\x18\x02 \x03(\x0b\x32\x16.tensord.v1.ClusterSet\x12$\n\x07traffic\x18\x03 \x01(\x0b\x32\x13.tensord.v1.Traffic\x12#\n\x05pulls\x18\x04 \x03(\x0b\x32\x14.tensord.v1.PullInfo\"\x1c\n\x0c\x44rainRequest\x12\x0c\n\x04undo\x18\x01 \x01(\x08\"-\n\rDrainResponse\x12\x0e\n\x06handed\x18\x01 \x03(\t\x12\x0c\n\x04left\x18\x02 \x03(\t\"4\n\x0cRelayRequest\x12\x11\n\toperation\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\x0c\"Z\n\rRelayResponse\x12\x0e\n\x06result\x18\x01 \x01(\x0c\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x12\n\nis_refused\x18\x03 \x01(\x08\x12\x14\n\x0cis_compacted\x18\x04 \x01(\x08\"i\n\x07Traffic\x12\x12\n\nsent_bytes\x18\x01 \x01(\x04\x12\x16\n\x0esent_for_bytes\x18\x02 \x01(\x04\x12\x16\n\x0ereceived_bytes\x18\x03 \x01(\x04\x12\x1a\n\x12received_for_bytes\x18\x04 \x01(\x04\"\xa5\x01\n\nClusterSet\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x10\n\x08replicas\x18\x03 \x01(\r\x12\x0f\n\x07tensors\x18\x04 \x01(\x04\x12\x0e\n\x06nbytes\x18\x05 \x01(\x04\x12\x0f\n\x07holders\x18\x06 \x03(\t\x12\r\n\x05state\x18\x07 \x01(\t\x12\x0e\n\x06shards\x18\x08 \x01(\r\x12\x12\n\nheld_bytes\x18\t \x03(\x04\"F\n\x0eVersionRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x13\n\x0bknown_since\x18\x03 \x01(\x04\"X\n\x0bHoldRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\x05shard\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_shard\"\x0e\n\x0cHoldResponse\"!\n\x0eVerifyResponse\x12\x0f\n\x07\x64\x61maged\x18\x01 \x01(\x08\"$\n\x12\x44ropReplicaRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\"\x15\n\x13\x44ropReplicaResponse\"\x15\n\x06\x43opies\x12\x0b\n\x03ids\x18\x01 \x03(\t\",\n\x0cReferRequest\x12\x0c\n\x04\x63opy\x18\x01 \x01(\t\x12\x0e\n\x06puller\x18\x02 \x01(\t\"-\n\x08Referral\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0f\n\x07parents\x18\x02 \x03(\t\"R\n\x0f\x44\x65scribeRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x12\n\nattrs_only\x18\x02 \x01(\x08\"\'\n\x10\x44\x65scribeResponse\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\x0c\"\x98\x01\n\x0b\x44\x65scription\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x16\n\x0emanifest_bytes\x18\x02 \x01(\x04\x12\x31\n\x05\x61ttrs\x18\x03 \x03(\x0b\x32\".tensord.v1.Description.AttrsEntry\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\x08Manifest\x12\'\n\x03set\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.PublishRequest\x12\x12\n\nis_sharded\x18\x02 \x01(\x08\x12\x1f\n\x05tiles\x18\x03 \x03(\x0b\x32\x10.tensord.v1.Tile\"D\n\x04Tile\x12\x0f\n\x07members\x18\x01 \x03(\r\x12\r\n\x05shard\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x03(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\"\x87\x01\n\x0bPullRequest\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\r\n\x05tiles\x18\x02 \x03(\r\x12\x0e\n\x06\x62ounds\x18\x03 \x03(\x03\x12\x0c\n\x04\x63opy\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x05 \x01(\r\x12\x0c\n\x04\x62\x61se\x18\x06 \x01(\t\"\"\n\x0f\x44igestsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\"Q\n\x10JoinDraftRequest\x12-\n\x06writer\x18\x01 \x01(\x0b\x32\x1d.tensord.v1.BeginDraftRequest\x12\x0e\n\x06server\x18\x02 \x01(\t\"\"\n\x11JoinDraftResponse\x12\r\n\x05\x64raft\x18\x01 \x01(\t\"\xdc\x01\n\x0b\x44raftReport\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12$\n\x05parts\x18\x03 \x03(\x0b\x32\x15.tensord.v1.DraftPart\x12\x31\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32\".tensord.v1.DraftReport.AttrsEntry\x12)\n\x07outcome\x18\x05 \x01(\x0b\x32\x18.tensord.v1.DraftOutcome\x1a,\n\nAttrsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"2\n\x11\x41waitDraftRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\"A\n\x0c\x44raftOutcome\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"\x92\x01\n\x10SealShardRequest\x12\r\n\x05\x64raft\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.tensord.v1.VersionRequest\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\x0c\x12\x12\n\x05shard\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07servers\x18\x05 \x03(\tB\x08\n\x06_shard2\xa1\x08\n\x0e\x43lusterService\x12\x42\n\x07\x43luster\x12\x1a.tensord.v1.ClusterRequest\x1a\x1b.tensord.v1.ClusterResponse\x12N\n\x0b\x44ropReplica\x12\x1e.tensord.v1.DropReplicaRequest\x1a\x1f.tensord.v1.DropReplicaResponse\x12<\n\x05\x44rain\x12\x18.tensord.v1.DrainRequest\x1a\x19.tensord.v1.DrainResponse\x12<\n\x05Relay\x12\x18.tensord.v1.RelayRequest\x1a\x19.tensord.v1.RelayResponse\x12@\n\x06Verify\x12\x1a.tensord.v1.VersionRequest\x1a\x1a.tensord.v1.VerifyResponse\x12\x39\n\x04Hold\x12\x17.tensord.v1.HoldRequest\x1a\x18.tensord.v1.HoldResponse\x12\x31\n\x07\x43onfirm\x12\x12.tensord.v1.Copies\x1a\x12.tensord.v1.Copies\x12\x37\n\x05Refer\x12\x18.tensord.v1.ReferRequest\x1a\x14.tensord.v1.Referral\x12\x45\n\x08\x44\x65scribe\x12\x1b.tensord.v1.DescribeRequest\x1a\x1c.tensord.v1.DescribeResponse\x12?\n\x07\x44igests\x12\x17.tensord.v1.PullRequest\x1a\x1b.tensord.v1.DigestsResponse\x12\x37\n\x04Pull\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12=\n\nPullDeltas\x12\x17.tensord.v1.PullRequest\x1a\x14.tensord.v1.Download0\x01\x12H\n\tJoinDraft\x12\x1c.tensord.v1.JoinDraftRequest\x1a\x1d.tensord.v1.JoinDraftResponse\x12@\n\x0bReportDraft\x12\x17.tensord.v1.DraftReport\x1a\x18.tensord.v1.DraftOutcome\x12\x45\n\nAwaitDraft\x12\x1d.tensord.v1.AwaitDraftRequest\x1a\x18.tensord.v1.DraftOutcome\x12\x43\n\tSealShard\x12\x1c.tensord.v1.SealShardRequest\x1a\x18.tensord.v1.HoldResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,62 +28,70 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DESCRIPTION_ATTRSENTRY']._serialized_options = b'8\001'
   _globals['_DRAFTREPORT_ATTRSENTRY']._options = None
   _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_options = b'8\001'
-  _globals['_CLUSTERREQUEST']._serialized_start=115
-  _globals['_CLUSTERREQUEST']._serialized_end=131
-  _globals['_CLUSTERRESPONSE']._serialized_start=133
-  _globals['_CLUSTERRESPONSE']._serialized_end=243
-  _globals['_TRAFFIC']._serialized_start=245
-  _globals['_TRAFFIC']._serialized_end=350
-  _globals['_CLUSTERSET']._serialized_start=353
-  _globals['_CLUSTERSET']._serialized_end=518
-  _globals['_VERSIONREQUEST']._serialized_start=520
-  _globals['_VERSIONREQUEST']._serialized_end=590
-  _globals['_HOLDREQUEST']._serialized_start=592
-  _globals['_HOLDREQUEST']._serialized_end=680
-  _globals['_HOLDRESPONSE']._serialized_start=682
-  _globals['_HOLDRESPONSE']._serialized_end=696
-  _globals['_VERIFYRESPONSE']._serialized_start=698
-  _globals['_VERIFYRESPONSE']._serialized_end=731
-  _globals['_DROPREPLICAREQUEST']._serialized_start=733
-  _globals['_DROPREPLICAREQUEST']._serialized_end=769
-  _globals['_DROPREPLICARESPONSE']._serialized_start=771
-  _globals['_DROPREPLICARESPONSE']._serialized_end=792
-  _globals['_COPIES']._serialized_start=794
-  _globals['_COPIES']._serialized_end=815
-  _globals['_REFERREQUEST']._serialized_start=817
-  _globals['_REFERREQUEST']._serialized_end=861
-  _globals['_REFERRAL']._serialized_start=863
-  _globals['_REFERRAL']._serialized_end=908
-  _globals['_DESCRIBEREQUEST']._serialized_start=910
-  _globals['_DESCRIBEREQUEST']._serialized_end=992
-  _globals['_DESCRIBERESPONSE']._serialized_start=994
-  _globals['_DESCRIBERESPONSE']._serialized_end=1033
-  _globals['_DESCRIPTION']._serialized_start=1036
-  _globals['_DESCRIPTION']._serialized_end=1188
-  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_start=1144
-  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_end=1188
-  _globals['_MANIFEST']._serialized_start=1190
-  _globals['_MANIFEST']._serialized_end=1294
-  _globals['_TILE']._serialized_start=1296
-  _globals['_TILE']._serialized_end=1364
-  _globals['_PULLREQUEST']._serialized_start=1367
-  _globals['_PULLREQUEST']._serialized_end=1502
-  _globals['_DIGESTSRESPONSE']._serialized_start=1504
-  _globals['_DIGESTSRESPONSE']._serialized_end=1538
-  _globals['_JOINDRAFTREQUEST']._serialized_start=1540
-  _globals['_JOINDRAFTREQUEST']._serialized_end=1621
-  _globals['_JOINDRAFTRESPONSE']._serialized_start=1623
-  _globals['_JOINDRAFTRESPONSE']._serialized_end=1657
-  _globals['_DRAFTREPORT']._serialized_start=1660
-  _globals['_DRAFTREPORT']._serialized_end=1880
-  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_start=1144
-  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_end=1188
-  _globals['_AWAITDRAFTREQUEST']._serialized_start=1882
-  _globals['_AWAITDRAFTREQUEST']._serialized_end=1932
-  _globals['_DRAFTOUTCOME']._serialized_start=1934
-  _globals['_DRAFTOUTCOME']._serialized_end=1999
-  _globals['_SEALSHARDREQUEST']._serialized_start=2002
-  _globals['_SEALSHARDREQUEST']._serialized_end=2148
-  _globals['_CLUSTERSERVICE']._serialized_start=2151
-  _globals['_CLUSTERSERVICE']._serialized_end=3084
+  _globals['_CLUSTERREQUEST']._serialized_start=147
+  _globals['_CLUSTERREQUEST']._serialized_end=163
+  _globals['_CLUSTERRESPONSE']._serialized_start=166
+  _globals['_CLUSTERRESPONSE']._serialized_end=313
+  _globals['_DRAINREQUEST']._serialized_start=315
+  _globals['_DRAINREQUEST']._serialized_end=343
+  _globals['_DRAINRESPONSE']._serialized_start=345
+  _globals['_DRAINRESPONSE']._serialized_end=390
+  _globals['_RELAYREQUEST']._serialized_start=392
+  _globals['_RELAYREQUEST']._serialized_end=444
+  _globals['_RELAYRESPONSE']._serialized_start=446
+  _globals['_RELAYRESPONSE']._serialized_end=536
+  _globals['_TRAFFIC']._serialized_start=538
+  _globals['_TRAFFIC']._serialized_end=643
+  _globals['_CLUSTERSET']._serialized_start=646
+  _globals['_CLUSTERSET']._serialized_end=811
+  _globals['_VERSIONREQUEST']._serialized_start=813
+  _globals['_VERSIONREQUEST']._serialized_end=883
+  _globals['_HOLDREQUEST']._serialized_start=885
+  _globals['_HOLDREQUEST']._serialized_end=973
+  _globals['_HOLDRESPONSE']._serialized_start=975
+  _globals['_HOLDRESPONSE']._serialized_end=989
+  _globals['_VERIFYRESPONSE']._serialized_start=991
+  _globals['_VERIFYRESPONSE']._serialized_end=1024
+  _globals['_DROPREPLICAREQUEST']._serialized_start=1026
+  _globals['_DROPREPLICAREQUEST']._serialized_end=1062
+  _globals['_DROPREPLICARESPONSE']._serialized_start=1064
+  _globals['_DROPREPLICARESPONSE']._serialized_end=1085
+  _globals['_COPIES']._serialized_start=1087
+  _globals['_COPIES']._serialized_end=1108
+  _globals['_REFERREQUEST']._serialized_start=1110
+  _globals['_REFERREQUEST']._serialized_end=1154
+  _globals['_REFERRAL']._serialized_start=1156
+  _globals['_REFERRAL']._serialized_end=1201
+  _globals['_DESCRIBEREQUEST']._serialized_start=1203
+  _globals['_DESCRIBEREQUEST']._serialized_end=1285
+  _globals['_DESCRIBERESPONSE']._serialized_start=1287
+  _globals['_DESCRIBERESPONSE']._serialized_end=1326
+  _globals['_DESCRIPTION']._serialized_start=1329
+  _globals['_DESCRIPTION']._serialized_end=1481
+  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_start=1437
+  _globals['_DESCRIPTION_ATTRSENTRY']._serialized_end=1481
+  _globals['_MANIFEST']._serialized_start=1483
+  _globals['_MANIFEST']._serialized_end=1587
+  _globals['_TILE']._serialized_start=1589
+  _globals['_TILE']._serialized_end=1657
+  _globals['_PULLREQUEST']._serialized_start=1660
+  _globals['_PULLREQUEST']._serialized_end=1795
+  _globals['_DIGESTSRESPONSE']._serialized_start=1797
+  _globals['_DIGESTSRESPONSE']._serialized_end=1831
+  _globals['_JOINDRAFTREQUEST']._serialized_start=1833
+  _globals['_JOINDRAFTREQUEST']._serialized_end=1914
+  _globals['_JOINDRAFTRESPONSE']._serialized_start=1916
+  _globals['_JOINDRAFTRESPONSE']._serialized_end=1950
+  _globals['_DRAFTREPORT']._serialized_start=1953
+  _globals['_DRAFTREPORT']._serialized_end=2173
+  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_start=1437
+  _globals['_DRAFTREPORT_ATTRSENTRY']._serialized_end=1481
+  _globals['_AWAITDRAFTREQUEST']._serialized_start=2175
+  _globals['_AWAITDRAFTREQUEST']._serialized_end=2225
+  _globals['_DRAFTOUTCOME']._serialized_start=2227
+  _globals['_DRAFTOUTCOME']._serialized_end=2292
+  _globals['_SEALSHARDREQUEST']._serialized_start=2295
+  _globals['_SEALSHARDREQUEST']._serialized_end=2441
+  _globals['_CLUSTERSERVICE']._serialized_start=2444
+  _globals['_CLUSTERSERVICE']._serialized_end=3501
 # @@protoc_insertion_point(module_scope)

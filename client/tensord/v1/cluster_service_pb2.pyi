@@ -1,3 +1,4 @@
+from tensord.v1 import fleet_service_pb2 as _fleet_service_pb2
 from tensord.v1 import tensor_service_pb2 as _tensor_service_pb2
 from tensord.v1 import version_service_pb2 as _version_service_pb2
 from google.protobuf.internal import containers as _containers
@@ -12,14 +13,50 @@ class ClusterRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ClusterResponse(_message.Message):
-    __slots__ = ("servers", "sets", "traffic")
+    __slots__ = ("servers", "sets", "traffic", "pulls")
     SERVERS_FIELD_NUMBER: _ClassVar[int]
     SETS_FIELD_NUMBER: _ClassVar[int]
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
     servers: _containers.RepeatedScalarFieldContainer[str]
     sets: _containers.RepeatedCompositeFieldContainer[ClusterSet]
     traffic: Traffic
-    def __init__(self, servers: _Optional[_Iterable[str]] = ..., sets: _Optional[_Iterable[_Union[ClusterSet, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ...) -> None: ...
+    pulls: _containers.RepeatedCompositeFieldContainer[_fleet_service_pb2.PullInfo]
+    def __init__(self, servers: _Optional[_Iterable[str]] = ..., sets: _Optional[_Iterable[_Union[ClusterSet, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[_fleet_service_pb2.PullInfo, _Mapping]]] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("undo",)
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    undo: bool
+    def __init__(self, undo: bool = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ("handed", "left")
+    HANDED_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
+    handed: _containers.RepeatedScalarFieldContainer[str]
+    left: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, handed: _Optional[_Iterable[str]] = ..., left: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RelayRequest(_message.Message):
+    __slots__ = ("operation", "arguments")
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    operation: str
+    arguments: bytes
+    def __init__(self, operation: _Optional[str] = ..., arguments: _Optional[bytes] = ...) -> None: ...
+
+class RelayResponse(_message.Message):
+    __slots__ = ("result", "failure", "is_refused", "is_compacted")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    IS_REFUSED_FIELD_NUMBER: _ClassVar[int]
+    IS_COMPACTED_FIELD_NUMBER: _ClassVar[int]
+    result: bytes
+    failure: str
+    is_refused: bool
+    is_compacted: bool
+    def __init__(self, result: _Optional[bytes] = ..., failure: _Optional[str] = ..., is_refused: bool = ..., is_compacted: bool = ...) -> None: ...
 
 class Traffic(_message.Message):
     __slots__ = ("sent_bytes", "sent_for_bytes", "received_bytes", "received_for_bytes")

@@ -11,7 +11,7 @@ class ClusterServiceStub(object):
     copy of one is all of it, a shard of it, or a selection from it.
 
     Every call is UNAVAILABLE on a server that was started without etcd. Cluster takes any token; the
-    others, a write or an admin token. All but JoinDraft and SealShard are safe to retry.
+    others, a write or an admin token. All but Relay, JoinDraft and SealShard are safe to retry.
     """
 
     def __init__(self, channel):
@@ -29,6 +29,16 @@ class ClusterServiceStub(object):
                 '/tensord.v1.ClusterService/DropReplica',
                 request_serializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaRequest.SerializeToString,
                 response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaResponse.FromString,
+                )
+        self.Drain = channel.unary_unary(
+                '/tensord.v1.ClusterService/Drain',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.DrainRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DrainResponse.FromString,
+                )
+        self.Relay = channel.unary_unary(
+                '/tensord.v1.ClusterService/Relay',
+                request_serializer=tensord_dot_v1_dot_cluster__service__pb2.RelayRequest.SerializeToString,
+                response_deserializer=tensord_dot_v1_dot_cluster__service__pb2.RelayResponse.FromString,
                 )
         self.Verify = channel.unary_unary(
                 '/tensord.v1.ClusterService/Verify',
@@ -97,7 +107,7 @@ class ClusterServiceServicer(object):
     copy of one is all of it, a shard of it, or a selection from it.
 
     Every call is UNAVAILABLE on a server that was started without etcd. Cluster takes any token; the
-    others, a write or an admin token. All but JoinDraft and SealShard are safe to retry.
+    others, a write or an admin token. All but Relay, JoinDraft and SealShard are safe to retry.
     """
 
     def Cluster(self, request, context):
@@ -110,6 +120,21 @@ class ClusterServiceServicer(object):
     def DropReplica(self, request, context):
         """Has this server give up its copies of a set. NOT_FOUND if it has none, and ABORTED if that would
         leave fewer copies than the set's `replicas`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Has others take over the copies that the newest versions count on here. Until it is undone, the
+        server then refuses Hold and a publish with `replicas`. If it fails, the server is as it was.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Relay(self, request, context):
+        """Makes one call on this server's etcd, for a server that has joined it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -217,6 +242,16 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaRequest.FromString,
                     response_serializer=tensord_dot_v1_dot_cluster__service__pb2.DropReplicaResponse.SerializeToString,
             ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.DrainRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.DrainResponse.SerializeToString,
+            ),
+            'Relay': grpc.unary_unary_rpc_method_handler(
+                    servicer.Relay,
+                    request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.RelayRequest.FromString,
+                    response_serializer=tensord_dot_v1_dot_cluster__service__pb2.RelayResponse.SerializeToString,
+            ),
             'Verify': grpc.unary_unary_rpc_method_handler(
                     servicer.Verify,
                     request_deserializer=tensord_dot_v1_dot_cluster__service__pb2.VersionRequest.FromString,
@@ -289,7 +324,7 @@ class ClusterService(object):
     copy of one is all of it, a shard of it, or a selection from it.
 
     Every call is UNAVAILABLE on a server that was started without etcd. Cluster takes any token; the
-    others, a write or an admin token. All but JoinDraft and SealShard are safe to retry.
+    others, a write or an admin token. All but Relay, JoinDraft and SealShard are safe to retry.
     """
 
     @staticmethod
@@ -323,6 +358,40 @@ class ClusterService(object):
         return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/DropReplica',
             tensord_dot_v1_dot_cluster__service__pb2.DropReplicaRequest.SerializeToString,
             tensord_dot_v1_dot_cluster__service__pb2.DropReplicaResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Drain',
+            tensord_dot_v1_dot_cluster__service__pb2.DrainRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.DrainResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Relay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tensord.v1.ClusterService/Relay',
+            tensord_dot_v1_dot_cluster__service__pb2.RelayRequest.SerializeToString,
+            tensord_dot_v1_dot_cluster__service__pb2.RelayResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

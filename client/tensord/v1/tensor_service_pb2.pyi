@@ -430,7 +430,7 @@ class PublishResponse(_message.Message):
     def __init__(self, revision: _Optional[int] = ...) -> None: ...
 
 class FetchAllRequest(_message.Message):
-    __slots__ = ("prefix", "known", "known_instance", "known_tags", "revision", "deltas_from", "select")
+    __slots__ = ("prefix", "known", "known_instance", "known_tags", "revision", "deltas_from", "select", "stale")
     class KnownEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -452,6 +452,7 @@ class FetchAllRequest(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FROM_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIELD_NUMBER: _ClassVar[int]
+    STALE_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     known: _containers.ScalarMap[str, int]
     known_instance: str
@@ -459,7 +460,8 @@ class FetchAllRequest(_message.Message):
     revision: int
     deltas_from: int
     select: Selection
-    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ..., revision: _Optional[int] = ..., deltas_from: _Optional[int] = ..., select: _Optional[_Union[Selection, _Mapping]] = ...) -> None: ...
+    stale: bool
+    def __init__(self, prefix: _Optional[str] = ..., known: _Optional[_Mapping[str, int]] = ..., known_instance: _Optional[str] = ..., known_tags: _Optional[_Mapping[str, bytes]] = ..., revision: _Optional[int] = ..., deltas_from: _Optional[int] = ..., select: _Optional[_Union[Selection, _Mapping]] = ..., stale: bool = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("boxes",)

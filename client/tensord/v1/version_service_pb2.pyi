@@ -158,16 +158,18 @@ class DraftInfo(_message.Message):
     def __init__(self, prefix: _Optional[str] = ..., tag: _Optional[str] = ..., writers: _Optional[int] = ..., joined: _Optional[int] = ..., finished: _Optional[int] = ..., tensors: _Optional[int] = ..., nbytes: _Optional[int] = ..., age_seconds: _Optional[float] = ...) -> None: ...
 
 class OpenVersionRequest(_message.Message):
-    __slots__ = ("prefix", "revision", "lease", "whole")
+    __slots__ = ("prefix", "revision", "lease", "whole", "stale")
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
+    STALE_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     revision: int
     lease: LeaseRequest
     whole: bool
-    def __init__(self, prefix: _Optional[str] = ..., revision: _Optional[int] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ..., whole: bool = ...) -> None: ...
+    stale: bool
+    def __init__(self, prefix: _Optional[str] = ..., revision: _Optional[int] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ..., whole: bool = ..., stale: bool = ...) -> None: ...
 
 class OpenVersionResponse(_message.Message):
     __slots__ = ("lease", "revision", "attrs", "page")

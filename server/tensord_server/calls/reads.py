@@ -1,6 +1,7 @@
 """The calls that read names: their values, expressions of them, and their meta."""
 
 import functools
+import heapq
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -105,10 +106,18 @@ def listing(store: Store, prefix: str, after: str, count: int) -> list[Status]:
     low = max(low, after + "\0")
     with store.resolver.describing_under(prefix) as absent, catalog.transaction():
         itself, names = catalog.find(prefix), catalog.between(low, high, count)
+        runs = [names.items()]
         for version in absent:
-            names = version.members.between(low, high)
-            if prefix != version.prefix:  # A tensor of the set's very name is this server's own.
-                itself = version.members.get(prefix)
+            if len(version.prefix) <= len(prefix):
+                runs.clear()
+                if (
+                    prefix != version.prefix
+                ):  # A tensor of the set's very name is this server's own.
+                    itself = version.members.get(prefix)
+            elif catalog.version_at(version.prefix):  # It has arrived meanwhile.
+                continue
+            runs.append(version.members.between(low, high).items())
         first = [(prefix, itself)] if itself and prefix > after else []
-        items = itertools.islice(itertools.chain(first, names.items()), count)
+        merged = heapq.merge(*runs, key=lambda item: item[0])
+        items = itertools.islice(itertools.chain(first, merged), count)
         return [Status(name, entry, entry.revision) for name, entry in items]

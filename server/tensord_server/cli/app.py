@@ -22,6 +22,7 @@ from tensord_server.cli import (
     serve,
     snapshot,
     spaces,
+    status,
     sync_vllm,
     top,
     transfer,
@@ -40,7 +41,7 @@ _CLIENT_COMMANDS: list[list[Callable[..., None]]] = [
     [places.stats, places.pins, places.map_, places.release, places.compact, places.set_capacity],
     [spaces.du, spaces.spaces, spaces.set_space, spaces.remove_space, spaces.touch],
     [top.top, snapshot.snapshot, cluster.cluster, cluster.drop_replica, sync_vllm.sync_vllm],
-    [queues.queues, queues.delete_queue],
+    [status.status, cluster.drain, queues.queues, queues.delete_queue],
 ]
 for _command in chain.from_iterable(_CLIENT_COMMANDS):
     app.command(_command.__name__.rstrip("_").replace("_", "-"))(client_command(_command))

@@ -1,13 +1,14 @@
-"""`cluster` and `drop-replica`: the commands about a cluster."""
+"""`cluster`, `drain` and `drop-replica`: the commands about a cluster."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from tensord import ClusterInfo, ClusterSet
 from tensord._common.sizes import format_size
+from tensord_server import status_text
 from tensord_server.cli.client import Client
 from tensord_server.cli.output import columns
 
@@ -24,6 +25,20 @@ def drop_replica(client: Client, prefix: Annotated[str, Argument(metavar="PREFIX
     client.report({"prefix": prefix}, [f"dropped this server's copy of {prefix}"])
 
 
+def drain(
+    client: Client,
+    undo: Annotated[
+        bool, Option("--undo", envvar="TENSORD_UNDO", help="Take replicas and publishes again.")
+    ] = False,
+) -> None:
+    """Hand this server's copies of cluster sets to others, so that it can stop."""
+    done = client.store.drain(undo=undo)
+    lines = [f"other servers have {prefix}" for prefix in done.handed]
+    lines += (f"only this server has {what}" for what in done.left)
+    lines.append("it takes replicas again" if undo else "it is drained, and takes no more replicas")
+    client.report(asdict(done), lines)
+
+
 def cluster_lines(found: ClusterInfo) -> Iterator[str]:
     servers = [("SERVER", "SETS", "SIZE")]
     for address in found.servers:
@@ -34,6 +49,13 @@ def cluster_lines(found: ClusterInfo) -> Iterator[str]:
         header = ("SET", "REVISION", "TENSORS", "SIZE", "REPLICAS", "STATE", "HOLDERS")
         yield ""
         yield from columns([header, *map(_row, found.sets)], right=(2, 3, 4))
+    if found.pulls:
+        rows = [("PULLING", "FOR", "FROM", "SO FAR")]
+        for pull in found.pulls:
+            sources = [(x.address, status_text.source(x)) for x in pull.sources] or [("", "")]
+            rows += ((pull.prefix, status_text.duration(pull.seconds), *x) for x in sources)
+        yield ""
+        yield from columns(rows)
     traffic = found.traffic
     pulls = [
         (way, format_size(nbytes), format_size(whole))

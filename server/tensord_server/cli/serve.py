@@ -20,6 +20,8 @@ from tensord_server.cli import tuning
 from tensord_server.cli.logs import LogFormat, LogLevel, start_logging
 from tensord_server.defaults import DEFAULT_CLUSTER_NAME, DEFAULT_LEASE_S
 
+_EVERYWHERE, _DIRECT_PORT = "0.0.0.0:7465", 7467
+
 log = logging.getLogger(__name__)
 
 
@@ -30,11 +32,22 @@ def _option(name: str, text: str, **more: Any) -> Any:
 
 def serve(
     listen: Annotated[
-        str, _option("listen", "Where gRPC listens.", metavar="HOST:PORT")
-    ] = DEFAULT_ADDRESS,
+        str | None,
+        _option(
+            "listen",
+            "Where gRPC listens.",
+            metavar="HOST:PORT",
+            show_default=f"{DEFAULT_ADDRESS}; with a token and --head or --join, {_EVERYWHERE}",
+        ),
+    ] = None,
     direct_port: Annotated[
-        int, _option("direct-port", "The TCP port for large payloads.", show_default="any free one")
-    ] = 0,
+        int | None,
+        _option(
+            "direct-port",
+            "The TCP port for large payloads.",
+            show_default=f"any free one; {_DIRECT_PORT} where --listen defaults to {_EVERYWHERE}",
+        ),
+    ] = None,
     place: Annotated[
         list[str] | None,
         _option(
@@ -94,10 +107,26 @@ def serve(
     insecure: Annotated[
         bool, _option("insecure", "With no token, serve every user and host.")
     ] = False,
+    head: Annotated[bool, _option("head", "Start a cluster, with an etcd of its own.")] = False,
+    join: Annotated[
+        str | None, _option("join", "Join the cluster of that server.", metavar="HOST:PORT")
+    ] = None,
+    grace: Annotated[
+        float,
+        _option(
+            "grace",
+            "On SIGTERM, hand cluster sets over for so long.",
+            metavar="SECONDS",
+            min=0,
+            max=86_400,
+        ),
+    ] = 20,
     etcd: Annotated[
         list[str] | None,
         _option(
-            "etcd", "Join a cluster. Repeat it, or use commas, for more endpoints.", metavar="URL"
+            "etcd",
+            "Join a cluster on an etcd of yours. Repeat it for more endpoints.",
+            metavar="URL",
         ),
     ] = None,
     advertise: Annotated[
@@ -106,7 +135,7 @@ def serve(
             "advertise",
             "Where other servers reach this one.",
             metavar="HOST:PORT",
-            show_default="--listen",
+            show_default="--listen, or this host's address",
         ),
     ] = None,
     cluster_name: Annotated[
@@ -140,11 +169,12 @@ def serve(
         return {role: read_token_lines(path) for role, path in token_files.items() if path}
 
     signals = _catch_signals(reloads=(reloads := any(token_files.values())))
+    is_public = listen is None and (head or join is not None) and (reloads or insecure)
     tuning.before_boot()
     with tensord_server.Server(
         _parse_places(place or []),
-        listen=listen,
-        direct_port=direct_port,
+        listen=(_EVERYWHERE if is_public else DEFAULT_ADDRESS) if listen is None else listen,
+        direct_port=_DIRECT_PORT * is_public if direct_port is None else direct_port,
         socket=socket,
         socket_mode=None if socket_mode is None else _parse_mode(socket_mode),
         socket_group=socket_group,
@@ -158,6 +188,8 @@ def serve(
         tokens=tokens(),
         tls=_parse_tls(tls_cert, tls_key, tls_client_ca),
         insecure=insecure,
+        head=head,
+        join=join,
         etcd=etcd or None,
         advertise=advertise,
         cluster_name=cluster_name,
@@ -180,6 +212,8 @@ def serve(
             except InvalidArgument as error:
                 log.error("the tokens stay as they were: %s", error)
         log.info("stopping on %s", received.name)
+        if received is signal.SIGTERM:
+            server.hand_over(grace)
     log.info("stopped")
 
 

@@ -26,7 +26,7 @@ FIRST_RETRY_S, _LAST_RETRY_S = 5.0, 300.0  # Each try of a refused version pause
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class EngineError(TensordError):
+class EngineError(Unavailable):
     """An engine is out of reach, or has answered with an error."""
 
 
@@ -101,7 +101,7 @@ class _Engine:
                         seen = self._client.store.wait(self._prefix, after=seen, timeout=LOOK_S)
                     self._update(stop)
                     said = ""
-                except (EngineError, Unavailable) as error:
+                except Unavailable as error:
                     if said != (said := f"{self._url}: {error}"):
                         complain(said)
                     stop.wait(0 if once else LOOK_S)

@@ -9,6 +9,7 @@ from tensord_server.catalog import Version
 from tensord_server.catalog.names import span
 from tensord_server.cluster.copies import Copies
 from tensord_server.cluster.descriptions import Descriptions
+from tensord_server.cluster.manifests import Description
 from tensord_server.cluster.orders import Order, Selected, Selection
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.sources import Unwanted
@@ -26,10 +27,14 @@ class PartReader:
     _descriptions: Descriptions
     _pulls: Pulls
 
-    def meta(self, record: Record, prefix: str = "") -> Version:
+    def meta(
+        self, record: Record, prefix: str = "", description: Description | None = None
+    ) -> Version:
         """Returns a version's members with no bytes, or only those under a prefix inside it."""
         try:
-            description = self._descriptions.of(record, self._pulls.sources(Order(record)))
+            description = description or self._descriptions.of(
+                record, self._pulls.sources(Order(record))
+            )
         except TensordError as error:
             raise Unavailable(f"cannot describe {record.prefix!r}: {error}") from None
         version = self._descriptions.meta(record, description)
@@ -45,11 +50,14 @@ class PartReader:
         record: Record,
         meta: Version,
         parts: Parts,
-        is_wanted: Wanted,
+        is_wanted: Wanted | None,
         *,
         follow: bool = False,
     ) -> Iterator[tuple[Version, Parts]]:
-        """Gives a version that has parts of `meta`'s members, with their keys and indexes in it."""
+        """Gives a version that has parts of `meta`'s members, with their keys and indexes in it.
+
+        With no `is_wanted`, it pulls nothing.
+        """
         lead = f"{meta.prefix}/"[len(record.prefix) + 1 :]
         has_repeats = len({key for key, _ in parts}) < len(parts)
         boxes, rests = [], []
@@ -71,7 +79,7 @@ class PartReader:
                     }
                     yield replace(held.version, **terms), rests  # type: ignore[arg-type]
                     return
-            if not self._pulls.finish(order, "read", is_wanted):
+            if is_wanted is None or not self._pulls.finish(order, "read", is_wanted):
                 raise Unwanted
 
 

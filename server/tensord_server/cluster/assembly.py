@@ -24,7 +24,7 @@ from tensord_server.cluster.reuse import Kept, unchanged
 from tensord_server.cluster.room import shed
 from tensord_server.cluster.selections import Held
 from tensord_server.cluster.shards import Shard
-from tensord_server.cluster.sources import Sources
+from tensord_server.cluster.sources import Sources, Unwanted
 from tensord_server.cluster.transfers import LARGE_BYTES, Base, Transfer
 from tensord_server.memory.holders import Holder
 from tensord_server.memory.place import Fragmented, Place
@@ -90,6 +90,7 @@ class Assembly:
     def _try(self) -> bool:
         """Returns False if it must start over."""
         store, order, place, sources = self._store, self._order, self._place, self._sources
+        sources.progress.enter("asking")
         description = self._descriptions.of(self._record, sources)
         plan, deltas = order.plan(description), Deltas(store.pool)
         place.check_fits(total := plan.members.nbytes)
@@ -97,6 +98,7 @@ class Assembly:
             self._join_tree()
         transfer = Transfer(sources, description.manifest, plan, deltas, self._on_mismatch)
         transfer.get_digests()
+        sources.progress.enter("preparing")
         failed_before = sources.failures.copy()
         values = dict(zip(plan.members.first_keys(), plan.members.values, strict=True))
         near = self._copies.like(order, self._mirror.view)
@@ -107,6 +109,7 @@ class Assembly:
             if (version := self._build(plan, attrs, values, kept, transfer)) is None:
                 return False
             with store.catalog.versions.releasing(version):
+                sources.progress.enter("storing")
                 version.is_sealed, version.digests = True, dict(kept.values())
                 self._note_digests(version, transfer)
                 if transfer.has_bad_patch:  # A damaged base must not stay on as history.
@@ -283,7 +286,7 @@ class Assembly:
             with Scope(self._store.pool) as scope:
                 scope.share({old.holder for old in base.members.values()}, is_use=False)
                 transfer.patch(base, self._patchers)
-        transfer.finish(self._patchers)
+        transfer.finish(self._patchers, had_base=base is not None)
 
     def _note_digests(self, version: Version, transfer: Transfer) -> None:
         unknown = []
@@ -300,6 +303,8 @@ class Assembly:
     def _keep(self, version: Version, description: Description, plan: Plan, pulled: Pulled) -> bool:
         """Stores the copy, unless it is a replica that fails the digest which etcd has."""
         order, record, copies = self._order, self._record, self._copies
+        if self._sources.progress.is_abandoned:
+            raise Unwanted
         if order.shard is not None:
             self._on_success(pulled)
             copies.shards.add(Shard(version, record, order.shard, description))

@@ -9,15 +9,20 @@ import json
 import logging
 import os
 import re
+import socket as sockets
 import ssl
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import requests
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
+from requests.adapters import HTTPAdapter
+from urllib3 import HTTPConnectionPool
+from urllib3.connection import HTTPConnection
 
 from tensord.credentials import Tls, read_pem
 from tensord.errors import InvalidArgument, Unavailable
@@ -25,8 +30,9 @@ from tensord.errors import InvalidArgument, Unavailable
 TIMEOUT_S = 3.0  # Of one request to one endpoint.
 MAX_TRANSACTION_ITEMS = 128  # etcd's default.
 UNWATCHED = "unwatched/"  # It sorts after all other keys. These are read only when they are needed.
-_QUIET_S = 5.0  # A watch that is silent so long is opened anew, in case its endpoint has frozen.
+QUIET_S = 5.0  # A watch that is silent so long is opened anew, in case its endpoint has frozen.
 _DEFAULT_PORT = 2379
+_SOCKETS_KEPT = 1024  # A head makes the requests of all its servers at once.
 _REFUSAL = re.compile(r'"code": ?[58]\b')  # gRPC's NOT_FOUND, of a lease, and RESOURCE_EXHAUSTED.
 _HINTS = {
     r"404 page not found": "has its JSON gateway off, which tensord needs; "
@@ -61,8 +67,13 @@ class Compacted(Exception):
 
 
 class Etcd:
-    def __init__(self, urls: Sequence[str], namespace: str, tls: Tls | None) -> None:
+    def __init__(
+        self, urls: Sequence[str], namespace: str, tls: Tls | None, socket: Path | None = None
+    ) -> None:
+        """With a `socket`, every request goes there, whatever the URL."""
         self._session = _session(tls)
+        if socket is not None:
+            self._session.mount("http://", _unix_adapter(socket))
         self._clients = [_client(url, self._session, secure=tls is not None) for url in urls]
         if not self._clients:
             raise InvalidArgument("--etcd needs a URL, such as http://127.0.0.1:2379")
@@ -141,7 +152,7 @@ class Etcd:
         request = {"create_request": {**self._watched(), "start_revision": after + 1}}
         try:
             with self._session.post(
-                client.get_url("/watch"), json=request, stream=True, timeout=(TIMEOUT_S, _QUIET_S)
+                client.get_url("/watch"), json=request, stream=True, timeout=(TIMEOUT_S, QUIET_S)
             ) as self._watch:
                 for line in () if self._closed else self._watch.iter_lines(chunk_size=None):
                     result = json.loads(line)["result"] if line else {}
@@ -245,6 +256,26 @@ def _session(tls: Tls | None) -> requests.Session:
             ) from None
         session.verify = os.fspath(tls.ca) if tls.ca else True
     return session
+
+
+def _unix_adapter(path: Path) -> HTTPAdapter:
+    class Connection(HTTPConnection):
+        def _new_conn(self) -> sockets.socket:
+            connection = sockets.socket(sockets.AF_UNIX)
+            try:
+                connection.settimeout(TIMEOUT_S)
+                connection.connect(os.fspath(path))
+            except OSError:
+                connection.close()
+                raise
+            return connection
+
+    class Pool(HTTPConnectionPool):
+        ConnectionCls = Connection
+
+    adapter = HTTPAdapter(pool_maxsize=_SOCKETS_KEPT)
+    adapter.poolmanager.pool_classes_by_scheme = {"http": Pool}
+    return adapter
 
 
 def _client(url: str, session: requests.Session, *, secure: bool) -> Etcd3Client:

@@ -1,20 +1,23 @@
 """ClusterService: the list of servers and sets, and the calls between servers."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
 from tensord.errors import NotFound, TensordError
-from tensord.results import ClusterInfo, ClusterSet, Traffic
+from tensord.results import ClusterInfo, ClusterSet, DrainResult, Traffic
 from tensord.v1 import cluster_service_pb2 as pb
 from tensord_server.catalog.names import check_prefix
 from tensord_server.cluster.copies import Copies
 from tensord_server.cluster.descriptions import Descriptions
 from tensord_server.cluster.drafts import ClusterDrafts
 from tensord_server.cluster.marks import Marks
+from tensord_server.cluster.membership import Membership
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.orders import Order
 from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.referrals import Referrals
+from tensord_server.cluster.relay import Relay
 from tensord_server.cluster.serving import Serving
 from tensord_server.cluster.spares import Spares
 from tensord_server.cluster.view import Record, View
@@ -22,6 +25,7 @@ from tensord_server.rpc import draft_parts
 from tensord_server.rpc.calls import Caller
 from tensord_server.rpc.decode import optional
 from tensord_server.store.readings import Readings
+from tensord_server.store.resolver import Wanted
 from tensord_server.store.store import Store
 
 
@@ -57,6 +61,9 @@ class Handlers:
     _referrals: Referrals
     _spares: Spares
     _drafts: ClusterDrafts
+    _membership: Membership
+    _relay: Relay
+    _drain: Callable[[Wanted, bool], DrainResult]
 
     def cluster(self, _: Store, __: pb.ClusterRequest, caller: Caller) -> pb.ClusterResponse:
         sent = self._serving.sent_bytes, self._serving.sent_for_bytes
@@ -65,13 +72,23 @@ class Handlers:
         if any(one.state != "ok" for one in found.sets) and self._mirror.sync().sets != view.sets:
             found = summary(self._mirror.view, self._marks)  # A version was replaced meanwhile.
         visible = tuple(one for one in found.sets if caller.grant.may_read(one.prefix))
-        return pb.ClusterResponse(**asdict(replace(found, sets=visible, traffic=traffic)))
+        pulls = tuple(one for one in self._pulls.running() if caller.grant.may_read(one.prefix))
+        return pb.ClusterResponse(
+            **asdict(replace(found, sets=visible, traffic=traffic, pulls=pulls))
+        )
 
     def drop_replica(
         self, _: Store, request: pb.DropReplicaRequest, __: Caller
     ) -> pb.DropReplicaResponse:
-        self._spares.drop_replica(check_prefix(request.prefix))
+        self._spares.drop_replica(prefix := check_prefix(request.prefix))
+        self._pulls.abandon(prefix)
         return pb.DropReplicaResponse()
+
+    def drain(self, _: Store, request: pb.DrainRequest, caller: Caller) -> pb.DrainResponse:
+        return pb.DrainResponse(**asdict(self._drain(caller.is_there, request.undo)))
+
+    def relay(self, _: Store, request: pb.RelayRequest, __: Caller) -> pb.RelayResponse:
+        return self._relay.serve(request)
 
     def verify(self, _: Store, request: pb.VersionRequest, __: Caller) -> pb.VerifyResponse:
         record = self._serving.record_of(request)
@@ -91,14 +108,17 @@ class Handlers:
         if shard is not None and shard >= record.shards:
             raise NotFound(f"the version has no shard {shard}")
         cause = "repair" if record.revision else "replica"
-        if not self._pulls.finish(Order(record, shard), cause, caller.is_there):
-            raise NotFound("the version has been replaced or abandoned")
-        self._copies.replicas.count_on(record.version)
-        self._marks.report()
+        with self._membership.accepting():
+            if not self._pulls.finish(Order(record, shard), cause, caller.is_there):
+                raise NotFound("the version has been replaced or abandoned")
+            self._copies.replicas.count_on(record.version)
+            self._marks.report()
         return pb.HoldResponse()
 
     def confirm(self, _: Store, request: pb.Copies, __: Caller) -> pb.Copies:
-        held = self._copies.offered().keys() & request.ids
+        held = (
+            set() if self._membership.is_draining else self._copies.offered().keys() & request.ids
+        )
         for id in held:
             self._copies.replicas.count_on(id)
         return pb.Copies(ids=held)

@@ -3,8 +3,8 @@
 import logging
 import secrets
 import threading
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from tensord.errors import InvalidArgument, TensordError, Unavailable
@@ -22,6 +22,8 @@ class Membership:
         self, etcd: Etcd, mirror: Mirror, peers: Peers, lease_s: int, on_join: Callable[[], None]
     ) -> None:
         self.address = ""
+        self.is_draining = False
+        self._accepted: set[object] = set()  # The publishes and the replicas that are on their way.
         self._instance = ""
         self._lease = 0
         self._has_joined = False
@@ -40,6 +42,41 @@ class Membership:
         if self._mirror.view.servers.get(self.address) != Member(self._instance, lease):
             raise Unavailable(f"{self.address} has no lease in etcd just now; try again")
         return lease
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every block of `accepting` has ended."""
+        return not self._accepted
+
+    def check_accepting(self) -> None:
+        if self.is_draining:
+            raise Unavailable(
+                f"{self.address} is draining, so nothing was published or stored there; use "
+                "another server, or run `tensord drain --undo`"
+            )
+
+    @contextmanager
+    def accepting(self) -> Iterator[None]:
+        """Wraps the storing of a copy that a set will count on. A drain waits for the block."""
+        self._accepted.add(token := object())
+        try:
+            self.check_accepting()
+            yield
+        finally:
+            self._accepted.remove(token)
+
+    def set_draining(self, is_draining: bool, *, must_tell: bool = True) -> None:
+        """Changes it here, and tells the others. If that fails, the upkeep of the lease does."""
+        self.is_draining = is_draining
+        try:
+            lease, key = self.lease, server_key(self.address)
+            member = Member(self._instance, lease, is_draining=is_draining)
+            with self._mirror.reaching():
+                revision = self._etcd.transact((), [Put(key, to_json(member), lease)])
+            self._mirror.catch_up(revision or 0)
+        except Unavailable:
+            if must_tell:
+                raise
 
     def start(self, address: str, instance: str) -> None:
         self.address, self._instance = address, instance
@@ -75,6 +112,8 @@ class Membership:
                 view, member = self._mirror.view, Member(self._instance, self._lease)
                 if view.servers.get(self.address) != member or not view.origin:
                     self._join()
+                elif view.servers[self.address].is_draining != self.is_draining:
+                    self.set_draining(self.is_draining)
             except (Refused, InvalidArgument) as error:
                 log.error("cannot join the cluster: %s", error)
             except Unavailable:
@@ -105,7 +144,7 @@ class Membership:
                 self._etcd.transact(
                     view.as_it_is(ORIGIN), [Put(ORIGIN, secrets.token_hex(ORIGIN_CHARS // 2))]
                 )
-            member = to_json(Member(self._instance, self._lease))
+            member = to_json(Member(self._instance, self._lease, is_draining=self.is_draining))
             revision = self._etcd.transact((), [Put(key, member, self._lease)])
         self._has_joined = True
         self._mirror.catch_up(revision or 0)

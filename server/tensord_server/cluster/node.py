@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from tensord.credentials import Tls
 from tensord.errors import InvalidArgument, Unavailable
-from tensord.results import ClusterInfo
+from tensord.results import ClusterInfo, DrainResult
 from tensord_server.catalog import Version
 from tensord_server.cluster.absent import PartReader
 from tensord_server.cluster.caretaker import Caretaker
@@ -20,8 +21,11 @@ from tensord_server.cluster.drafts import ClusterDrafts
 from tensord_server.cluster.drafts.chairs import Chairs
 from tensord_server.cluster.drafts.member import Cluster
 from tensord_server.cluster.drafts.strays import Strays
+from tensord_server.cluster.draining import Drainer
 from tensord_server.cluster.etcd import Etcd
+from tensord_server.cluster.fleet import ClusterFleet
 from tensord_server.cluster.handlers import Handlers, summary
+from tensord_server.cluster.head import Head
 from tensord_server.cluster.history import History
 from tensord_server.cluster.homes import ClusterHomes
 from tensord_server.cluster.marks import Marks
@@ -33,13 +37,18 @@ from tensord_server.cluster.pulls import Pulls
 from tensord_server.cluster.reconciler import Reconciler
 from tensord_server.cluster.recruiting import Recruiter
 from tensord_server.cluster.referrals import Referrals
+from tensord_server.cluster.relay import Relay, RelayedEtcd
 from tensord_server.cluster.resolver import ClusterResolver
 from tensord_server.cluster.serving import Serving
 from tensord_server.cluster.spares import Spares
 from tensord_server.cluster.view import View
+from tensord_server.defaults import QUEUES, SHARDS
+from tensord_server.periodic import Periodic
+from tensord_server.store.resolver import Wanted
 from tensord_server.store.store import Store
 
 _SUMMARY_S = 1.0  # The page asks etcd no more often.
+_LAG_CHECK_S = 10.0
 _MIN_LEASE_S, _MAX_LEASE_S = 2, 3600  # etcd grants no shorter one.
 
 log = logging.getLogger(__name__)
@@ -52,7 +61,7 @@ class Node:
         self,
         store: Store,
         staged: Sequence[tuple[Version, bool]],
-        urls: Sequence[str],
+        source: Head | str | Sequence[str],
         *,
         name: str,
         lease_s: int,
@@ -60,15 +69,27 @@ class Node:
         peer_token: str | None,
         peer_tls: Tls | None,
     ) -> None:
+        """`source` is this server's own etcd, the address of a server to join, or etcd's URLs."""
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
             raise InvalidArgument(f"a cluster's name is letters, digits and ._-, not {name!r:.80}")
         if not isinstance(lease_s, int) or not _MIN_LEASE_S <= lease_s <= _MAX_LEASE_S:
             raise InvalidArgument(
                 f"the lease must be {_MIN_LEASE_S} to {_MAX_LEASE_S} whole seconds, not {lease_s!r}"
             )
-        etcd = Etcd(urls, name, etcd_tls)
-        self._woken = woken = threading.Event()
+        self._store, self._woken = store, (woken := threading.Event())
         self._peers = peers = Peers(peer_token, peer_tls)
+
+        def connect() -> Etcd:
+            if isinstance(source, Head):
+                return source.connect(name)
+            return (
+                RelayedEtcd(source, peers)
+                if isinstance(source, str)
+                else Etcd(source, name, etcd_tls)
+            )
+
+        self._etcd = etcd = connect()
+        self._relay = Relay(etcd, connect)
         self.copies = copies = Copies(store, staged)
         self._descriptions = descriptions = Descriptions(copies)
         self.mirror = mirror = Mirror(etcd, self._on_change)
@@ -111,17 +132,48 @@ class Node:
             store, cluster, Chairs(etcd, mirror, membership), Strays(marks, membership)
         )
         self.homes = ClusterHomes(etcd, mirror, membership)
+        self.fleet = ClusterFleet(store, mirror, membership, peers, copies, descriptions, pulls)
+        self._drainer = Drainer(mirror, membership, marks, copies, recruiter)
+        self._lag_check: Periodic | None = None
         self.handlers = Handlers(
-            mirror, marks, copies, descriptions, pulls, serving, Referrals(), spares, drafts
+            mirror,
+            marks,
+            copies,
+            descriptions,
+            pulls,
+            serving,
+            Referrals(),
+            spares,
+            drafts,
+            membership,
+            self._relay,
+            self.drain,
         )
         self._summary, self._summary_due = ClusterInfo((), ()), 0.0
 
     def start(self, address: str, instance: str) -> None:
         """Joins before it returns, if etcd is in reach; otherwise as soon as it is."""
         self._peers.address = address
+        if isinstance(self._etcd, RelayedEtcd):  # With copies, it has workers to serve meanwhile.
+            self._etcd.check(may_be_away=bool(self.copies))
         self.mirror.start()
         self._membership.start(address, instance)
         self._reconciler.start()
+        self._lag_check = Periodic("check of the lag", self.fleet.warn_of_lag, _LAG_CHECK_S)
+
+    @property
+    def is_draining(self) -> bool:
+        return self._membership.is_draining
+
+    def drain(self, is_wanted: Wanted, undo: bool = False) -> DrainResult:
+        if undo:
+            self._drainer.undo()
+            return DrainResult((), ())
+        done, catalog = self._drainer.drain(is_wanted), self._store.catalog
+        queues, shared = len(catalog.under(QUEUES)), [SHARDS, *self.copies.replicas.bound()]
+        own = len(catalog) - queues - sum(len(catalog.under(prefix)) for prefix in shared)
+        left = [*done.left, *["its queues"] * bool(catalog.sets_at(QUEUES))]
+        return replace(done, left=(*left, *[f"its local tensors, {own:,} in all"] * (own > 0)))
 
     def set_peer_token(self, token: str | None) -> None:
         self._peers.set_token(token)
@@ -135,8 +187,11 @@ class Node:
         return self._summary
 
     def stop(self) -> None:
+        if self._lag_check is not None:
+            self._lag_check.stop()
         with ExitStack() as steps:
             for step in (
+                self._relay,
                 self.mirror,
                 self._membership,
                 self._publisher,
@@ -152,6 +207,7 @@ class Node:
         if view.shortages != before.shortages:  # A holder may have come back.
             self.pulls.failed_at.clear()
         self._peers.follow(view)
+        self.fleet.hear(view)
         self._woken.set()
         _log_news(before, view)
 

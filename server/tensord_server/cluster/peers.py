@@ -16,7 +16,7 @@ _Peer = tuple[str, Member]  # With its address.
 class Peers:
     def __init__(self, token: str | None, tls: Tls | None) -> None:
         self.address = ""  # This server's.
-        self._token = token
+        self.token = token
         self._tls = tls
         self._lock = threading.Lock()
         self._servers: dict[str, Member] = {}
@@ -25,10 +25,10 @@ class Peers:
         self._calls: dict[Cancellation, _Peer] = {}
         self._closed = False
 
-    def link(self, address: str, timeout_s: float | None = None) -> Link:
+    def link(self, address: str, timeout_s: float | None = None, advice: str = "") -> Link:
         """Connects to a peer. Shared memory would tie this server to that one's lifetime."""
-        advice = "if it runs, check its --advertise, and --tls-cert and --peer-ca on both"
-        options = Options(address, "remote", timeout_s, self._token, self._tls)
+        advice = advice or "if it runs, check its --advertise, and --tls-cert and --peer-ca on both"
+        options = Options(address, "remote", timeout_s, self.token, self._tls)
         return Link(options, advice, is_patient=False)
 
     @contextmanager
@@ -59,9 +59,9 @@ class Peers:
 
     def set_token(self, token: str | None) -> None:
         with self._lock:
-            if token != self._token:
+            if token != self.token:
                 self._outdated += self._links.values()
-                self._token, self._links = token, {}
+                self.token, self._links = token, {}
         self._close_unused()
 
     def follow(self, view: View) -> None:

@@ -71,6 +71,7 @@ class Publisher:
             raise InvalidArgument(f"{top!r} is reserved; choose another prefix")
         if request.merge:
             raise InvalidArgument("a cluster set is replaced whole; leave out replace=False")
+        self._membership.check_accepting()
         view = self._mirror.sync()
         self._commits.check(view, prefix, request.if_revision)
         if replicas > len(view.servers) and replicas > len(
@@ -96,7 +97,7 @@ class Publisher:
         record = replace(
             record, tensors=len(version.members), nbytes=replica.nbytes, digest=replica.digest
         )
-        with self._commits.proposing(record, replica.nbytes):
+        with self._membership.accepting(), self._commits.proposing(record, replica.nbytes):
             self._descriptions.add(record, data)
             self._copies.replicas.stage(replica)
             with self._encoding(version, Order(record)):
@@ -140,7 +141,7 @@ class Publisher:
         with Scope(store.pool, name=members.prefix) as scope:
             own = receive(scope, members.values[-1:], [store.pool.heap.name], lambda _: None)
             version = store.catalog.versions.acquire(members.version([*holders, *own], {}))
-        with store.catalog.versions.releasing(version):
+        with store.catalog.versions.releasing(version), self._membership.accepting():
             seal(store, version)
             self._reuse_holders(version, order)
             self._copies.shards.add(Shard(version, order.record, number, description))
@@ -164,6 +165,7 @@ class Publisher:
             keep=options.keep or (terms.keep if terms else 1),
             base=last.version if last else "",
             restores=options.restores,
+            tag=options.tag,
         )
 
     def _reuse_holders(self, version: Version, order: Order) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from tensord._common.sizes import format_size
 from tensord._common.threads import ElasticThreads
 from tensord.errors import OutOfMemory, TensordError, Unavailable
+from tensord.results import PullInfo
 from tensord_server.catalog import Catalog
 from tensord_server.cluster.assembly import Assembly, Pulled
 from tensord_server.cluster.copies import Copies
@@ -20,7 +21,9 @@ from tensord_server.cluster.marks import Marks
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.orders import Order
 from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.progress import Progress
 from tensord_server.cluster.sources import Sources, Unwanted
+from tensord_server.cluster.transfers import LARGE_BYTES
 from tensord_server.memory.accounts import reworded
 from tensord_server.store.resolver import Wanted
 from tensord_server.store.store import Store
@@ -29,6 +32,8 @@ CAUSES = ("read", "replica", "follow", "repair")
 _CALLER_CHECK_S = 0.25
 _REVISIONS_NAMED = 16
 _MAX_BEHIND = 4096
+_MAX_DESCRIBED = 16
+_WHOLE_RUN = 8  # So many large pulls in a row with no delta are worth a warning.
 _MAX_FOLLOWING = 8  # The selections that are pulled unasked at once.
 
 log = logging.getLogger(__name__)
@@ -39,6 +44,7 @@ class _Job:
     order: Order
     cause: str
     done: Future[None] = field(init=False)
+    progress: Progress = field(default_factory=Progress)
     position: int | None = None  # In its tree, once it has asked for one.
     joining: threading.Lock = field(default_factory=threading.Lock)  # It is held while it asks.
 
@@ -68,9 +74,49 @@ class Pulls:
         self._threads = ElasticThreads("tensord-pull")
         self._patchers = ElasticThreads("tensord-patch")
         self._stopped = False
+        self._last: dict[str, _Job] = {}  # By prefix, the last pull that has ended.
+        self._whole_runs: Counter[str] = Counter()  # By prefix, the pulls in a row with no delta.
 
     def sources(self, order: Order) -> Sources:
-        return Sources(self._mirror, self._marks, self._peers, order)
+        return Sources(self._mirror, self._marks, self._peers, order, Progress())
+
+    def running(self) -> list[PullInfo]:
+        return list(map(self._info, self._jobs.copy().values()))
+
+    def infos(self, prefix: str) -> list[PullInfo]:
+        """Describes a set's pulls that are under way, and then the last that has ended."""
+        last = [self._info(job)] if (job := self._last.get(prefix)) else []
+        return [one for one in self.running() if one.prefix == prefix][:_MAX_DESCRIBED] + last
+
+    def abandon(self, prefix: str) -> None:
+        """Has the pulls of a set that nobody has asked for keep nothing."""
+        for job in self._jobs.copy().values():
+            if job.cause == "follow" and job.order.record.prefix == prefix:
+                job.progress.is_abandoned = True
+
+    def _info(self, job: _Job) -> PullInfo:
+        record = job.order.record
+        named = self._mirror.view.find(record.prefix, record.version) or record
+        return job.progress.info(record.prefix, named.revision, job.cause)
+
+    def _note_end(self, job: _Job, error: str) -> None:
+        job.progress.end(error)
+        prefix, sets = job.order.record.prefix, self._mirror.view.sets
+        ended = _Job(
+            Order(job.order.record), job.cause, job.progress
+        )  # It holds no error's frames.
+        with self._changed:
+            self._last = {at: one for at, one in self._last.items() if at in sets} | {prefix: ended}
+            self._whole_runs = Counter({at: n for at, n in self._whole_runs.items() if at in sets})
+            info = self._info(job)
+            is_whole = all(not one.is_delta for one in info.sources)
+            if is_whole and sum(one.nbytes for one in info.sources) >= LARGE_BYTES:
+                self._whole_runs[prefix] += 1
+                if self._whole_runs[prefix] == _WHOLE_RUN:
+                    text = "the last %d pulls of %r have been whole, because %s"
+                    log.warning(text, _WHOLE_RUN, prefix, info.why_whole)
+            elif not is_whole:
+                del self._whole_runs[prefix]
 
     def follow(self, order: Order) -> None:
         """Starts a pull that nobody waits for, unless it has just failed or many are under way."""
@@ -136,6 +182,7 @@ class Pulls:
                 raise Unwanted
             if not self._copies.has(order):
                 self._pull(job)
+                self._note_end(job, "")
                 self._behind.discard(order.series)
         except Unwanted:
             if record.prefix in self._mirror.view.sets and len(self._behind) < _MAX_BEHIND:
@@ -143,6 +190,7 @@ class Pulls:
             raise
         except Exception as error:
             is_ours = not isinstance(error, TensordError)
+            self._note_end(job, str(error))
             log.warning("cannot pull %r: %s", record.prefix, error, exc_info=is_ours)
             with self._changed:
                 self.failed[job.cause] += 1
@@ -157,7 +205,7 @@ class Pulls:
             self._on_end()
 
     def _pull(self, job: _Job) -> None:
-        sources = self.sources(job.order)
+        sources = Sources(self._mirror, self._marks, self._peers, job.order, job.progress)
 
         def join_tree() -> None:
             with job.joining:

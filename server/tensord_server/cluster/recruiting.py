@@ -28,10 +28,11 @@ class Recruiter:
         holders: Collection[str],
         preferred: Sequence[str] = (),
         refusals: dict[str, TensordError] | None = None,
+        without: str = "",
     ) -> None:
         """Asks as many servers as are missing at once, and others in place of those that refuse.
 
-        The servers in `refusals` are passed over, and those that refuse now are added.
+        It passes over `without`, those that drain, and those in `refusals`, to which it adds.
         """
         record, having, refusals = order.record, set(holders), {} if refusals is None else refusals
         view, is_fresh, ranks = self._mirror.view, False, {x: n for n, x in enumerate(preferred)}
@@ -49,7 +50,11 @@ class Recruiter:
         while (missing := record.replicas - len(having)) > 0:
             if not view.wants(record.prefix, record.version):
                 raise Unavailable(f"{record.publisher} lost its lease, so nothing was published")
-            others = list(view.servers.keys() - having - refusals.keys())
+            others = [
+                address
+                for address in view.servers.keys() - having - refusals.keys() - {without}
+                if not view.servers[address].is_draining
+            ]
             if len(others) < missing and not is_fresh:
                 view, is_fresh = self._mirror.refresh(), True
                 continue
@@ -67,5 +72,5 @@ def _shortage(made: int, wanted: int, refusals: dict[str, TensordError]) -> Tens
     causes = "; ".join(f"{address}: {error}" for address, error in refusals.items())
     return (kinds.pop() if len(kinds) == 1 else Unavailable)(
         f"only {made} of the {wanted} replicas could be made, so nothing was published. "
-        f"{causes or 'Servers have left'}"
+        f"{causes or 'Servers have left, or are draining'}"
     )

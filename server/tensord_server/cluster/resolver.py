@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass
 from functools import partial
 
-from tensord.errors import NotFound, Timeout, Unavailable
+from tensord.errors import InvalidArgument, NotFound, TensordError, Timeout, Unavailable
 from tensord.results import VersionInfo
 from tensord_server.catalog import Entry, Version
 from tensord_server.catalog.names import check_name, check_prefix, covers, overlap, span
@@ -125,6 +125,27 @@ class ClusterResolver(Resolver):
                 return version, rests if any(rest for _, rest in rests) else None
         return None
 
+    def select_held(
+        self, scope: Scope, prefix: str, revision: int | None, select: Parts
+    ) -> tuple[Version, Parts | None] | None:
+        above = self._catalog.shared_over(prefix)
+        here = {
+            held.order.record.revision: held
+            for held in self._copies.selections.all()
+            if held.order.record.prefix == above and revision in (None, held.order.record.revision)
+        }
+        for _, held in sorted(here.items(), reverse=True):
+            with suppress(
+                Unwanted, InvalidArgument, NotFound
+            ):  # Another version may have the keys.
+                meta = self._parts.meta(record := held.order.record, prefix, held.description)
+                for key, index in select:
+                    selected(meta, key, index)
+                reading = self._parts.reading(record, meta, select, None, follow=revision is None)
+                version, rests = scope.enter(reading)
+                return version, rests if any(rest for _, rest in rests) else None
+        return None
+
     def history(self, prefix: str) -> list[VersionInfo] | None:
         while newest := self._newest(prefix):
             if found := self._history.versions(newest):
@@ -138,14 +159,28 @@ class ClusterResolver(Resolver):
     def describing(self, names: Collection[str]) -> AbstractContextManager[list[Version]]:
         return self._describing(self._sets_with(names))
 
-    def describing_under(self, prefix: str) -> AbstractContextManager[list[Version]]:
-        """Describes the covering set, unless this server has tensors of its own there."""
-        must_know = not self._mirror.view.revision
-        touching = self._sets_touching(prefix, must_know=must_know) if prefix else ()
-        own_name_under = self._catalog.own_name_under
-        return self._describing(
-            {s for s in touching if len(s) <= len(prefix) and not own_name_under(s)}
-        )
+    @contextmanager
+    def describing_under(self, prefix: str) -> Iterator[list[Version]]:
+        """Describes the covering set, or else those under the prefix that can be described.
+
+        It leaves out a set under which this server has tensors of its own.
+        """
+        catalog, must_know = self._catalog, not self._mirror.view.revision
+        touching: Collection[str] = ()
+        if prefix:
+            touching = self._sets_touching(prefix, must_know=must_know)
+        else:
+            with suppress(Unavailable):
+                touching = self._mirror.sync().sets
+        free = {one for one in touching if not catalog.own_name_under(one)}
+        view, under = self._mirror.view, []
+        for one in sorted(free):
+            record = view.sets.get(one) if len(one) > len(prefix) else None
+            if record and not catalog.version_at(one) and view.state(record) != "lost":
+                with suppress(Unwanted, TensordError):
+                    under.append(self._parts.meta(record))
+        with self._describing({one for one in free if len(one) <= len(prefix)}) as covering:
+            yield covering + under
 
     def place_for(self, prefix: str, options: PublishOptions) -> str:
         return self._publisher.place_for(prefix, options)

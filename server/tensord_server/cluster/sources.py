@@ -17,6 +17,7 @@ from tensord_server.cluster.marks import Holders, Marks
 from tensord_server.cluster.mirror import Mirror
 from tensord_server.cluster.orders import Order, Piece, add_pieces
 from tensord_server.cluster.peers import Peers
+from tensord_server.cluster.progress import Progress
 from tensord_server.cluster.view import Record, View
 from tensord_server.store.resolver import NoReplica
 
@@ -47,7 +48,10 @@ def version_request(record: Record, view: View) -> VersionRequest:
 class Sources:
     """The sources of one pull. One that has failed is not asked again."""
 
-    def __init__(self, mirror: Mirror, marks: Marks, peers: Peers, order: Order) -> None:
+    def __init__(
+        self, mirror: Mirror, marks: Marks, peers: Peers, order: Order, progress: Progress
+    ) -> None:
+        self.progress = progress
         self.failures: dict[str, TensordError] = {}
         self.version = version_request(order.record, mirror.view)
         self._mirror = mirror

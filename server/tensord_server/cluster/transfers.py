@@ -123,6 +123,7 @@ class Transfer:
 
     def patch(self, base: Base, threads: Executor) -> None:
         """Gets what it can from the base, whose members the caller has claimed."""
+        self._sources.progress.enter("deltas")
         bases, digests = base.members, base.box_digests
         olds = {x: view_of(bases[x.key], x.box) for x in self._lacking if x.key in bases}
         same = [x for x in olds if x.name != x.key and digests.get(x.name) == x.digest]
@@ -159,9 +160,21 @@ class Transfer:
         except _NoRoom:
             log.debug("pulling %r with no deltas, for lack of room", self._prefix)
 
-    def finish(self, threads: Executor) -> None:
+    def finish(self, threads: Executor, *, had_base: bool) -> None:
         """Gets the rest whole. Much of that may take long, so its holders are to keep it."""
         lacking = [one for one in self._lacking if not one.is_here]
+        if lacking:
+            (progress := self._sources.progress).enter("whole")
+            if not had_base:
+                progress.why_whole = "this server had no earlier version"
+            elif self.has_bad_patch:
+                progress.why_whole = "a delta had a wrong result"
+            elif not any(one.may_have_delta for one in lacking):
+                progress.why_whole = "those tensors are too small for deltas"
+            else:
+                progress.why_whole = (
+                    "no source had their deltas: too much has changed, or too many versions ago"
+                )
         is_large = sum(one.target.nbytes for one in lacking) >= LARGE_BYTES
         with self._sources.keeping() if is_large else nullcontext():
             if is_large:
@@ -175,9 +188,12 @@ class Transfer:
     def _download_slices(self, source: str, slices: Sequence[Slice], call: Cancellation) -> None:
         def land(items: Sequence[Item]) -> Iterator[Array]:
             _check_lengths(items, [one.target for one in slices])
-            return (array for one in slices for array in _inlets(one.target))
+            return meter.counting(array for one in slices for array in _inlets(one.target))
 
-        with self._sources.calling(source, call) as link:
+        with (
+            self._sources.calling(source, call) as link,
+            self._sources.progress.metering(source) as meter,
+        ):
             link.download_into("Pull", self._sources.request([one.piece for one in slices]), land)
         self._count(sum(one.target.nbytes for one in slices))
 
@@ -194,7 +210,7 @@ class Transfer:
         batch: dict[Wanted, Array] = {}
         by_key = {str(position): one for position, one in enumerate(asked)}
 
-        def land(items: Sequence[Item]) -> list[Array]:
+        def land(items: Sequence[Item]) -> Iterator[Array]:
             self._forget(batch)
             uncounted = 0
             for item in items:
@@ -210,12 +226,12 @@ class Transfer:
                     uncounted += item.streamed_bytes
                 if uncounted > _UNCOUNTED_BYTES:
                     raise _NoRoom
-            return list(batch.values())
+            return meter.counting(list(batch.values()))
 
         try:
-            link.download_into(
-                "PullDeltas", self._sources.request([x.piece for x in asked], base), land
-            )
+            request = self._sources.request([x.piece for x in asked], base)
+            with self._sources.progress.metering(link.options.address, is_delta=True) as meter:
+                link.download_into("PullDeltas", request, land)
         except BaseException:
             self._forget(batch)
             raise
@@ -266,9 +282,10 @@ class Transfer:
             if arrived:
                 raise _StartsOver
             _check_lengths(items, [one.target for one in asked])
-            return fill()
+            return meter.counting(fill())
 
-        link.download_into("Pull", self._sources.request([one.piece for one in asked]), land)
+        with self._sources.progress.metering(link.options.address) as meter:
+            link.download_into("Pull", self._sources.request([one.piece for one in asked]), land)
 
     def _accept(self, filled: Sequence[Wanted]) -> list[Wanted]:
         """Checks pieces that have been filled. Returns those that are wrong."""

@@ -36,6 +36,7 @@ class Member:
     instance: str
     lease: int
     is_leaving: bool = False  # It is stopping, and has not died.
+    is_draining: bool = field(default=False, compare=False)  # It takes no more replicas.
 
 
 class Older(NamedTuple):
@@ -49,6 +50,7 @@ class Older(NamedTuple):
     digest: str
     shards: int
     shards_of: str
+    tag: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Record:
     restores: int = 0  # After a rollback, the revision that it has gone back to.
     older: tuple[Older, ...] = ()  # Newest first.
     kept_from: int = 0  # The set retains no version below this revision.
+    tag: str = ""  # That of its draft.
 
     @property
     def content(self) -> str:

@@ -89,7 +89,7 @@ class Metrics(Collector):
         if node is not None:
             from tensord_server.monitor.cluster_metrics import ClusterMetrics
 
-            self._registry.register(ClusterMetrics(node))
+            self._registry.register(ClusterMetrics(node, service.store.leases))
 
     def observe(self, method: str, lane: str, seconds: float, reason: str) -> None:
         calls, histogram = self._series(method, lane)

@@ -1,6 +1,6 @@
 """A survey as one self-contained HTML page.
 
-Names come from clients, so each passes through `_code`. The policy is a second guard: it allows
+Names come from clients, so each passes through `code`. The policy is a second guard: it allows
 this one style sheet, and no script, frame, form or request.
 """
 
@@ -8,7 +8,7 @@ import base64
 import hashlib
 import heapq
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from html import escape
 from importlib.resources import files
@@ -16,12 +16,12 @@ from importlib.resources import files
 from tensord._common.sizes import format_size
 from tensord.results import ClusterInfo, PinInfo, QueueStats
 from tensord_server.defaults import PACKED
+from tensord_server.monitor.markup import code, table
 from tensord_server.monitor.survey import MAX_ROWS, SCAN_NAMES, Cell, PlaceView, Survey
 from tensord_server.pin_summary import Reader
 from tensord_server.rpc.clients import Client
 
 _REFRESH_S = 10
-_SHOWN_CHARACTERS = 200  # Of a name.
 _SHOWN_REPLICAS = 4
 _SHOWN_CLIENTS = 100
 _LEGEND = {"live": "live", "f1": "partly filled", "pinned": "pinned", "cached": "cached"}
@@ -34,8 +34,10 @@ POLICY = (
 )
 
 
-def render(survey: Survey, version: str, cluster: str = "", clients: Sequence[Client] = ()) -> str:
-    """`cluster` is what `render_cluster` and `render_queues` return."""
+def render(
+    survey: Survey, version: str, cluster: str = "", clients: Sequence[Client] = (), sets: str = ""
+) -> str:
+    """`cluster` and `sets` are sections that have been rendered already."""
     summary = f"{version} · tensors: {survey.tensors:,} · parked waits: {survey.waits:,}"
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>tensord</title>
@@ -44,7 +46,7 @@ def render(survey: Survey, version: str, cluster: str = "", clients: Sequence[Cl
 <style>{_STYLE}</style></head><body>
 <header><h1>tensord</h1><span class="dim">{escape(summary)}</span>
 <a href="metrics">metrics</a></header>
-{"".join(map(_place, survey.places))}
+{sets}{"".join(map(_place, survey.places))}
 {cluster}{_spaces(survey)}{_drafts(survey)}{_history(survey)}
 <section id="largest"><h2>Largest tensors</h2>{_largest(survey)}</section>
 <section id="pins"><h2>Who pins what</h2>{_pins(survey)}</section>
@@ -56,7 +58,7 @@ def render(survey: Survey, version: str, cluster: str = "", clients: Sequence[Cl
 def render_cluster(cluster: ClusterInfo, failure: str) -> str:
     servers = [
         (
-            _code(address),
+            code(address),
             f"{len(cluster.sets_on(address)):,}",
             format_size(cluster.bytes_on(address)),
         )
@@ -65,7 +67,7 @@ def render_cluster(cluster: ClusterInfo, failure: str) -> str:
     worst_first = sorted(cluster.sets, key=lambda one: one.state == "ok")
     sets = [
         (
-            _code(one.prefix),
+            code(one.prefix),
             str(one.revision),
             f"{one.tensors:,}",
             format_size(one.nbytes),
@@ -73,15 +75,15 @@ def render_cluster(cluster: ClusterInfo, failure: str) -> str:
             if one.shards
             else f"{len(one.holders)} of {one.replicas}",
             one.state if one.state == "ok" else f"<em>{one.state}</em>",
-            "<br>".join(map(_code, one.holders[:_SHOWN_REPLICAS]))
+            "<br>".join(map(code, one.holders[:_SHOWN_REPLICAS]))
             + " …" * (len(one.holders) > _SHOWN_REPLICAS),
         )
         for one in worst_first
     ]
-    html = f"<p>As last seen, because {_code(failure)}</p>" if failure else ""
-    html += _table(("server", "sets", "size"), servers[:MAX_ROWS], figures=[1, 2])
+    html = f"<p>As last seen, because {code(failure)}</p>" if failure else ""
+    html += table(("server", "sets", "size"), servers[:MAX_ROWS], figures=[1, 2])
     header = ("set", "revision", "tensors", "size", "replicas", "state", "on")
-    html += _table(header, sets[:MAX_ROWS], figures=[2, 3, 4]) if sets else "<p>No sets.</p>"
+    html += table(header, sets[:MAX_ROWS], figures=[2, 3, 4]) if sets else "<p>No sets.</p>"
     if max(len(servers), len(sets)) > MAX_ROWS:
         html += "<p>There are more, which <code>tensord cluster</code> lists.</p>"
     return f'<section id="cluster"><h2>Cluster</h2>{html}</section>\n'
@@ -90,7 +92,7 @@ def render_cluster(cluster: ClusterInfo, failure: str) -> str:
 def render_queues(queues: Sequence[QueueStats]) -> str:
     rows = [
         (
-            _code(one.name),
+            code(one.name),
             f"{one.waiting:,} of {one.capacity:,}",
             f"{one.taken:,}",
             f"<em>{one.set_aside:,}</em>" if one.set_aside else "0",
@@ -98,14 +100,14 @@ def render_queues(queues: Sequence[QueueStats]) -> str:
             f"{one.stale:,}",
             format_size(one.nbytes),
             "<br>".join(
-                f"{_code(name)} {age:,.0f} s ago"
+                f"{code(name)} {age:,.0f} s ago"
                 for name, age in list(one.producers.items())[-_SHOWN_REPLICAS:]
             ),
         )
         for one in queues[:MAX_ROWS]
     ]
     header = "queue", "waiting", "taken", "set aside", "acknowledged", "stale", "size"
-    html = _table((*header, "longest silent producers"), rows, figures=range(1, 7))
+    html = table((*header, "longest silent producers"), rows, figures=range(1, 7))
     if len(queues) > len(rows):
         html += "<p>There are more, which <code>tensord queues</code> lists.</p>"
     return f'<section id="queues"><h2>Queues</h2>{html}</section>\n' if rows else ""
@@ -166,7 +168,7 @@ def _state(cell: Cell) -> str:
 def _spaces(survey: Survey) -> str:
     rows = [
         (
-            _code(space.prefix) if space.prefix else "the whole store",
+            code(space.prefix) if space.prefix else "the whole store",
             f"{usage.tensors:,}",
             format_size(usage.held_bytes),
             format_size(space.charged_bytes),
@@ -177,7 +179,7 @@ def _spaces(survey: Survey) -> str:
         for space, usage in survey.spaces
     ]
     header = ("space", "tensors", "held", "charged", "quota", "evictions", "refusals")
-    html = _table(header, rows, figures=range(1, 7)) + _more(survey.space_count - len(rows))
+    html = table(header, rows, figures=range(1, 7)) + _more(survey.space_count - len(rows))
     return f'<section id="spaces"><h2>Spaces</h2>{html}</section>' if rows else ""
 
 
@@ -187,7 +189,7 @@ def _clients(clients: Sequence[Client]) -> str:
 
     rows = [
         (
-            _code(client.owner.process),
+            code(client.owner.process),
             str(client.owner.pid or "-"),
             client.transport,
             f"{client.calls:,}" + f" <em>{client.open_calls} open</em>" * (client.open_calls > 0),
@@ -205,14 +207,14 @@ def _clients(clients: Sequence[Client]) -> str:
     header = ("process", "pid", "transport", "calls", "from it", "to it", "speed", "last call")
     more = f" There are {len(clients) - len(rows):,} more." * (len(clients) > len(rows))
     note = f"<p>Those whose transfers have taken longest come first.{more}</p>"
-    return _table(header, rows, figures=range(3, 8)) + note
+    return table(header, rows, figures=range(3, 8)) + note
 
 
 def _drafts(survey: Survey) -> str:
     rows = [
         (
-            _code(draft.prefix),
-            _code(draft.tag),
+            code(draft.prefix),
+            code(draft.tag),
             f"{draft.joined} of {draft.writers}",
             str(draft.finished),
             f"{draft.tensors:,}",
@@ -222,16 +224,16 @@ def _drafts(survey: Survey) -> str:
         for draft in survey.drafts[:MAX_ROWS]
     ]
     header = ("set", "tag", "writers", "finished", "tensors", "size", "age")
-    html = _table(header, rows, figures=range(2, 7)) + _more(len(survey.drafts) - len(rows))
+    html = table(header, rows, figures=range(2, 7)) + _more(len(survey.drafts) - len(rows))
     return f'<section id="drafts"><h2>Open drafts</h2>{html}</section>' if rows else ""
 
 
 def _history(survey: Survey) -> str:
     rows = [
-        (_code(one.prefix), str(one.revision), f"{one.tensors:,}", format_size(one.nbytes))
+        (code(one.prefix), str(one.revision), f"{one.tensors:,}", format_size(one.nbytes))
         for one in survey.retained
     ]
-    html = _table(("set", "revision", "tensors", "size"), rows, figures=[2, 3])
+    html = table(("set", "revision", "tensors", "size"), rows, figures=[2, 3])
     html += _more(survey.retained_count - len(rows))
     return f'<section id="history"><h2>Retained versions</h2>{html}</section>' if rows else ""
 
@@ -243,7 +245,7 @@ def _more(count: int) -> str:
 def _largest(survey: Survey) -> str:
     rows = [
         (
-            _code(name),
+            code(name),
             escape(str(tensor.dtype)),
             escape(str(list(tensor.shape))),
             escape(tensor.place) + " <em>spilled</em>" * tensor.holder.is_spilled,
@@ -252,7 +254,7 @@ def _largest(survey: Survey) -> str:
         for name, tensor in survey.largest
     ]
     header = ("name", "dtype", "shape", "place", "size")
-    html = _table(header, rows, figures=[4]) if rows else "<p>No tensor has memory.</p>"
+    html = table(header, rows, figures=[4]) if rows else "<p>No tensor has memory.</p>"
     if survey.is_partial:
         html += f"<p>The largest found so far: each refresh looks at {SCAN_NAMES:,} more names.</p>"
     return html
@@ -263,7 +265,7 @@ def _pins(survey: Survey) -> str:
         return "<p>Nothing is pinned.</p>"
     rows = [
         (
-            _code(reader.process),
+            code(reader.process),
             str(reader.pid or "-"),
             escape(reader.place),
             _pinned_names(reader),
@@ -274,7 +276,7 @@ def _pins(survey: Survey) -> str:
         for reader in survey.readers
     ]
     header = ("process", "pid", "place", "tensors", "pinned", "of that, deleted", "oldest pin")
-    html = _table(header, rows, figures=[4, 5, 6])
+    html = table(header, rows, figures=[4, 5, 6])
     if more := survey.reader_count - len(rows):
         html += f"<p>And {more:,} more, which <code>tensord pins</code> lists.</p>"
     return html
@@ -288,25 +290,6 @@ def _pinned_names(reader: Reader) -> str:
 
 
 def _pinned_name(pin: PinInfo) -> str:
-    name = _code(pin.name) if pin.name else "(an expression)"
+    name = code(pin.name) if pin.name else "(an expression)"
     marks = {"mutable": pin.mutable, "deleted": pin.deleted}
     return name + "".join(f" <em>{mark}</em>" for mark, applies in marks.items() if applies)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], figures: Collection[int]) -> str:
-    """The cells are HTML already."""
-
-    def line(tag: str, cells: Sequence[str]) -> str:
-        kinds = [' class="figure"' * (column in figures) for column in range(len(cells))]
-        return "".join(f"<{tag}{k}>{cell}</{tag}>" for k, cell in zip(kinds, cells, strict=True))
-
-    lines = [line("th", header), *(line("td", row) for row in rows)]
-    return "<table>" + "".join(f"<tr>{cells}</tr>\n" for cells in lines) + "</table>"
-
-
-def _code(text: str) -> str:
-    """A client's text, with markup escaped and whatever is invisible spelled out."""
-    if len(text) > _SHOWN_CHARACTERS:
-        text = f"{text[:_SHOWN_CHARACTERS]}…"
-    visible = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return f"<code>{escape(visible)}</code>"

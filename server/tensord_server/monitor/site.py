@@ -7,6 +7,8 @@ import base64
 import ipaddress
 import socket
 import ssl
+import threading
+import time
 from email.message import Message
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -14,9 +16,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensord._common.addresses import split_address
 from tensord.errors import PermissionDenied
+from tensord.statuses import set_status
+from tensord.v1.fleet_service_pb2 import StatusRequest
 from tensord_server.monitor import page
 from tensord_server.monitor.listener import Listener
 from tensord_server.monitor.metrics import CONTENT_TYPE, Metrics
+from tensord_server.monitor.status_page import render_status
 from tensord_server.monitor.survey import Surveyor
 from tensord_server.rpc import owners
 from tensord_server.rpc.access import ServerTls, bearer, digest
@@ -24,6 +29,9 @@ from tensord_server.rpc.service import Service
 
 if TYPE_CHECKING:
     from tensord_server.cluster import Node
+
+_SHOWN_SETS = 3
+_CHEAP_S, _REUSE_FACTOR = 0.1, 3  # Statuses that took longer are reused for so many times as long.
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -52,6 +60,7 @@ class Monitor:
             context.verify_mode = ssl.CERT_OPTIONAL
         self._service = service
         self._node = node
+        self._asking, self._status_html, self._statuses_due = threading.Lock(), "", 0.0
         self._metrics = Metrics(service, node)
         self._surveyor = Surveyor(service.store)
         self._listener = Listener(listen, context, self._serve)
@@ -100,8 +109,21 @@ class Monitor:
             cluster = page.render_cluster(node.recent_summary(), node.mirror.failure)
         cluster += page.render_queues([queue.stats() for queue in self._service.queues.all()])
         survey, clients = self._surveyor.survey(), self._service.clients.all()
-        html = page.render(survey, self._service.hello.version, cluster, clients)
+        html = page.render(survey, self._service.hello.version, cluster, clients, self._statuses())
         return _Reply(HTTPStatus.OK, html.encode(), "text/html; charset=utf-8")
+
+    def _statuses(self) -> str:
+        """Renders the first few sets. However many browsers ask, the cluster is asked rarely."""
+        with self._asking:
+            if time.monotonic() >= self._statuses_due:
+                fleet, start = self._service.fleet, time.monotonic()
+                asked = (StatusRequest(prefix=prefix) for prefix in fleet.prefixes()[:_SHOWN_SETS])
+                self._status_html = "".join(
+                    render_status(set_status(fleet.survey(x))) for x in asked
+                )
+                took_s = time.monotonic() - start
+                self._statuses_due = time.monotonic() + _REUSE_FACTOR * took_s * (took_s > _CHEAP_S)
+            return self._status_html
 
     def _is_own(self, header: str) -> bool:
         header = header.strip().lower()

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tensord._common import dtypes
 from tensord._common.dtypes import DType, Shape
@@ -32,7 +33,7 @@ def joining(request: pb.BeginDraftRequest, server: str = "") -> tuple[Terms, Arr
         request.tag,
         request.writers if request.HasField("writers") else 1,
         dtypes.from_code(request.dtype) if request.dtype else None,
-        decode.publish_options(request.set),
+        replace(decode.publish_options(request.set), tag=request.tag),
     )
     now, process_age_s = time.monotonic(), optional(request, "process_age_seconds") or math.inf
     arrival = Arrival(request.rank, now - process_age_s, now - request.client_age_seconds, server)

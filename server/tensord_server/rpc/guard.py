@@ -12,6 +12,7 @@ from tensord_server.catalog import Version
 from tensord_server.queues.queue import Batch
 from tensord_server.rpc.access import Grant
 from tensord_server.sets.drafts.draft import Writer
+from tensord_server.store.followers import Follower
 from tensord_server.store.resolver import Absent
 from tensord_server.store.store import Store
 
@@ -35,7 +36,7 @@ class _Check:
         subject, grant = self._store.leases.subject_of(id), self._grant
         subject = subject.description if isinstance(subject, Absent) else subject
         if (
-            (isinstance(subject, Version) and not grant.may_read(subject.prefix))
+            (isinstance(subject, Version | Follower) and not grant.may_read(subject.prefix))
             or (isinstance(subject, Writer) and not grant.may_write(subject.draft.terms.prefix))
             or (isinstance(subject, Batch) and not grant.may_write(subject.queue.name))
         ):
@@ -97,7 +98,7 @@ ROWS: dict[str, _Row] = {
     **_rows("List Usage", lambda check, r: check.survey(r.prefix)),
     **_rows("Fetch FetchStream", _fetch),
     **_rows("FetchMany Stat", lambda check, r: check.read(r.names)),
-    **_rows("FetchAll History", lambda check, r: check.read([r.prefix])),
+    **_rows("FetchAll History Status", lambda check, r: check.read([r.prefix])),
     "Wait": lambda check, r: check.read([r.name]),
     "Touch": _touch,
     **_rows(
@@ -114,9 +115,12 @@ ROWS: dict[str, _Row] = {
     "Split": lambda check, r: check.write(r.name, r.into),
     "Rename": lambda check, r: check.write(r.name, r.new_name),
     "BeginDraft": lambda check, r: check.begin(r.lease.id, lambda: check.write(r.set.prefix)),
-    "OpenVersion": lambda check, r: check.begin(r.lease.id, lambda: check.read([r.prefix])),
     **_rows(
-        "PutDraft MapDraft FinishDraft ListVersion ReadVersion RenewLease EndLease",
+        "OpenVersion BeginFollow",
+        lambda check, r: check.begin(r.lease.id, lambda: check.read([r.prefix])),
+    ),
+    **_rows(
+        "PutDraft MapDraft FinishDraft ListVersion ReadVersion RenewLease EndLease ReportFollow",
         lambda check, r: check.lease(r.lease),
     ),
     **_rows("OpenQueue PutItems AckItems DeleteQueue", lambda check, r: check.write(r.name)),
@@ -126,11 +130,11 @@ ROWS: dict[str, _Row] = {
     "MutableData": lambda check, r: check.never("shared memory exposes a whole place"),
     **_rows(
         "Verify Hold Confirm Refer Describe Digests Pull PullDeltas "
-        "JoinDraft ReportDraft AwaitDraft SealShard",
+        "JoinDraft ReportDraft AwaitDraft SealShard Relay",
         lambda check, r: check.never("it is for a cluster's own servers"),
     ),
     **_rows(
-        "Release Compact Snapshot SetCapacity SetSpace RemoveSpace",
+        "Release Compact Snapshot SetCapacity SetSpace RemoveSpace Drain",
         lambda check, r: check.never("it concerns the whole server"),
     ),
 }

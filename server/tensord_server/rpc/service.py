@@ -19,6 +19,7 @@ from tensord_server.rpc import admin_handlers, space_handlers, tensor_handlers, 
 from tensord_server.rpc.access import Access, Grant
 from tensord_server.rpc.calls import Caller, Handler
 from tensord_server.rpc.clients import Clients
+from tensord_server.rpc.fleet_handlers import Fleet
 from tensord_server.rpc.guard import check_limits
 from tensord_server.rpc.queue_handlers import QueueHandlers
 from tensord_server.rpc.refusals import RefusalLog
@@ -42,6 +43,7 @@ class Service:
         cluster: object = None,
         drafts: Drafts | None = None,
         homes: Homes | None = None,
+        fleet: Fleet | None = None,
     ) -> None:
         """The handler of FetchAll is the function `fetch_all`, and so on. `cluster` has some."""
         self.store = store
@@ -49,6 +51,7 @@ class Service:
         self.clients = Clients()
         self.drafts = drafts or Drafts(store)
         self.queues = Queues(store, homes)
+        self.fleet = fleet or Fleet(store)
         self._refusals = RefusalLog()
         self.problem = ""  # Why the server is unhealthy.
         self.notice = ""  # What a health check adds when it is not.
@@ -68,7 +71,11 @@ class Service:
             "Map": admin_handlers.page_map,  # Python has its own `map` and `list`.
             "List": tensor_handlers.list_page,
         }
-        owners = {"ClusterService": cluster, "QueueService": QueueHandlers(self.queues)}
+        owners = {
+            "ClusterService": cluster,
+            "QueueService": QueueHandlers(self.queues),
+            "FleetService": self.fleet,
+        }
         for name in RPCS.keys() - self._handlers.keys():
             function = re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
             service = METHODS[name].containing_service.name if name in METHODS else ""

@@ -206,7 +206,7 @@ def fetch_all(store: Store, request: pb.FetchAllRequest, caller: Caller) -> Read
         Readings(store, caller.owner).filling() as readings,
     ):
         known = set_reads.Known(revisions, request.known_tags)
-        whole = set_reads.read_all(readings, scope, *asked, known)
+        whole = set_reads.read_all(readings, scope, *asked, known, stale=request.stale)
         if whole is not None and request.deltas_from and caller.lane != "local":
             send_deltas(store, readings, whole, request.deltas_from, request.known)
     return readings

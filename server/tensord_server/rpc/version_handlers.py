@@ -86,11 +86,14 @@ def open_version(
 ) -> pb.OpenVersionResponse:
     with granting(store, request.lease, caller) as (lease, reply):
         prefix, revision = check_prefix(request.prefix), optional(request, "revision")
-        if absent := store.resolver.open_absent(prefix, revision, whole=request.whole):
+        stale = request.stale and reads.is_held(store, prefix, revision)
+        if not stale and (
+            absent := store.resolver.open_absent(prefix, revision, whole=request.whole)
+        ):
             store.leases.attach(lease, absent, lambda _: absent.close())
             return _opened(reply, absent.description)
         versions = store.catalog.versions
-        version = reads.open_version(store, prefix, revision, caller.is_there)
+        version = reads.open_version(store, prefix, revision, caller.is_there, stale=stale)
         with versions.releasing(version):
             store.leases.attach(
                 lease, versions.acquire(version), lambda _: versions.release(version)

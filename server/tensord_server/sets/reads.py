@@ -34,14 +34,20 @@ _SLICE_PARTS = 512
 
 
 def open_version(
-    store: Store, prefix: str, revision: int | None, is_wanted: Wanted, *, lasts: bool = True
+    store: Store,
+    prefix: str,
+    revision: int | None,
+    is_wanted: Wanted,
+    *,
+    lasts: bool = True,
+    stale: bool = False,
 ) -> Version:
     """Returns the newest version or the one at that revision, which the caller must release.
 
     One that `lasts` beyond a single read gets copies of the members that have live mappings.
     """
     catalog, prefix = store.catalog, check_prefix(prefix)
-    is_here = revision in catalog.revisions(prefix)
+    is_here = revision in catalog.revisions(prefix) or (stale and is_held(store, prefix, revision))
     with NOTHING if is_here else store.resolver.holding_under(prefix, is_wanted):
         version = catalog.open(prefix, revision)
     try:
@@ -53,6 +59,12 @@ def open_version(
     return version
 
 
+def is_held(store: Store, prefix: str, revision: int | None) -> bool:
+    """Says whether a read of the newest version finds some version of a cluster set here whole."""
+    above = store.catalog.shared_over(prefix) if revision is None else None
+    return bool(above and store.catalog.version_at(above))
+
+
 def read_all(
     readings: Readings,
     scope: Scope,
@@ -60,13 +72,20 @@ def read_all(
     revision: int | None,
     select: Parts | None,
     known: "Known",
+    *,
+    stale: bool = False,
 ) -> Version | None:
     """Reads a version or a selection from it. Returns the version for the scope, if it is whole."""
     store, prefix = readings.store, check_prefix(prefix)
-    if (absent := store.resolver.select_absent(scope, prefix, revision, select)) is not None:
+    absent = None
+    if not (stale and is_held(store, prefix, revision)):
+        if select is not None and (stale or revision is not None):
+            absent = store.resolver.select_held(scope, prefix, revision, select)
+        absent = absent or store.resolver.select_absent(scope, prefix, revision, select)
+    if absent is not None:
         WholeRead(readings, absent[0], known, absent[1]).run()
         return None
-    version = open_version(store, prefix, revision, scope.is_wanted, lasts=False)
+    version = open_version(store, prefix, revision, scope.is_wanted, lasts=False, stale=stale)
     scope.on_exit(partial(store.catalog.versions.release, version))
     WholeRead(readings, version, known, select).run()
     return version

@@ -70,8 +70,8 @@ class Leases:
             self._check_open()
             if len(self._leases) >= MAX_LEASES or lease.id in self._leases:
                 raise Unavailable(
-                    f"the server has its limit of {MAX_LEASES} writers, open versions and "
-                    "batches; close some, or try again later"
+                    f"the server has its limit of {MAX_LEASES} writers, open versions, "
+                    "batches and followers; close some, or try again later"
                 )
             self._leases[lease.id] = lease
         try:

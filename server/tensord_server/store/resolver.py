@@ -36,6 +36,7 @@ class PublishOptions:
     replicas: int | None
     keep: int | None = None
     restores: int = 0  # The revision that a rollback goes back to.
+    tag: str = ""  # That of its draft.
 
 
 class Spare(NamedTuple):
@@ -67,7 +68,7 @@ class NoReplica(Unavailable):
 
 
 def outside_cluster() -> Unavailable:
-    return Unavailable(f"{NO_CLUSTER}; start it with --etcd URL")
+    return Unavailable(f"{NO_CLUSTER}; start it with --head, --join or --etcd")
 
 
 class Resolver:
@@ -100,6 +101,12 @@ class Resolver:
         """
         return None
 
+    def select_held(
+        self, scope: Scope, prefix: str, revision: int | None, select: Parts
+    ) -> tuple[Version, Parts | None] | None:
+        """Does the same with the newest such selection that is here, and asks nobody."""
+        return None
+
     def history(self, prefix: str) -> list[VersionInfo] | None:
         """Returns a cluster set's versions, newest first, or None for any other prefix."""
         return None
@@ -113,7 +120,7 @@ class Resolver:
         return NOTHING
 
     def describing_under(self, prefix: str) -> AbstractContextManager[list[Version]]:
-        """Does the same for the set that is the prefix, or covers it."""
+        """Does the same for the set that is the prefix or covers it, and for those under it."""
         return NOTHING
 
     def wait(self, name: str, after: int, timeout_s: float | None, is_wanted: Wanted) -> int | None:

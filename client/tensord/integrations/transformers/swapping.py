@@ -72,15 +72,17 @@ def from_store(
     *,
     revision: int | None = None,
     share: bool = True,
+    stale: bool = False,
     **options: Any,
 ) -> Any:
     """Loads a set as `cls.from_pretrained` would load its folder, but on shared memory.
 
     By default `cls` is the class that the config names. `config` is needed if the set has none.
     The model's `tensord_revision` and `tensord_attrs` are those of its version. Without `share`,
-    a set on a GPU is copied, so that swaps leave the model's tensors where they are.
+    a set on a GPU is copied, so that swaps leave the model's tensors where they are. `stale` is as
+    for `fetch_all`.
     """
-    weights = store.fetch_all(prefix, revision=revision, framework="torch")
+    weights = store.fetch_all(prefix, revision=revision, framework="torch", stale=stale)
     if "config" in options:
         options["config"] = copy.deepcopy(options["config"])
     model, report, done = _load(weights, files_of(weights), cls, options)
