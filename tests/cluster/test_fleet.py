@@ -285,3 +285,23 @@ def test_a_listing_has_the_sets_that_are_not_here(cluster):
     for prefix in ("a", ""):
         assert [info.name for info in second.store.list(prefix)] == ["a/m/w", "a/n", "a/o/w"]
     assert holders(second, "a/m") == {first.address}
+
+
+def test_a_set_that_fits_nowhere_does_not_keep_the_others_from_being_handed_over(cluster):
+    leaving, small = cluster.embed(), cluster.embed("8MiB")
+    leaving.store.publish("a", weights(1, 1, 16 * MIB), replicas=1)
+    leaving.store.publish("b", weights(2, 1), replicas=1)
+    with pytest.raises(tensord.OutOfMemory, match="too few servers took 'a'"):
+        leaving.store.drain()
+    assert small.address in holders(small, "b")
+
+
+def test_a_drain_passes_over_a_dead_server_and_names_what_is_open_elsewhere(cluster):
+    leaving, staying, dead = cluster.embed(), cluster.embed(), cluster.spawn(lease=60)
+    old = publish(leaving, 1)
+    with staying.store.open("m"):
+        publish(leaving, 2, replicas=2)
+        dead.kill()
+        done = leaving.store.drain()
+    assert (done.handed, done.left) == (("m",), (f"the open version m@{old}",))
+    assert staying.address in holders(staying, "m")

@@ -108,6 +108,8 @@ def test_a_wrong_token_or_address_is_refused_at_the_start(monkeypatch):
         ):
             with pytest.raises(kind, match=f"cannot join {address}.*{cause}"):
                 Server(PLACES, join=address, tokens={"write": token})
+        with pytest.raises(tensord.InvalidArgument, match="neither --head nor --etcd, and joins"):
+            Server(PLACES, listen=(own := f"127.0.0.1:{free_port()}"), join=own)
         with pytest.raises(tensord.InvalidArgument, match="only one of"):
             Server(PLACES, head=True, join=head.address)
 

@@ -17,6 +17,7 @@ from tensord_server.cluster.view import Record
 from tensord_server.store.resolver import Wanted
 
 _PAUSE_S = 0.02
+_ERRORS_NAMED = 4
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,9 @@ class Drainer:
             try:
                 self._membership.set_draining(True)
                 self._await_publishes(is_wanted)
-                # No later version counts on this server, so one pass is enough.
-                handed = [x.prefix for x in self._mirror.view.sets.values() if self._hand_over(x)]
+                handed, errors = self._hand_over_all()
+                if errors:
+                    raise type(errors[0])("; ".join(map(str, errors[:_ERRORS_NAMED])))
                 return DrainResult(tuple(sorted(handed)), tuple(self._left()))
             except BaseException:
                 self._membership.set_draining(was_draining, must_tell=False)
@@ -61,6 +63,20 @@ class Drainer:
                 raise Unavailable("the drain has been given up")
             time.sleep(_PAUSE_S)
 
+    def _hand_over_all(self) -> tuple[list[str], list[TensordError]]:
+        """Goes on after a failure, and saves most in the least time, since a stop may cut it short.
+
+        No later version counts on this server, so one pass is enough.
+        """
+        handed, errors = [], []
+        for record in sorted(self._mirror.view.sets.values(), key=lambda x: (x.replicas, x.nbytes)):
+            try:
+                if self._hand_over(record):
+                    handed.append(record.prefix)
+            except TensordError as error:
+                errors.append(error)
+        return handed, errors
+
     def _hand_over(self, record: Record) -> bool:
         """Says whether this server had a copy that the version counts on."""
         shards, offered = range(record.shards) or [None], self._copies.offered()
@@ -68,32 +84,43 @@ class Drainer:
         own = self._membership.address
         for order in orders:
             servers = self._mirror.view.servers
-            if not (count := sum(x != own and not one.is_draining for x, one in servers.items())):
+            others = {x for x, one in servers.items() if x != own and not one.is_draining}
+            if not others:
                 raise Unavailable(f"no other server can take {record.prefix!r}; start one first")
-            wanted = replace(order, record=replace(record, replicas=min(record.replicas, count)))
+            wanted = replace(
+                order, record=replace(record, replicas=min(record.replicas, len(others)))
+            )
             having, refusals = self._marks.holders_of(order.id), dict[str, TensordError]()
             try:  # Those that have it are asked too, since a mark outlives a dead server.
                 self._recruiter.recruit(wanted, (), having, refusals, without=own)
             except TensordError as error:
-                if self._mirror.sync().is_newest(record.prefix, record.version):
+                if not (view := self._mirror.sync()).is_newest(record.prefix, record.version):
+                    break
+                # All others have been asked. It is enough if those that are up have taken it.
+                took = [x for x in others - refusals.keys() if x in view.servers]
+                is_held = not set(took).isdisjoint(self._marks.holders_of(order.id))
+                if not (is_held and all(isinstance(x, Unavailable) for x in refusals.values())):
                     causes = "; ".join(f"{x}: {one}" for x, one in refusals.items()) or error
                     raise type(error)(f"too few servers took {record.prefix!r}. {causes}") from None
-                break
         if orders:
             log.info("other servers have taken %r over", record.prefix)
         return bool(orders)
 
     def _left(self) -> list[str]:
-        """Describes the older versions that need this server."""
+        """Describes the older and the open versions that need this server."""
         offered = {id.partition(".")[0] for id in self._copies.offered()}
+        view = self._mirror.view
         older = [
             one
-            for newest in self._mirror.view.sets.values()
+            for newest in view.sets.values()
             for one in newest.versions.values()
-            if one.content != newest.content and offered & {one.version, one.content}
+            if one.content != newest.content
         ]
+        opened = [one for some in view.opened.values() for one in some]
+        here = [one for one in (*older, *opened) if offered & {one.version, one.content}]
         return [
-            f"the older version {found.record.prefix}@{found.record.revision}"
-            for found in self._marks.holders(older)
+            f"the {'open' if found.record in opened else 'older'} version "
+            f"{found.record.prefix}@{found.record.revision}"
+            for found in self._marks.holders(here)
             if found.without(self._membership.address).state == "lost"
         ]

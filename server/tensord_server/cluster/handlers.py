@@ -112,7 +112,9 @@ class Handlers:
             if not self._pulls.finish(Order(record, shard), cause, caller.is_there):
                 raise NotFound("the version has been replaced or abandoned")
             self._copies.replicas.count_on(record.version)
-            self._marks.report()
+            self._marks.report()  # It waits for an eviction that had counted on the caller.
+            if Order(record, shard).id not in self._copies.offered():
+                raise NotFound("the copy has just been given up")
         return pb.HoldResponse()
 
     def confirm(self, _: Store, request: pb.Copies, __: Caller) -> pb.Copies:

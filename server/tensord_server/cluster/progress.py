@@ -71,8 +71,9 @@ class Progress:
                     max(x.seconds + (x.started and now - x.started) for x in meters),
                 )
                 for key, meters in self._meters.items()
+                if any(x.nbytes or x.started for x in meters)
             ]
         phases = tuple(PullPhase(*one) for one in lengths.items())
-        used = sorted((x for x in sources if x.nbytes or not self._ended), key=lambda x: x.rate)
+        used = sorted(sources, key=lambda x: x.rate)
         terms = not self._ended, phases, tuple(used), self.why_whole, self._error
         return PullInfo(prefix, revision, cause, *terms)

@@ -60,6 +60,10 @@ class Relay:
         self._is_stopped = False
 
     def serve(self, request: RelayRequest) -> RelayResponse:
+        if isinstance(self._etcd, RelayedEtcd):  # Servers that join each other would call for ever.
+            raise InvalidArgument(
+                f"it has neither --head nor --etcd, and joins {self._etcd.namespace}"
+            )
         try:
             kinds, _ = _OPERATIONS[request.operation]
             arguments = msgspec.msgpack.decode(request.arguments, type=kinds)
@@ -131,6 +135,8 @@ class RelayedEtcd(Etcd):
                 raise PermissionDenied(
                     f"{text}: {error}. Give both the same --token-file"
                 ) from None
+            except InvalidArgument as error:
+                raise InvalidArgument(f"{text}: {error}") from None
             except TensordError as error:
                 if NO_CLUSTER in str(error):
                     raise InvalidArgument(f"{text}: it has neither --head nor --etcd") from None

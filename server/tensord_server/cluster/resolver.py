@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass
 from functools import partial
 
+from tensord._common.parallel import run_all
 from tensord.errors import InvalidArgument, NotFound, TensordError, Timeout, Unavailable
 from tensord.results import VersionInfo
 from tensord_server.catalog import Entry, Version
@@ -41,6 +42,8 @@ from tensord_server.store.resolver import (
     Wanted,
 )
 from tensord_server.store.store import Store
+
+_DESCRIBED_AT_ONCE = 16
 
 
 @dataclass(eq=False)
@@ -173,12 +176,20 @@ class ClusterResolver(Resolver):
             with suppress(Unavailable):
                 touching = self._mirror.sync().sets
         free = {one for one in touching if not catalog.own_name_under(one)}
-        view, under = self._mirror.view, []
-        for one in sorted(free):
-            record = view.sets.get(one) if len(one) > len(prefix) else None
-            if record and not catalog.version_at(one) and view.state(record) != "lost":
-                with suppress(Unwanted, TensordError):
-                    under.append(self._parts.meta(record))
+        view, under = self._mirror.view, list[Version]()
+
+        def describe(record: Record) -> None:
+            with suppress(Unwanted, TensordError):
+                under.append(self._parts.meta(record))
+
+        jobs = [
+            partial(describe, record)
+            for one in free
+            if len(one) > len(prefix) and (record := view.sets.get(one))
+            if not catalog.version_at(one) and view.state(record) != "lost"
+        ]
+        if jobs:
+            run_all(jobs, min(len(jobs), _DESCRIBED_AT_ONCE))
         with self._describing({one for one in free if len(one) <= len(prefix)}) as covering:
             yield covering + under
 

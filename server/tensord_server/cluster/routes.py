@@ -3,7 +3,7 @@
 import socket
 import sys
 from contextlib import suppress
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, ip_address
 from pathlib import Path
 
 from tensord._common.addresses import split_address
@@ -22,6 +22,9 @@ def advertised(listening: str, join: str | None) -> str:
         with socket.socket(family, kind) as probe:
             probe.connect(target)
             own = probe.getsockname()[0]
+        if join and ip_address(own).is_loopback:  # Other hosts could not call that.
+            with suppress(InvalidArgument):
+                return advertised(listening, None)
         return f"[{own}]:{port}" if ":" in own else f"{own}:{port}"
     raise InvalidArgument(
         "this host has no route that tells its address; "
