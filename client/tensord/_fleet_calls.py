@@ -7,7 +7,7 @@ import time
 from tensord._requests import build
 from tensord._transport.cancel import interruptible
 from tensord._transport.link import Link
-from tensord.errors import InvalidArgument, Timeout
+from tensord.errors import InvalidArgument, NotFound, Timeout
 from tensord.results import DrainResult
 from tensord.statuses import FollowerInfo, SetStatus, set_status
 from tensord.v1.cluster_service_pb2 import DrainRequest
@@ -44,6 +44,8 @@ class FleetCalls:
         pause_s = _FIRST_PAUSE_S
         while True:
             found = self._following(prefix)
+            if count is None and found.state == "absent" and not found.followers:
+                raise NotFound(f"there is no set {prefix!r}, and nobody follows it")
             ready = [one for one in found.followers if one.revision >= revision]
             behind = [
                 f"the server {one.address}, which is silent" for one in found.hosts if one.error

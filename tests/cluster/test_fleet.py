@@ -88,6 +88,8 @@ def test_a_server_alone_lists_followers_too(store):
             tensord.follow(store, "m", **bad)
     with pytest.raises(tensord.InvalidArgument, match="revision must be"):
         store.wait_for_followers("m", None)
+    with pytest.raises(tensord.NotFound, match="nobody follows"):
+        store.wait_for_followers("misspelt", first)
 
 
 def test_a_frozen_worker_stays_listed_as_behind_and_a_dead_one_leaves(cluster):

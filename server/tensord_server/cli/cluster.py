@@ -72,5 +72,5 @@ def cluster_lines(found: ClusterInfo) -> Iterator[str]:
 
 def _row(one: ClusterSet) -> tuple[str, ...]:
     figures = str(one.revision), f"{one.tensors:,}", format_size(one.nbytes), str(one.replicas)
-    shards = f"{one.shards} shards on " if one.shards else ""
+    shards = f"{one.shards} shards{', some' * (one.state == 'lost')} on " if one.shards else ""
     return one.prefix, *figures, one.state, shards + " ".join(one.holders)

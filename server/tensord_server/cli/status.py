@@ -28,6 +28,9 @@ def _lines(found: SetStatus) -> Iterator[str]:
         f"{found.prefix} is {found.state}. Behind: {hosts} of {counted(len(found.hosts), 'host')} "
         f"and {followers} of {counted(len(found.followers), 'follower')}"
     )
+    if found.state in ("short", "lost"):
+        what = "too few servers have" if found.state == "short" else "no server has"
+        yield f"! {what} its newest version, or one of its shards; see `tensord cluster`"
     if found.notice:
         yield f"As last seen, because {found.notice}"
     yield from _table(

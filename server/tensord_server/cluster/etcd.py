@@ -78,7 +78,7 @@ class Etcd:
         if not self._clients:
             raise InvalidArgument("--etcd needs a URL, such as http://127.0.0.1:2379")
         self._current = self._clients[0]
-        self.namespace = namespace
+        self.label = repr(namespace)  # Of its cluster, for the log.
         self._root = f"/{namespace}/v1/"
         self._watch: requests.Response | None = None
         self._closed = False

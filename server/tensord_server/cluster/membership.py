@@ -148,7 +148,7 @@ class Membership:
             revision = self._etcd.transact((), [Put(key, member, self._lease)])
         self._has_joined = True
         self._mirror.catch_up(revision or 0)
-        log.info("joined the cluster %r as %s", self._etcd.namespace, self.address)
+        log.info("joined the cluster %s as %s", self._etcd.label, self.address)
         self._on_join()
 
     def _answers(self, member: Member) -> bool:

@@ -62,7 +62,7 @@ class Relay:
     def serve(self, request: RelayRequest) -> RelayResponse:
         if isinstance(self._etcd, RelayedEtcd):  # Servers that join each other would call for ever.
             raise InvalidArgument(
-                f"it has neither --head nor --etcd, and joins {self._etcd.namespace}"
+                f"it has neither --head nor --etcd, and joins {self._etcd.address}"
             )
         try:
             kinds, _ = _OPERATIONS[request.operation]
@@ -116,7 +116,7 @@ class RelayedEtcd(Etcd):
     """The side that has joined."""
 
     def __init__(self, address: str, peers: Peers) -> None:
-        self.namespace = address
+        self.address, self.label = address, f"of {address}"
         self._peers = peers
         self._lock = threading.Lock()
         self._links: dict[str | None, Link] = {}  # By token, since an older one may be in use.
@@ -126,7 +126,7 @@ class RelayedEtcd(Etcd):
     def check(self, *, may_be_away: bool) -> None:
         """Refuses to start if the address or the token is wrong."""
         request = RelayRequest(operation="revision_of", arguments=msgspec.msgpack.encode([CLOCK]))
-        deadline, text = time.monotonic() + JOIN_S, f"cannot join {self.namespace}"
+        deadline, text = time.monotonic() + JOIN_S, f"cannot join {self.address}"
         while True:
             try:
                 self._link().call("Relay", request, timeout_s=_CALL_S)
@@ -202,8 +202,8 @@ class RelayedEtcd(Etcd):
             if self._closed:
                 raise Stopping("this server is stopping")
             if (token := self._peers.token) not in self._links:
-                advice = "check --join, and that the server there listens beyond loopback"
-                self._links[token] = self._peers.link(self.namespace, _CALL_S, advice)
+                advice = "if it runs, check --join, and that it listens beyond loopback"
+                self._links[token] = self._peers.link(self.address, _CALL_S, advice)
             return self._links[token]
 
     def _call(self, operation: str, *arguments: object, timeout_s: float = _CALL_S) -> Any:
@@ -211,7 +211,7 @@ class RelayedEtcd(Etcd):
         try:
             reply = self._link().call("Relay", request, timeout_s=timeout_s)
         except TensordError as error:
-            raise Unavailable(f"etcd is out of reach through {self.namespace}: {error}") from None
+            raise Unavailable(f"etcd is out of reach through {self.address}: {error}") from None
         if reply.is_compacted:
             raise Compacted
         if reply.failure:
