@@ -382,9 +382,11 @@ class Store(_Twin[store.Store]):
         raise TypeError("`in` cannot wait; use `await store.contains(name)`")
 
     def open(
-        self, prefix: str, *, revision: int | None = None, whole: bool = False
+        self, prefix: str, *, revision: int | None = None, whole: bool = False, stale: bool = False
     ) -> Opening[Version]:
-        return Opening(lambda: Version(self.blocking.open(prefix, revision=revision, whole=whole)))
+        return Opening(
+            lambda: Version(self.blocking.open(prefix, revision=revision, whole=whole, stale=stale))
+        )
 
     async def publish(
         self,

@@ -89,8 +89,9 @@ def test_when_the_only_holder_dies_in_a_pull_no_part_of_the_set_is_left(cluster,
     halfway.append(source.kill)
     with pytest.raises(tensord.Unavailable, match="cannot pull 'm': no replica could send it"):
         reader.store.fetch_all("m")
-    assert (reader.store.list(), reader.allocated()) == ([], 0)
+    assert reader.allocated() == 0
     until(lambda: reader.metric("sets_lost"))
+    assert reader.store.list() == []
     with pytest.raises(tensord.Unavailable, match="no server holds it"):
         reader.store.fetch("m/w0")
     assert reader.store.delete_all("m") == 4

@@ -29,7 +29,7 @@ def test_a_server_alone_refuses_cluster_calls_and_loads_none_of_it():
         print({"etcd3gw", "requests", "tensord_server.cluster"} & set(sys.modules))
         """
     )
-    refusal = "this server is in no cluster; start it with --etcd URL []\n"
+    refusal = "this server is in no cluster; start it with --head, --join or --etcd []\n"
     assert finish(script) == f"{refusal}{refusal}set()\n"
 
 
@@ -201,6 +201,7 @@ def test_what_is_stored_has_the_documented_form(cluster, tmp_path):
         "restores": 0,
         "older": [],
         "kept_from": revision,
+        "tag": "",
     }
     assert json.loads(stored.pop(f"servers/{member.address}")).keys() == {"instance", "lease"}
     assert version.startswith(stored.pop("origin"))

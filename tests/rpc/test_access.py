@@ -26,6 +26,7 @@ READS = {"Hello", "Fetch", "FetchStream", "FetchAll", "Stat", "List", "Wait"}
 READS |= {"Places", "Stats", "Pins", "Map", "Cluster"}
 READS |= {"Drafts", "OpenVersion", "ListVersion", "ReadVersion", "History", "Retained"}
 READS |= {"RenewLease", "EndLease", "FetchMany", "Touch", "Usage", "Spaces"}
+READS |= {"WaitQueue", "Queues", "BeginFollow", "ReportFollow", "Status"}
 ADMIN = {"Release", "Compact", "Snapshot", "SetCapacity", "SetSpace", "RemoveSpace"}
 LARGE = random_bytes(2 * MIB)
 SMALL = {"cpu": "32MiB"}

@@ -39,8 +39,8 @@ def test_the_export_lists():
         PermissionDenied TensordError Timeout Unavailable"""
     records = "CompactResult PageMap PinInfo PlaceStats ReleaseResult TensorInfo TensorSet"
     records += " ClusterInfo ClusterSet Draft DraftInfo Shard Version VersionInfo"
-    records += " Ragged SpaceInfo Usage"
-    functions = "Follower attach concat follow meta_parameters ragged stack where"
+    records += " Ragged SpaceInfo Usage Batch Queue QueueStats FollowerInfo SetStatus"
+    functions = "Follower attach concat follow meta_parameters padded ragged stack unragged where"
     twins = "DenseTensor Expression Store StringTensor Tensor connect"
     assert tensord.__all__ == sorted(
         f"{errors} {records} {twins} SnapshotResult Tls aio {functions}".split()

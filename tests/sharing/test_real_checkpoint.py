@@ -31,7 +31,8 @@ def test_smollm2_arrives_bit_for_bit(tmp_path):
         reader = cluster.spawn(lease=60)
         for member in (reader, replica):
             found = member.store.fetch_all("smol", framework="torch")
-            assert found.keys() == expected.keys()
+            tokenizer = {key for key in found if key.startswith("tokenizer.safetensors/")}
+            assert (found.keys() - tokenizer, len(tokenizer)) == (expected.keys(), 5)
             for key, value in expected.items():
                 assert (found[key].dtype, found[key].shape) == (value.dtype, value.shape)
                 assert torch.equal(bits(found[key]), bits(value)), key

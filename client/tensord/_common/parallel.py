@@ -61,7 +61,7 @@ def _streamed(
     """
     others, batches, room = [], list[list[tuple[int, int, int]]](), 0
     for target, source in pairs:
-        is_packed = target.flags.carray and source.flags.c_contiguous
+        is_packed = target.ndim and target.flags.carray and source.flags.c_contiguous
         if not is_packed or (target.dtype, target.shape) != (source.dtype, source.shape):
             others.append((target, source))
             continue

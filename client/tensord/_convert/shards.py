@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,6 @@ from tensord.errors import InvalidArgument
 __all__ = ["Shard", "is_dtensor", "local_shards", "own_parts"]
 
 _Cut = tuple[int, int, int, int]  # An axis, a split factor, a number of ranks, and this one's.
-
-# Each mesh's shape and this rank's coordinate in it, which torch is slow to give.
-_places = weakref.WeakKeyDictionary[Any, tuple[Shape, Sequence[int] | None]]()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +37,10 @@ def own_parts(value: Any) -> Sequence[Any]:
 def local_shards(dtensor: Any) -> list[Shard]:
     """The boxes that this rank has, as views of its memory. As a rule that is one."""
     local, shape = dtensor._local_tensor, tuple(dtensor.shape)  # noqa: SLF001
-    if (place := _places.get(mesh := dtensor.device_mesh)) is None:
-        place = _places[mesh] = mesh.shape, mesh.get_coordinate()
-    mesh_shape, coordinate = place
-    if coordinate is None:
+    if (coordinate := (mesh := dtensor.device_mesh).get_coordinate()) is None:
         return []
     cuts = []
-    for placement, ranks, rank in zip(dtensor.placements, mesh_shape, coordinate, strict=True):
+    for placement, ranks, rank in zip(dtensor.placements, mesh.shape, coordinate, strict=True):
         if hasattr(placement, "dim"):
             cuts.append((placement.dim, getattr(placement, "split_factor", 1), ranks, rank))
         elif not placement.is_replicate():
