@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, logging
 
 import tensord
 from tensord.integrations.transformers import from_store, publish_model, swap_weights
@@ -56,6 +56,7 @@ def roll_out(store: tensord.Store, seed: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     torch.set_grad_enabled(False)
+    logging.disable_progress_bar()
     store.wait("policy")
     model, queue = from_store(store, "policy"), store.queue("rollouts")
     updates = tensord.follow(store, "policy", after=model.tensord_revision, framework="torch")

@@ -47,6 +47,11 @@ def pytest_addoption(parser):
     parser.addoption("--list-skipped", metavar="FILE", help="Write there which tests were skipped.")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, or the other workers would idle beside them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_state_machine.py")
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if path := config.getoption("--list-skipped"):
         skipped = terminalreporter.stats.get("skipped", ())
