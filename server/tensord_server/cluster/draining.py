@@ -50,14 +50,16 @@ class Drainer:
         with self._lock:
             self._membership.set_draining(False)
 
+    def _versions_here(self) -> set[str]:
+        """Returns the ids of the versions of which this server offers a replica or a shard."""
+        return {id.partition(".")[0] for id in self._copies.offered()}
+
     def _await_publishes(self, is_wanted: Wanted) -> None:
         """Waits until no publish that is under way counts on this server."""
         while True:
             is_idle = self._membership.is_idle  # First, so that the view has what those proposed.
             proposed = self._mirror.refresh().proposals.keys()
-            if is_idle and proposed.isdisjoint(
-                id.partition(".")[0] for id in self._copies.offered()
-            ):
+            if is_idle and proposed.isdisjoint(self._versions_here()):
                 return
             if not is_wanted():
                 raise Unavailable("the drain has been given up")
@@ -108,8 +110,7 @@ class Drainer:
 
     def _left(self) -> list[str]:
         """Describes the older and the open versions that need this server."""
-        offered = {id.partition(".")[0] for id in self._copies.offered()}
-        view = self._mirror.view
+        offered, view = self._versions_here(), self._mirror.view
         older = [
             one
             for newest in view.sets.values()

@@ -68,7 +68,8 @@ class ClusterFleet(Fleet):
         for prefix in self._heard.keys() - view.sets.keys():
             del self._heard[prefix]
         for prefix, newest in view.sets.items():
-            heard = self._heard.setdefault(prefix, deque(maxlen=_REMEMBERED))
+            if (heard := self._heard.get(prefix)) is None:
+                heard = self._heard[prefix] = deque(maxlen=_REMEMBERED)
             if heard and heard[-1].revision > newest.revision:  # etcd has been restored.
                 heard.clear()
             if (last := heard[-1].revision if heard else 0) < newest.revision:
